@@ -1,0 +1,1 @@
+"""Scaling experiments composed from the five packages."""

@@ -1,0 +1,1 @@
+"""Exact, reproducible data mixtures for language-model training."""

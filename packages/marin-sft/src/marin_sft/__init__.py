@@ -1,0 +1,1 @@
+"""The Delphi chat format: exact chat tokens, loss masks and packing."""

@@ -1,0 +1,1 @@
+"""Content-addressed pipeline steps that explain themselves and survive a crash."""

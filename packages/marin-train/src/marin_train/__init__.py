@@ -1,0 +1,1 @@
+"""A small, fast JAX trainer for Qwen3 and Llama decoders."""
