@@ -1,0 +1,82 @@
+"""One finished run, as every analysis takes it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from marin_scaling._errors import ScalingError
+
+
+@dataclass(frozen=True)
+class IsoFlopRecord:
+    """A run's size and its final `metric`, a loss that is positive and better when lower. NaN marks a diverged run.
+
+    `budget` is the nominal IsoFLOP budget. Runs without one are grouped by `flops`.
+    """
+
+    tokens: float
+    metric: float
+    flops: float
+    params: float
+    label: str
+    budget: float | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        # NumPy integers wrap around at 2^63, which 6 x params x tokens passes at only 1e19 FLOPs.
+        for field in ("tokens", "metric", "flops", "params", "budget"):
+            value = getattr(self, field)
+            if value is not None or field != "budget":
+                object.__setattr__(self, field, _as_float(field, value))
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A run that no fit uses, and why."""
+
+    record: IsoFlopRecord
+    reason: str
+
+
+def _as_float(field: str, value: float | None) -> float:
+    try:
+        return math.nan if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise ScalingError(f"A run's {field} must be a number, not {value!r}.") from None
+
+
+def positive(name: str, value: float) -> float:
+    """`value` as a float, or an error if it is not a finite number above zero."""
+    if not 0 < value < math.inf:
+        raise ScalingError(f"{name} must be a finite number above zero, not {value!r}.")
+    return float(value)
+
+
+def describe(record: IsoFlopRecord) -> str:
+    return record.name or f"the run of {record.params:.3g} parameters and {record.tokens:.3g} tokens"
+
+
+def by_label(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]:
+    """Labels and runs in one canonical order, so that no result depends on the order of a table's rows."""
+
+    def order(record: IsoFlopRecord) -> tuple[object, ...]:
+        numbers = (record.flops, record.params, record.tokens, record.metric, record.budget or 0.0)
+        return (record.label, *(math.inf if math.isnan(number) else number for number in numbers), record.name or "")
+
+    labels: dict[str, list[IsoFlopRecord]] = {}
+    for record in sorted(records, key=order):
+        labels.setdefault(record.label, []).append(record)
+    return labels
+
+
+def only_label(records: Iterable[IsoFlopRecord]) -> list[IsoFlopRecord]:
+    """The runs in canonical order, where they are of one label."""
+    labels = by_label(records)
+    if not labels:
+        raise ScalingError("There are no runs to fit.")
+    if len(labels) > 1:
+        raise ScalingError(
+            f"The runs have {len(labels)} labels ({', '.join(map(repr, labels))}), and each label has its own law. "
+            "Pass the runs of one label."
+        )
+    return next(iter(labels.values()))
