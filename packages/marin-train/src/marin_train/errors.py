@@ -1,0 +1,38 @@
+"""The errors that a user can cause or cure, and the checks that configs share."""
+
+import math
+import numbers
+
+
+class TrainError(ValueError):
+    """Something in a config, the data or a stored file stops the work. The message says what to do."""
+
+
+class Diverged(TrainError):
+    """The loss or the gradient stopped being finite. Nothing from that step on was saved."""
+
+
+def require_counts(owner: object, *names: str, minimum: int = 1) -> None:
+    """Check that the named fields of a config are whole numbers of at least `minimum`."""
+    for name in names:
+        value = getattr(owner, name)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+            raise TrainError(
+                f"{type(owner).__name__}.{name} must be a whole number of at least {minimum}, not {value!r}."
+            )
+
+
+def require_range(owner: object, *names: str, interval: str = "(0, inf)") -> None:
+    """Check that the named fields of a config are numbers in an interval written as in mathematics: "[0, 1)"."""
+    low, high = map(float, interval[1:-1].split(","))
+    for name in names:
+        value = getattr(owner, name)
+        number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+        if not (low < number < high or (number, interval[0]) == (low, "[") or (number, interval[-1]) == (high, "]")):
+            raise TrainError(f"{type(owner).__name__}.{name} must be a number in {interval}, not {value!r}.")
+
+
+def require_choice(owner: object, name: str, choices: tuple[str, ...]) -> None:
+    value = getattr(owner, name)
+    if value not in choices:
+        raise TrainError(f"{type(owner).__name__}.{name} must be one of {', '.join(choices)}, not {value!r}.")

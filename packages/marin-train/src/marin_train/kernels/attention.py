@@ -1,0 +1,23 @@
+"""Causal attention that stops at segment boundaries."""
+
+import jax
+import jax.numpy as jnp
+
+
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str) -> jax.Array:
+    """Shapes and meaning as in `reference_attention`. It runs on one device's rows and heads."""
+    return reference_attention(q, k, v, segment_ids)
+
+
+def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    """Each position attends to itself and to the earlier positions with its segment id.
+
+    `q` and the result are [batch, seq, heads, head_dim]; `k` and `v` are [batch, seq, kv_heads, head_dim];
+    `segment_ids` is [batch, seq]. Head h reads key head h // (heads / kv_heads).
+    """
+    _, seq, heads, head_dim = q.shape
+    k, v = (jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest") * head_dim**-0.5
+    visible = (segment_ids[:, :, None] == segment_ids[:, None, :]) & jnp.tri(seq, dtype=bool)[None]
+    shares = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf), axis=-1)
+    return jnp.einsum("bhqk,bkhd->bqhd", shares, v, precision="highest").astype(q.dtype)

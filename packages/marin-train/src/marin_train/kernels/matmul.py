@@ -1,0 +1,40 @@
+"""Matrix products whose operands stay in the compute dtype, in the backward pass too."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def product(spec: str, a: jax.Array, b: jax.Array, platform: str) -> jax.Array:
+    """An einsum with a float32 result. Accelerators would otherwise round float32 operands down."""
+    exact = platform != "cpu" and a.dtype == jnp.float32
+    return jnp.einsum(spec, a, b, precision=lax.Precision.HIGHEST if exact else None, preferred_element_type="float32")
+
+
+def matmul(x: jax.Array, weight: jax.Array, platform: str) -> jax.Array:
+    """[..., in] by [in, out], both of one dtype, which the result has too."""
+    if platform != "cpu":
+        return jnp.matmul(x, weight, precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None)
+    return _cpu_matmul(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+
+
+# XLA's fast bfloat16 path on a CPU takes two bfloat16 operands to a float32 result, and no other combination.
+_cpu_product = partial(product, platform="cpu")
+
+
+@jax.custom_vjp
+def _cpu_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return _cpu_product("ti,io->to", x, weight).astype(x.dtype)
+
+
+def _cpu_matmul_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    return (
+        _cpu_product("to,io->ti", grad, weight).astype(x.dtype),
+        _cpu_product("ti,to->io", x, grad).astype(weight.dtype),
+    )
+
+
+_cpu_matmul.defvjp(lambda x, weight: (_cpu_matmul(x, weight), (x, weight)), _cpu_matmul_backward)
