@@ -1,0 +1,275 @@
+"""Saving, keeping and restoring, on a small state and without training."""
+
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from marin_train import checkpoint_format
+from marin_train.checkpoint import CheckpointConfig, Checkpointer, Run, load_model
+from marin_train.errors import Diverged, Preempted, TrainError
+from marin_train.initialization import init_model
+from marin_train.model_config import ModelConfig
+from marin_train.storage import kvstore
+
+MODEL = ModelConfig(vocab_size=11, hidden_dim=4, num_layers=2, num_heads=2, head_dim=2, mlp_dim=6)
+RUN = Run(MODEL, batch_size=4, steps=100, rows_identity=lambda rows: f"corpus/{rows}", settings={"seed": 0})
+EVERY_STEP = CheckpointConfig(every_steps=1)
+
+
+def state_at(step):
+    """The zeros matter: a lost chunk must not pass for them."""
+    arrays = {
+        "weights": np.arange(24, dtype=np.float32).reshape(4, 6) + step,
+        "zeros": np.zeros(3, jnp.bfloat16),
+        "count": np.int32(step),
+    }
+    return jax.device_put(arrays)
+
+
+def save(folder, steps, config=EVERY_STEP, run=RUN):
+    with Checkpointer(folder, config, run) as checkpoints:
+        checkpoints.restore(state_at(0))
+        for step in steps:
+            checkpoints.after_step(step, state_at(step))
+
+
+def restore(folder, run=RUN, **options):
+    with Checkpointer(folder, EVERY_STEP, run) as checkpoints:
+        restored = checkpoints.restore(state_at(0), **options)
+    if restored is None:
+        return None
+    assert_same(restored[1], state_at(restored[0]))
+    return restored[0]
+
+
+def assert_same(ours, theirs):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True), ours, theirs)
+
+
+def names(folder):
+    return sorted(path.name for path in Path(folder, "checkpoints").iterdir())
+
+
+def files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 3), st.none() | st.integers(2, 5))
+def test_the_newest_and_the_milestones_are_kept(steps, every, keep, milestone):
+    config = CheckpointConfig(every_steps=every, keep=keep, keep_every_steps=milestone)
+    milestones = set(range(milestone, steps, milestone)) if milestone else set()
+    saved = sorted({*range(every, steps, every), *milestones, steps})
+    with tempfile.TemporaryDirectory() as folder:
+        with Checkpointer(folder, config, dataclasses.replace(RUN, steps=steps)) as checkpoints:
+            stops = [0]
+            while stops[-1] < steps:
+                stops.append(checkpoints.next_stop(stops[-1]))
+                checkpoints.after_step(stops[-1], state_at(stops[-1]))
+        assert stops[1:] == saved
+        kept = sorted({*saved[-keep:], *milestones} - {steps})
+        assert names(folder) == [f"final-{steps:08d}", *(f"step-{step:08d}" for step in kept)]
+        assert restore(folder) == steps
+
+
+def test_saves_by_time(tmp_path):
+    save(tmp_path / "early", [1], CheckpointConfig(every_seconds=3600))
+    assert restore(tmp_path / "early") is None
+    with Checkpointer(tmp_path / "late", CheckpointConfig(every_seconds=0.01), RUN) as checkpoints:
+        time.sleep(0.02)
+        checkpoints.after_step(7, state_at(7))
+    assert restore(tmp_path / "late") == 7
+
+
+def test_the_state_may_be_deleted_as_soon_as_the_save_has_begun(tmp_path):
+    with Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
+        state = state_at(3)
+        checkpoints.after_step(3, state)
+        jax.tree.map(lambda array: array.delete(), state)
+    assert restore(tmp_path) == 3
+
+
+@pytest.mark.parametrize("written", [("a", "b"), (None, "b"), (None, None)])
+def test_restores_onto_another_mesh(tmp_path, monkeypatch, written):
+    if jax.device_count() < 8:
+        pytest.skip("needs 8 devices")
+    monkeypatch.setattr(checkpoint_format, "_MAX_CHUNK_BYTES", 64)
+    devices = np.array(jax.devices()[:8])
+    values = np.arange(24 * 8, dtype=np.float32).reshape(24, 8)
+    before = NamedSharding(Mesh(devices.reshape(2, 4), ("a", "b")), PartitionSpec(*written))
+    after = NamedSharding(Mesh(devices[:6].reshape(3, 2), ("a", "b")), PartitionSpec("a"))
+    with Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
+        checkpoints.after_step(1, {"x": jax.device_put(values, before)})
+    with Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
+        _, state = checkpoints.restore({"x": jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=after)})
+    assert state["x"].sharding == after
+    assert_same(state["x"], values)
+    assert max(chunk.stat().st_size for chunk in tmp_path.rglob("c.*")) <= 64 + 4
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+HARMS = [Path.unlink, flip_a_bit, lambda path: os.truncate(path, path.stat().st_size // 2)]
+
+
+@pytest.mark.parametrize("harm", HARMS, ids=["deleted", "flipped", "truncated"])
+def test_damage_to_any_file_is_noticed(tmp_path, caplog, harm):
+    save(tmp_path, [1, 2])
+    newest = tmp_path / "checkpoints/step-00000002"
+    originals = files(newest)
+    assert len(originals) == 7
+    for name, content in originals.items():
+        harm(newest / name)
+        caplog.clear()
+        assert restore(tmp_path) == 1, name
+        assert "step-00000002 is damaged" in caplog.text
+        (newest / name).write_bytes(content)
+
+
+def test_when_all_are_damaged_nothing_starts_afresh(tmp_path):
+    save(tmp_path, [1, 2])
+    (tmp_path / "checkpoints/step-00000001/checkpoint.json").unlink()
+    flip_a_bit(tmp_path / "checkpoints/step-00000002/arrays/weights/c.0.0")
+    with pytest.raises(TrainError, match=r"(?s)No checkpoint .* can be read.*00002 is damaged.*00001 is damaged"):
+        restore(tmp_path)
+
+
+def test_a_damaged_checkpoint_does_not_displace_a_good_one(tmp_path):
+    save(tmp_path, [1, 2])
+    flip_a_bit(tmp_path / "checkpoints/step-00000002/arrays/weights/c.0.0")
+    save(tmp_path, [3])
+    assert names(tmp_path) == ["step-00000001", "step-00000003"]
+
+
+@pytest.mark.parametrize("earlier", [[], [1]])
+@pytest.mark.parametrize("stage", ["write", "commit"])
+def test_a_save_that_was_cut_short_does_not_count(tmp_path, monkeypatch, caplog, earlier, stage):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    only_one = CheckpointConfig(every_steps=1, keep=1)
+    save(tmp_path, earlier, only_one)
+    with monkeypatch.context() as patch, pytest.raises(TrainError, match=r"Could not save .* No space left"):
+        patch.setattr(checkpoint_format.Checkpoint, stage, fail)
+        save(tmp_path, [2], only_one)
+    assert restore(tmp_path) == (1 if earlier else None)
+    assert "damaged" not in caplog.text
+    save(tmp_path, [3], only_one)
+    assert names(tmp_path) == ["step-00000003"]
+
+
+def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
+    with pytest.raises(Diverged, match=r'"weights" is not finite after step 5'):
+        with Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
+            for step in range(1, 5):
+                checkpoints.after_step(step, state_at(step))
+            checkpoints.after_step(5, {**state_at(5), "weights": jnp.array([1.0, np.nan])})
+    assert names(tmp_path) == ["step-00000003", "step-00000004"]
+
+
+def test_sigterm_saves_and_stops(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(Preempted, match="step 7"), Checkpointer(tmp_path, CheckpointConfig(), RUN) as checkpoints:
+        checkpoints.after_step(6, state_at(6))
+        signal.raise_signal(signal.SIGTERM)
+        checkpoints.after_step(7, state_at(7))
+    assert names(tmp_path) == ["step-00000007"]
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_sigterm_after_the_last_step_is_not_swallowed(tmp_path):
+    with pytest.raises(Preempted), Checkpointer(tmp_path, CheckpointConfig(), RUN):
+        signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": dataclasses.replace(MODEL, norm_eps=1e-6)}, r"another model \(norm_eps: 1e-05 -> 1e-06\)"),
+        ({"rows_identity": lambda rows: "other"}, "other rows"),
+        ({"batch_size": 8, "rows_identity": lambda rows: "corpus/12"}, "other rows"),
+        ({"steps": 2}, "beyond this run's 2 steps"),
+    ],
+)
+def test_another_run_is_refused(tmp_path, change, message):
+    save(tmp_path / "first", [3])
+    with pytest.raises(TrainError, match=message):
+        restore(tmp_path / "first", dataclasses.replace(RUN, **change))
+    with pytest.raises(TrainError, match=message):
+        restore(tmp_path / "second", dataclasses.replace(RUN, **change), continue_from=tmp_path / "first")
+
+
+def test_a_new_run_continues_from_one_whose_rows_so_far_are_the_same(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    save(first, [2, 3])
+    untouched = files(first)
+    branch = dataclasses.replace(
+        RUN, settings={"seed": 1}, rows_identity=lambda rows: f"corpus/{rows}" if rows <= 12 else "annealed"
+    )
+    with pytest.raises(TrainError, match=r"other settings \(seed: 0 -> 1\)"):
+        restore(first, branch)
+    assert restore(second, branch, continue_from=first) == 3
+    assert restore(second, branch, continue_from=first / "checkpoints/step-00000002") == 2
+    save(second, [4], run=branch)
+    assert restore(second, branch, continue_from=first) == 4
+    assert files(first) == untouched
+    with pytest.raises(TrainError, match="no checkpoint to continue from"):
+        restore(tmp_path / "third", continue_from=tmp_path / "absent")
+
+
+def test_load_model_takes_a_run_or_one_checkpoint(tmp_path):
+    with Checkpointer(tmp_path / "run [1]", EVERY_STEP, RUN) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.after_step(step, {"model": init_model(MODEL, seed=step), "optimizer": state_at(step)})
+    assert names(tmp_path / "run [1]") == ["step-00000002", "step-00000003"]
+    assert_same(load_model(tmp_path / "run [1]"), init_model(MODEL, seed=3))
+    shutil.copytree(tmp_path / "run [1]/checkpoints/step-00000002", tmp_path / "best")
+    assert_same(load_model(tmp_path / "best"), init_model(MODEL, seed=2))
+    with pytest.raises(TrainError, match="no checkpoint at"):
+        load_model(tmp_path / "absent")
+
+
+def test_a_newer_format_is_refused_by_name_and_not_passed_over(tmp_path):
+    save(tmp_path, [1, 2])
+    path = tmp_path / "checkpoints/step-00000002/checkpoint.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    with pytest.raises(TrainError, match="format version 2"):
+        restore(tmp_path)
+
+
+def test_the_manifest_checksum_is_the_documented_one(tmp_path):
+    save(tmp_path, [1])
+    manifest = json.loads((tmp_path / "checkpoints/step-00000001/checkpoint.json").read_text())
+    assert manifest.pop("crc32") == zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
+
+
+def test_cloud_urls_map_to_tensorstore(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    assert kvstore("gs://bucket/runs/a/") == {"driver": "gcs", "bucket": "bucket", "path": "runs/a/"}
+    assert kvstore("s3://bucket") == {"driver": "s3", "bucket": "bucket", "path": ""}
+    with pytest.raises(TrainError, match='"memory" is not supported'):
+        Checkpointer("memory://run", EVERY_STEP, RUN)
+
+
+@pytest.mark.parametrize("bad", [{"keep": 0}, {"every_steps": 2.5}, {"every_seconds": 0}, {"keep_every_steps": -1}])
+def test_a_bad_config_names_its_field(bad):
+    with pytest.raises(TrainError, match=next(iter(bad))):
+        CheckpointConfig(**bad)
