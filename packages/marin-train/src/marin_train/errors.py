@@ -12,6 +12,10 @@ class Diverged(TrainError):
     """The loss or the gradient stopped being finite. Nothing from that step on was saved."""
 
 
+class Preempted(TrainError):
+    """SIGTERM stopped the run after it had saved. The same call resumes it."""
+
+
 def require_counts(owner: object, *names: str, minimum: int = 1) -> None:
     """Check that the named fields of a config are whole numbers of at least `minimum`."""
     for name in names:
