@@ -124,12 +124,16 @@ class CompletedAdamH:
         )
 
     def candidate(self, hidden_dim: int, budget: float, seq_len: int, batch_size: int | None = None) -> CandidateConfig:
-        """The run of this width that spends `budget`, whether or not `candidates` would list it."""
+        """The run of this width that spends `budget`, whether or not `candidates` would list it.
+
+        Another `batch_size` keeps the tokens of the recipe's own choice, as Delphi's targets did.
+        """
         shape = self.shape(hidden_dim)
         tokens = self._tokens(shape, budget, seq_len)
-        if batch_size is None:
-            batch_size = self._clamped(self._batch(tokens, seq_len))
-        steps = max(1, round(tokens / (positive("batch_size", batch_size) * seq_len)))
+        own_batch = self._clamped(self._batch(tokens, seq_len))
+        sequences = own_batch * max(1, round(tokens / (own_batch * seq_len)))
+        batch_size = own_batch if batch_size is None else batch_size
+        steps = max(1, round(sequences / positive("batch_size", batch_size)))
         optimizer = self.optimizer(batch_size, batch_size * seq_len * steps)
         return CandidateConfig(shape, optimizer, batch_size, steps, seq_len)
 
