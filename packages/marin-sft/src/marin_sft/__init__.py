@@ -1,1 +1,25 @@
 """The Delphi chat format: exact chat tokens, loss masks and packing."""
+
+from marin_sft._conversations import Conversation, read_conversations
+from marin_sft._encoder import ChatEncoder, Example
+from marin_sft._errors import ChatError
+from marin_sft._format import DELPHI_V0_CHAT_TEMPLATE, render
+from marin_sft._packing import PackedRows, pack
+from marin_sft._prepare import PreparedTokenizer, prepare_tokenizer
+from marin_sft._reply import Reply, parse_reply
+
+__all__ = [
+    "DELPHI_V0_CHAT_TEMPLATE",
+    "ChatEncoder",
+    "ChatError",
+    "Conversation",
+    "Example",
+    "PackedRows",
+    "PreparedTokenizer",
+    "Reply",
+    "pack",
+    "parse_reply",
+    "prepare_tokenizer",
+    "read_conversations",
+    "render",
+]
