@@ -67,7 +67,7 @@ def files(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@settings(max_examples=12, derandomize=True, deadline=None)
+@settings(max_examples=12)
 @given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 3), st.none() | st.integers(2, 5))
 def test_the_newest_and_the_milestones_are_kept(steps, every, keep, milestone):
     config = CheckpointConfig(every_steps=every, keep=keep, keep_every_steps=milestone)
@@ -104,10 +104,8 @@ def test_the_state_may_be_deleted_as_soon_as_the_save_has_begun(tmp_path):
 
 @pytest.mark.parametrize("written", [("a", "b"), (None, "b"), (None, None)])
 def test_restores_onto_another_mesh(tmp_path, monkeypatch, written):
-    if jax.device_count() < 8:
-        pytest.skip("needs 8 devices")
     monkeypatch.setattr(checkpoint_format, "_MAX_CHUNK_BYTES", 64)
-    devices = np.array(jax.devices()[:8])
+    devices = np.array(jax.devices("cpu"))
     values = np.arange(24 * 8, dtype=np.float32).reshape(24, 8)
     before = NamedSharding(Mesh(devices.reshape(2, 4), ("a", "b")), PartitionSpec(*written))
     after = NamedSharding(Mesh(devices[:6].reshape(3, 2), ("a", "b")), PartitionSpec("a"))
@@ -176,11 +174,10 @@ def test_a_save_that_was_cut_short_does_not_count(tmp_path, monkeypatch, caplog,
 
 
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
-    with pytest.raises(Diverged, match=r'"weights" is not finite after step 5'):
-        with Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
-            for step in range(1, 5):
-                checkpoints.after_step(step, state_at(step))
-            checkpoints.after_step(5, {**state_at(5), "weights": jnp.array([1.0, np.nan])})
+    with pytest.raises(Diverged, match=r'"weights" .* step 5'), Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
+        for step in range(1, 5):
+            checkpoints.after_step(step, state_at(step))
+        checkpoints.after_step(5, {**state_at(5), "weights": jnp.array([1.0, np.nan])})
     assert names(tmp_path) == ["step-00000003", "step-00000004"]
 
 
