@@ -1,0 +1,253 @@
+"""The `marin-steps` command."""
+
+import dataclasses
+import fnmatch
+import importlib
+import json
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import click
+
+from . import _views
+from ._errors import StepError, describe
+from ._garbage import delete, find_garbage
+from ._graph import as_steps, in_order
+from ._lease import Leases
+from ._local import LocalWorkers
+from ._ray import Ray
+from ._runner import StepRunner
+from ._step import ArtifactStep
+from ._summary import Entry
+
+Steps = list[ArtifactStep[Any]]
+
+
+def load(pipeline: str) -> Steps:
+    """The steps of `module:function` or `path/to/file.py:function`, hashed."""
+    source, _, name = pipeline.rpartition(":")
+    if not source or not name.isidentifier():
+        raise StepError(f"{pipeline!r} is not of the form module:function, as in pipeline:build.")
+    folder = os.getcwd()
+    if source.endswith(".py"):
+        if not os.path.isfile(source):
+            raise StepError(f"There is no file {source}.")
+        folder, source = os.path.split(os.path.abspath(source).removesuffix(".py"))
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(source)
+        if not hasattr(module, name):
+            raise StepError(f"{getattr(module, '__file__', source)} has nothing called {name}.")
+        found = getattr(module, name)
+        found = found() if callable(found) else found
+        return [step.lower() for step in as_steps(found.values() if isinstance(found, Mapping) else found)]
+    except StepError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename.startswith(folder) and "site-packages" not in frame.filename]
+        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own and own[-1].filename != __file__ else ""
+        raise StepError(f"Cannot load {pipeline}: {describe(error)}{where}") from error
+
+
+def select(steps: Steps, patterns: Sequence[str]) -> Steps:
+    """The steps, or their dependencies, that match by name, name@version, key or the start of a fingerprint."""
+    everything = list(dict.fromkeys(in_order(steps)))
+    chosen: Steps = []
+    for pattern in patterns:
+        matches = [
+            step
+            for step in everything
+            if any(fnmatch.fnmatchcase(label, pattern) for label in (step.name, str(step), step._key))
+            or (len(pattern) >= 6 and step.fingerprint().startswith(pattern))
+        ]
+        if not matches:
+            import difflib
+
+            near = difflib.get_close_matches(pattern, {step.name for step in everything}, n=1)
+            raise StepError(f"No step matches {pattern!r}." + "".join(f" Did you mean {name}?" for name in near))
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (StepError, OSError) as error:
+            raise click.ClickException(describe(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="marin-steps")
+def main() -> None:
+    """Plan, run and inspect cached steps.
+
+    PIPELINE is module:function or file.py:function, where the function takes no arguments and returns steps.
+    STEP is a name, name@version, a glob of either, or the start of a fingerprint.
+    """
+
+
+pipeline_argument = click.argument("pipeline")
+store_option = click.option("--store", metavar="PREFIX", help="Default: $MARIN_PREFIX, else ./marin-store.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+strict_option = click.option("--strict", is_flag=True, help="Make a stale step an error, as for CI.")
+
+
+def backend_options(command: Callable[..., None]) -> Callable[..., None]:
+    workers = click.option("--workers", type=click.IntRange(1), metavar="N", help="Use N worker processes.")
+    ray = click.option("--ray", metavar="ADDRESS", help='Use the Ray cluster there, or "local" to start one.')
+    return workers(ray(command))
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        click.echo(line)
+
+
+def _plan_lines(entries: list[Entry]) -> Iterator[str]:
+    yield from (f"{entry.state:<7}{entry}".replace("\n", "\n     ") for entry in entries)
+    counts = Counter(entry.state for entry in entries)
+    yield f"{counts['build']} to build, {counts['stale']} stale, {counts['cached']} cached"
+
+
+def _run(
+    steps: Steps, rebuild: Steps, store: str | None, workers: int | None, ray: str | None, strict: bool, as_json: bool
+) -> None:
+    if workers and ray:
+        raise click.UsageError("Give --workers or --ray, not both.")
+    backend = Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
+    runner = StepRunner(store, backend, on_stale="error" if strict else "warn")
+    try:
+        with runner._backend:
+            summary = runner.run(steps, rebuild=rebuild)
+    except StepError as error:
+        if as_json and error.summary:
+            click.echo(json.dumps(dataclasses.asdict(error.summary)))
+        raise
+    click.echo(json.dumps(dataclasses.asdict(summary)) if as_json else summary)
+
+
+@main.command()
+@pipeline_argument
+@store_option
+@strict_option
+@json_option
+def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
+    """Say what is cached, stale or to be built, and why."""
+    entries = StepRunner(store).plan(load(pipeline))
+    _print([json.dumps(list(map(dataclasses.asdict, entries)))] if as_json else _plan_lines(entries))
+    if strict and any(entry.state == "stale" for entry in entries):
+        raise StepError("Some steps are stale. Rebuild them, or accept them if the change is harmless.")
+
+
+@main.command()
+@pipeline_argument
+@click.argument("patterns", metavar="[STEP]...", nargs=-1)
+@store_option
+@backend_options
+@strict_option
+@json_option
+def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
+    """Build what is missing, or only what the given steps need."""
+    steps = load(pipeline)
+    _run(select(steps, patterns) or steps, [], **options)
+
+
+@main.command()
+@pipeline_argument
+@click.argument("patterns", metavar="STEP...", nargs=-1, required=True)
+@store_option
+@backend_options
+@json_option
+def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
+    """Delete the outputs of steps and build them again."""
+    _run([], select(load(pipeline), patterns), strict=False, **options)
+
+
+@main.command()
+@pipeline_argument
+@click.argument("patterns", metavar="STEP...", nargs=-1, required=True)
+@store_option
+def accept(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
+    """Keep stale steps as they are, and note that in their records."""
+    accepted = StepRunner(store).accept(select(load(pipeline), patterns))
+    _print([*(f"accepted {entry}" for entry in accepted), f"{len(accepted)} accepted"])
+
+
+@main.command()
+@pipeline_argument
+@click.argument("patterns", metavar="STEP...", nargs=-1, required=True)
+@store_option
+@json_option
+def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: bool) -> None:
+    """Print the records of steps, with their lineage."""
+    books = StepRunner(store)._store
+    steps = select(load(pipeline), patterns)
+    records = [record for step in steps if (record := books.read(step._key))]
+    if not records:
+        raise StepError(f"{', '.join(map(str, steps[:5]))}: not built in {books.prefix}.")
+    if as_json:
+        ancestors = ({key: r and r.to_json() for _, key, _, r, _ in _views.lineage(each, books)} for each in records)
+        click.echo(json.dumps([r.to_json() | {"lineage": found} for r, found in zip(records, ancestors, strict=True)]))
+    else:
+        click.echo("\n\n".join("\n".join(_views.record_lines(record, books)) for record in records))
+
+
+@main.command()
+@pipeline_argument
+@click.argument("patterns", metavar="[STEP]...", nargs=-1)
+@store_option
+def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
+    """Read every file again and compare it with its record."""
+    steps = load(pipeline)
+    graph = StepRunner(store)._graph(select(steps, patterns) or steps)
+    counts: Counter[str] = Counter()
+    for node in dict.fromkeys(graph.targets) if patterns else graph:
+        node.inspect(reread=True)
+        faults = [*node.difference.damaged, *node.difference.added]
+        verdict = "absent" if node.record is None or node.difference.absent else "damaged" if faults else "intact"
+        if node.is_intact and not faults:
+            verdict = "intact"
+        elif node.record is None and node.store.files.read(node.store.record_path(node.key)) is not None:
+            verdict, faults = "damaged", [f"{node.store.record_path(node.key)} cannot be read"]
+        counts[verdict] += 1
+        _print([f"{verdict:<8}{node.key}", *(f"          {fault}" for fault in faults if verdict == "damaged")])
+    click.echo(f"{counts['intact']} intact, {counts['damaged']} damaged, {counts['absent']} absent")
+    if counts["damaged"]:
+        raise StepError("Some files differ from their records. Rebuild those steps, or restore the files.")
+
+
+@main.command("graph")
+@pipeline_argument
+@store_option
+@click.option("--format", "style", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
+def draw(pipeline: str, store: str | None, style: str) -> None:
+    """Draw the steps, coloured by state."""
+    graph = StepRunner(store)._graph(load(pipeline))
+    graph.plan()
+    _print(_views.drawing(graph, style))
+
+
+@main.command()
+@click.argument("pipelines", metavar="PIPELINE...", nargs=-1, required=True)
+@store_option
+@click.option("--delete", "may_delete", is_flag=True, help="Delete what is listed.")
+def gc(pipelines: tuple[str, ...], store: str | None, may_delete: bool) -> None:
+    """List the artifacts that none of these pipelines refers to."""
+    runner = StepRunner(store)
+    wanted = {step._key for pipeline in pipelines for step in in_order(load(pipeline))}
+    count = total = 0
+    with Leases(runner._store, runner._lease_seconds) as leases:
+        for garbage in find_garbage(runner._store, wanted):
+            if not may_delete or delete(runner._store, garbage, leases):
+                click.echo(f"{_views.size(garbage.size):>10}  {garbage.key}")
+                count, total = count + 1, total + garbage.size
+    ending = "deleted" if may_delete else "unused" + ". Nothing was deleted: add --delete for that" * bool(count)
+    click.echo(f"{count} artifact{'s' * (count != 1)} ({_views.size(total)}) {ending}.")

@@ -1,0 +1,213 @@
+"""The few file operations that a store needs, on a local disk and on anything fsspec reaches."""
+
+import contextlib
+import os
+import shutil
+import stat
+from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+
+from ._errors import StepError
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
+
+
+class Listed(NamedTuple):
+    size: int
+    stamp: str  # Changes whenever the content may have. Empty where the file system offers nothing of the kind.
+    changed: float = 0.0  # When, for local files.
+    sha256: str | None = None  # Where the listing gives it away.
+
+
+class Files(Protocol):
+    def read(self, path: str) -> bytes | None:
+        """The content as it is now, or None if there is no such file."""
+
+    def write(self, path: str, data: bytes) -> None:
+        """Readers see the old content or the new."""
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Like `write`, but only if the file is absent. Of many callers at once, one gets True."""
+
+    def remove(self, path: str) -> None:
+        """Removes a file, if it is there."""
+
+    def remove_tree(self, path: str) -> None: ...
+
+    def make_folder(self, path: str) -> None: ...
+
+    def children(self, path: str) -> list[str]: ...
+
+    def tree(self, path: str) -> dict[str, Listed] | None:
+        """Every file below `path` by relative name, "." if it is a file itself, or None if it is absent."""
+
+    def open(self, path: str) -> BinaryIO: ...
+
+
+def is_local(location: str) -> bool:
+    return "://" not in location
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    text = os.fspath(location).removeprefix("file://").removeprefix("local://")
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
+
+
+def resolve_prefix(prefix: str | os.PathLike[str] | None) -> str:
+    return absolute(prefix or os.environ.get("MARIN_PREFIX") or "marin-store")
+
+
+def files_at(location: str) -> Files:
+    return LocalFiles() if is_local(location) else RemoteFiles(location)
+
+
+class LocalFiles:
+    """fsspec's local file system writes in place and reports no change time, so this uses the OS directly."""
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall()
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: str, data: bytes) -> None:
+        if data:
+            self._put(path, data, replace=True)
+        else:
+            os.truncate(path, 0)  # Atomic by itself, and works on a full disk.
+
+    def create(self, path: str, data: bytes) -> bool:
+        return self._put(path, data, replace=False)
+
+    def _put(self, path: str, data: bytes, replace: bool) -> bool:
+        draft = f"{path}.{os.urandom(6).hex()}.tmp"
+        try:
+            with open(draft, "wb") as file:
+                file.write(data)
+            (os.replace if replace else os.link)(draft, path)
+        except FileExistsError:
+            return False
+        finally:
+            self.remove(draft)
+        return True
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def remove_tree(self, path: str) -> None:
+        if os.path.islink(path) or os.path.isfile(path):
+            os.unlink(path)
+        elif os.path.exists(path):
+            shutil.rmtree(path)
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(path, exist_ok=True)
+
+    def children(self, path: str) -> list[str]:
+        try:
+            return os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def tree(self, path: str) -> dict[str, Listed] | None:
+        if not os.path.exists(path):
+            return None
+        found = {}
+        pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+        while pending:
+            name, parents = pending.pop()
+            try:
+                status = os.stat(path + name)
+            except FileNotFoundError:  # A dangling link, or removed since it was listed.
+                continue
+            if stat.S_ISREG(status.st_mode):
+                # Unlike the modification time, the change time cannot be set back.
+                stamp = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+                found[name[1:] or "."] = Listed(status.st_size, stamp, status.st_ctime)
+            elif stat.S_ISDIR(status.st_mode) and (inode := (status.st_dev, status.st_ino)) not in parents:
+                pending += [(f"{name}/{child}", (*parents, inode)) for child in self.children(path + name)]
+        return found
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+
+class RemoteFiles:
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        scheme = url.partition("://")[0]
+        try:
+            self._fs = fsspec.core.url_to_fs(url, use_listings_cache=False)[0]
+        except ImportError as error:
+            remedy = f'pip install "./packages/marin-steps[{_EXTRAS[scheme]}]"' if scheme in _EXTRAS else error
+            raise StepError(f"{url} needs a package that is not installed: {remedy}") from None
+        except ValueError as error:
+            raise StepError(f"Cannot open {url}: {error}") from None
+
+    def _fresh(self, path: str) -> Any:
+        self._fs.invalidate_cache(path)  # Some file systems keep listings whatever they are told.
+        return self._fs
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return bytes(self._fresh(path).cat_file(path))
+        except FileNotFoundError:
+            return None
+
+    def write(self, path: str, data: bytes) -> None:
+        self._fs.pipe_file(path, data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        try:
+            self._fresh(path).pipe_file(path, data, mode="create")
+        except OSError as error:
+            # Stores name a lost race in several ways, and a retried request can lose to its own first try.
+            if (present := self.read(path)) is None and not isinstance(error, FileExistsError):
+                raise
+            return present == data
+        return True
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(path)
+
+    def remove_tree(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fresh(path).rm(path, recursive=True)
+
+    def make_folder(self, path: str) -> None:
+        # In an object store, which has no folders, this call would create the bucket.
+        if not getattr(self._fs, "async_impl", False):
+            self._fs.makedirs(path, exist_ok=True)
+
+    def children(self, path: str) -> list[str]:
+        try:
+            names = self._fresh(path).ls(path, detail=False)
+        except FileNotFoundError:
+            return []
+        own = self._fs._strip_protocol(path)
+        return [name.rstrip("/").rpartition("/")[2] for name in names if name.rstrip("/") != own]
+
+    def tree(self, path: str) -> dict[str, Listed] | None:
+        try:
+            top = self._fresh(path).info(path)
+        except FileNotFoundError:
+            return None
+        if top["type"] == "file":
+            return {".": _listed(top)}
+        root = top["name"].rstrip("/") + "/"
+        found = self._fs.find(path, detail=True).items()
+        return {name.removeprefix(root): _listed(info) for name, info in found if not name.endswith("/")}
+
+    def open(self, path: str) -> BinaryIO:
+        # A web server need not serve ranges; a block size of zero streams instead.
+        options = {"block_size": 0} if path.startswith(("http://", "https://")) else {}
+        return cast(BinaryIO, self._fs.open(path, "rb", **options))
+
+
+def _listed(info: dict[str, Any]) -> Listed:
+    marks = (info[key] for key in ("ETag", "generation", "etag", "blob_id", "mtime", "created") if info.get(key))
+    size = -1 if info.get("size") is None else info["size"]
+    return Listed(size, str(next(marks, "")), sha256=getattr(info.get("lfs"), "sha256", None))
