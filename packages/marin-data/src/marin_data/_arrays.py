@@ -1,0 +1,155 @@
+"""One-dimensional zarr arrays, read with tensorstore.
+
+They are written without it: tensorstore aborts in a forked process, and a process pool's workers are forked by default.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from marin_data._compression import zstd
+from marin_data._errors import DataError
+from marin_data._storage import Folder
+
+# Chunks are small, so that a lone row is cheap to read. Files are large, so that a big cache is few objects.
+CHUNK = 2**15
+CHUNKS_PER_FILE = 256
+_LEVEL = 1
+_READ_CACHE_BYTES = 32 * 2**20  # Mostly for each file's index of chunks.
+
+
+def _metadata(dtype: str, length: int) -> dict[str, Any]:
+    little_endian = {"name": "bytes", "configuration": {"endian": "little"}}
+    chunks = {
+        "chunk_shape": [CHUNK],
+        "codecs": [little_endian, {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}],
+        "index_codecs": [little_endian],
+        "index_location": "end",
+    }
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [length],
+        "data_type": dtype,
+        "fill_value": 0,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [CHUNK * CHUNKS_PER_FILE]}},
+        "chunk_key_encoding": {"name": "default"},
+        "codecs": [{"name": "sharding_indexed", "configuration": chunks}],
+    }
+
+
+def metadata_file(dtype: str, length: int) -> bytes:
+    return json.dumps(_metadata(dtype, length)).encode()
+
+
+def files_of(name: str, length: int) -> list[str]:
+    count = -(-length // (CHUNK * CHUNKS_PER_FILE))
+    return [f"{name}/zarr.json", *(f"{name}/c/{number}" for number in range(count))]
+
+
+class ArrayWriter:
+    """Appends to an array in constant memory. With no folder, it only computes the hash."""
+
+    def __init__(self, folder: Folder | None, name: str, dtype: str) -> None:
+        self.length = 0
+        self._folder, self._name, self._dtype = folder, name, np.dtype(dtype).newbyteorder("<")
+        self._hash = xxhash.xxh3_128()
+        self._chunk = np.empty(CHUNK, self._dtype)
+        self._frames: list[bytes] = []
+        self._files = 0
+        parameter = zstd.CompressionParameter
+        self._compressor = zstd.ZstdCompressor(
+            options={parameter.compression_level: _LEVEL, parameter.checksum_flag: True}
+        )
+
+    def append(self, values: ArrayLike) -> None:
+        rest = np.ascontiguousarray(values, self._dtype).reshape(-1)
+        self._hash.update(rest.data)
+        while len(rest):
+            filled = self.length % CHUNK
+            taken, rest = rest[: CHUNK - filled], rest[CHUNK - filled :]
+            self._chunk[filled : filled + len(taken)] = taken
+            self.length += len(taken)
+            if self.length % CHUNK == 0:
+                self._end_chunk()
+
+    def close(self) -> str:
+        """Writes what is left, and returns the hash of the values."""
+        if filled := self.length % CHUNK:
+            self._chunk[filled:] = 0
+            self._end_chunk()
+        if self._frames:
+            self._end_file()
+        if self._folder:
+            self._folder.write(f"{self._name}/zarr.json", metadata_file(self._dtype.name, self.length))
+        return self._hash.hexdigest()
+
+    def _end_chunk(self) -> None:
+        self._frames.append(self._compressor.compress(self._chunk.data.cast("B"), zstd.ZstdCompressor.FLUSH_FRAME))
+        if len(self._frames) == CHUNKS_PER_FILE:
+            self._end_file()
+
+    def _end_file(self) -> None:
+        sizes = np.array([len(frame) for frame in self._frames])
+        index = np.full((CHUNKS_PER_FILE, 2), -1, "<i8")  # All ones stands for an absent chunk.
+        index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
+        if self._folder:
+            self._folder.write(f"{self._name}/c/{self._files}", b"".join([*self._frames, index.tobytes()]))
+        self._frames = []
+        self._files += 1
+
+
+@cache
+def _context() -> tuple[int, Any]:
+    import tensorstore
+
+    return os.getpid(), tensorstore.Context({"cache_pool": {"total_bytes_limit": _READ_CACHE_BYTES}})
+
+
+@contextmanager
+def _using_tensorstore(folder: Folder) -> Iterator[Any]:
+    owner, context = _context()
+    if owner != os.getpid():
+        raise DataError(
+            "This process was forked after its parent had read tokens, and tensorstore cannot follow a fork. Start "
+            'workers with "spawn": for a PyTorch DataLoader, pass multiprocessing_context="spawn".'
+        )
+    try:
+        yield context
+    except ValueError as error:
+        reason = str(error).partition(" [")[0]  # What follows is tensorstore's own stack trace.
+        raise DataError(f"Cannot read the cache at {folder.location}: {reason}") from error
+
+
+def open_array(folder: Folder, name: str, dtype: str, length: int) -> Any:
+    """Opens an array without touching the store, since the manifest already gives its type and length."""
+    import tensorstore
+
+    spec = {
+        "driver": "zarr3",
+        "kvstore": folder.kvstore_spec(),
+        "path": name,
+        "metadata": _metadata(dtype, length),
+        "recheck_cached_data": "open",
+        "fill_missing_data_reads": False,  # A lost file must be an error, not a run of token 0.
+    }
+    with _using_tensorstore(folder) as context:
+        return tensorstore.open(spec, open=True, assume_metadata=True, read=True, context=context).result()
+
+
+def read_ranges(folder: Folder, ranges: Iterable[tuple[Any, int, int]]) -> list[NDArray[Any]]:
+    """Reads each `array[start:stop]`, all at once, so that neighbouring chunks come in one request."""
+    import tensorstore
+
+    ranges = list(ranges)
+    with _using_tensorstore(folder):
+        with tensorstore.Batch() as batch:
+            pending = [array[start:stop].read(batch=batch) for array, start, stop in ranges]
+        return [future.result() for future in pending]

@@ -1,0 +1,184 @@
+"""A finished token cache."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from marin_data._arrays import metadata_file
+from marin_data._errors import DataError, whole_number
+from marin_data._layout import SPLITS, STARTED, Json, Part, parts_of, read_manifest, shard_record_name
+from marin_data._storage import Folder
+from marin_data._stream import Stream
+from marin_data._tokenizer import Tokenizer
+
+_READ_TOKENS = 2**22
+
+
+class Cache:
+    """What the package itself needs of a cache. `TokenizedCache` is the part that users see."""
+
+    def __init__(self, location: str) -> None:
+        self.folder = Folder(location)
+        if (manifest := read_manifest(self.folder)) is None:
+            if self.folder.read(STARTED) is not None:
+                raise DataError(f"The cache at {location} is unfinished. Run its build again to finish it.")
+            raise DataError(f"There is no token cache at {location}.")
+        self.manifest: Json = manifest
+        self.row_length: int | None = manifest.get("row_length")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.folder.location,)
+
+    def parts(self, split: str) -> list[Part]:
+        if split not in SPLITS:
+            raise DataError(f'A split is "train" or "validation", not {split!r}.')
+        return list(parts_of(self.manifest, split))
+
+    def stream(self, *splits: str) -> Stream:
+        return Stream(self.folder, [part for split in splits for part in self.parts(split)])
+
+    def total(self, split: str, quantity: str) -> int:
+        return sum(part.record.get(quantity, 0) for part in self.parts(split))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        hashes = self.manifest["tokenizer"]["files"]
+        files = {name: self._checked(f"tokenizer/{name}", expected) for name, expected in hashes.items()}
+        return Tokenizer(f"{self.folder.location}/tokenizer", files)
+
+    def shard_record(self, shard: int) -> Json:
+        return dict(json.loads(self._checked(shard_record_name(shard), self.manifest["shards"][shard]["record"])))
+
+    def origin(self, part: Part, document: int) -> tuple[str, int]:
+        """The input file of one of a part's documents, and its line or row there."""
+        shard, pieces = part.shard, self.shard_record(part.shard)["pieces"]
+        index = int(np.cumsum([piece[part.split] for piece in pieces]).searchsorted(document, side="right"))
+        line = int(Stream(self.folder, [part]).read_part(part, "lines", document, document + 1)[0])
+        while pieces[index]["start"]:  # The file's earlier lines are in the pieces before this one.
+            if index == 0:
+                shard -= 1
+                pieces = self.shard_record(shard)["pieces"]
+                index = len(pieces)
+            index -= 1
+            line += pieces[index]["lines"]
+        return pieces[index]["file"], line
+
+    def verify(self) -> None:
+        _ = Cache(self.folder.location).tokenizer
+        for shard in range(len(self.manifest["shards"])):
+            self.shard_record(shard)
+        stream = self.stream(*SPLITS)
+        for part in stream.parts:
+            for array, expected in part.record["hashes"].items():
+                name, dtype, length = part.array(array)
+                self._checked(f"{name}/zarr.json", xxhash.xxh3_128_hexdigest(metadata_file(dtype, length)))
+                found = xxhash.xxh3_128()
+                for start in range(0, length, _READ_TOKENS):
+                    found.update(stream.read_part(part, array, start, min(start + _READ_TOKENS, length)).data)
+                if found.hexdigest() != expected:
+                    raise self._damaged(name, "does not match its hash")
+
+    def _checked(self, name: str, expected: str) -> bytes:
+        if (content := self.folder.read(name)) is None:
+            raise self._damaged(name, "is missing")
+        if xxhash.xxh3_128_hexdigest(content) != expected:
+            raise self._damaged(name, "does not match its hash")
+        return content
+
+    def _damaged(self, name: str, fault: str) -> DataError:
+        return DataError(
+            f"The cache at {self.folder.location} is damaged: {name} {fault}. Restore it or build it anew."
+        )
+
+
+@dataclass(frozen=True)
+class TokenizedCache:
+    """A finished cache. Opening it reads the manifest only, which holds every size."""
+
+    path: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", os.fspath(self.path))
+        _ = self._cache
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return Cache(self.path)
+
+    @property
+    def tokenizer(self) -> str:
+        """The folder with the cache's own copy of its tokenizer."""
+        return f"{self._cache.folder.location}/tokenizer"
+
+    @property
+    def tokenizer_identity(self) -> str:
+        """A hash of whatever in the tokenizer decides the ids."""
+        return str(self._cache.manifest["tokenizer"]["identity"])
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._cache.manifest["tokenizer"]["vocab_size"])
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """How many records were left out as "bad", as "empty", or as "held_out": also in `validation_paths`."""
+        return dict(self._cache.manifest["skipped"])
+
+    def num_tokens(self, split: str = "train") -> int:
+        """Tokens as stored: with separators, and in a cache of rows with padding."""
+        return self._cache.total(split, "tokens")
+
+    def num_documents(self, split: str = "train") -> int:
+        return self._cache.total(split, "documents")
+
+    def documents(self, split: str = "train") -> Iterator[NDArray[np.int32]]:
+        """Each document's tokens in order, separators included. In a cache of rows, each segment's."""
+        stream, row_length = self._cache.stream(split), self._cache.row_length
+        return _segments(stream, row_length) if row_length else _documents(stream)
+
+    def origin(self, document: int, split: str = "train") -> tuple[str, int]:
+        """The input file that a document came from, and its line or Parquet row there, counted from 1."""
+        if self._cache.row_length:
+            raise DataError(f"The cache at {self.path} holds packed rows, which came from no file.")
+        document = whole_number("document", document, 0, self.num_documents(split) - 1)
+        for part in self._cache.parts(split):
+            if document < part.record["documents"]:
+                break
+            document -= part.record["documents"]
+        return self._cache.origin(part, document)
+
+    def verify(self) -> None:
+        """Reads everything, and raises `DataError` at the first file that does not match its hash."""
+        self._cache.verify()
+
+
+def _documents(stream: Stream) -> Iterator[NDArray[np.int32]]:
+    for part in stream.parts:
+        offsets = stream.offsets(part)
+        while len(offsets) > 1:
+            count = max(1, int(offsets.searchsorted(offsets[0] + _READ_TOKENS)) - 1)
+            tokens = stream.read_part(part, "tokens", int(offsets[0]), int(offsets[count])).astype(np.int32)
+            yield from np.split(tokens, offsets[1:count] - offsets[0])
+            offsets = offsets[count:]
+
+
+def _segments(stream: Stream, row_length: int) -> Iterator[NDArray[np.int32]]:
+    step = max(1, _READ_TOKENS // row_length) * row_length
+    for start in range(0, stream.num_tokens, step):
+        tokens, segments = (stream.read(array, [(start, start + step)]) for array in ("tokens", "segment_ids"))
+        starts = segment_starts(segments.reshape(-1, row_length)).reshape(-1)
+        real = segments >= 0
+        yield from np.split(tokens[real].astype(np.int32), np.flatnonzero(starts[real]))[1:]
+
+
+def segment_starts(segment_ids: NDArray[np.int32]) -> NDArray[np.bool_]:
+    starts: NDArray[np.bool_] = segment_ids >= 0
+    starts[:, 1:] &= segment_ids[:, 1:] != segment_ids[:, :-1]
+    return starts

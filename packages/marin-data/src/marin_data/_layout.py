@@ -1,0 +1,129 @@
+"""The files of a cache, and the order in which a build writes them. docs/cache-format.md is the specification."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from marin_data._arrays import files_of
+from marin_data._errors import DataError
+from marin_data._hashing import hash_json
+from marin_data._storage import TEMPORARY_SUFFIX, Folder
+from marin_data._tokenizer import TOKENIZER_FILES, Tokenizer
+
+Json = dict[str, Any]
+
+FORMAT = "marin-data-cache"
+VERSION = 1
+MANIFEST = "manifest.json"
+STARTED = "started"
+SPLITS = ("train", "validation")
+
+_OWN_FILE = re.compile(
+    rf"(shards/\d{{6,}}/(shard\.json|(train|validation)/\w+/(zarr\.json|c/\d+))"
+    rf"|tokenizer/({'|'.join(map(re.escape, TOKENIZER_FILES))})|manifest\.json|{STARTED})({TEMPORARY_SUFFIX})?"
+)
+
+
+def shard_record_name(shard: int) -> str:
+    return f"shards/{shard:06d}/shard.json"
+
+
+def array_name(shard: int, split: str, array: str) -> str:
+    return f"shards/{shard:06d}/{split}/{array}"
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One split of one shard."""
+
+    shard: int
+    split: str
+    token_dtype: str
+    record: Json
+
+    def array(self, array: str) -> tuple[str, str, int]:
+        """An array's name in the cache, its type and its length."""
+        tokens, documents = self.record["tokens"], self.record["documents"]
+        dtype, length = {
+            "tokens": (self.token_dtype, tokens),
+            "offsets": ("int64", documents + 1),
+            "lines": ("int64", documents),
+            "loss_weight": ("float32", tokens),
+            "segment_ids": ("int32", tokens),
+        }[array]
+        return array_name(self.shard, self.split, array), dtype, length
+
+
+def parts_of(manifest: Json, split: str) -> Iterator[Part]:
+    for number, shard in enumerate(manifest["shards"]):
+        if split in shard["splits"]:
+            yield Part(number, split, manifest["dtype"], shard["splits"][split])
+
+
+def to_bytes(record: Json) -> bytes:
+    return json.dumps(record, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def read_manifest(folder: Folder) -> Json | None:
+    if (content := folder.read(MANIFEST)) is None:
+        return None
+    try:
+        manifest = dict(json.loads(content))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{folder.location}/{MANIFEST} is damaged, or is not a token cache's: {error}") from error
+    if manifest.get("format") != FORMAT:
+        raise DataError(f"{folder.location} is not a token cache: its {MANIFEST} belongs to something else.")
+    if manifest.get("version") != VERSION:
+        raise DataError(
+            f"The cache at {folder.location} has format version {manifest.get('version')}, and this release of "
+            f"marin-data reads version {VERSION}. Upgrade marin-data."
+        )
+    if manifest.pop("hash", None) != hash_json(manifest):
+        raise DataError(f"{folder.location}/{MANIFEST} does not match its own hash: it was edited or damaged.")
+    return manifest
+
+
+def start_build(folder: Folder, tokenizer: Tokenizer) -> None:
+    """Claims the folder and puts the tokenizer in it."""
+    names = folder.names()
+    if STARTED not in names:
+        in_the_way = [name for name in names if _OWN_FILE.fullmatch(name) and not name.startswith(STARTED)]
+        if in_the_way and folder.read(STARTED) is None:
+            raise DataError(
+                f"Building a cache would overwrite {folder.location}/{in_the_way[0]}. Choose another folder."
+            )
+        folder.write(STARTED, b"")
+    for name, content in tokenizer.files.items():
+        folder.write(f"tokenizer/{name}", content)
+
+
+def make_manifest(tokenizer: Tokenizer, records: list[Json], **fields: object) -> Json:
+    shards = [{"splits": record["splits"], "record": xxhash.xxh3_128_hexdigest(to_bytes(record))} for record in records]
+    skipped = {kind: sum(record["skipped"].get(kind, 0) for record in records) for kind in ("bad", "empty", "held_out")}
+    common = {"format": FORMAT, "version": VERSION, "dtype": tokenizer.dtype, "tokenizer": tokenizer.record()}
+    return common | {"shards": shards, "skipped": skipped} | fields
+
+
+def finish_build(folder: Folder, manifest: Json) -> None:
+    """Sweeps up what earlier attempts left, then writes the manifest, which is what makes this a cache."""
+    wanted = {MANIFEST, STARTED, *(f"tokenizer/{name}" for name in manifest["tokenizer"]["files"])}
+    wanted.update(shard_record_name(number) for number in range(len(manifest["shards"])))
+    for split in SPLITS:
+        for part in parts_of(manifest, split):
+            for name, _, length in map(part.array, part.record["hashes"]):
+                wanted.update(files_of(name, length))
+    names = set(folder.names())
+    if lost := sorted(wanted - names - {MANIFEST}):
+        for shard in {int(name.split("/")[1]) for name in lost if name.startswith("shards/")}:
+            folder.remove(shard_record_name(shard))
+        raise DataError(
+            f"{folder.location}/{lost[0]} was written but is not there. Every worker must see the same cache_path; "
+            "if they do, run again to rebuild it."
+        )
+    for name in filter(_OWN_FILE.fullmatch, names - wanted):
+        folder.remove(name)
+    folder.write(MANIFEST, to_bytes(manifest | {"hash": hash_json(manifest)}))

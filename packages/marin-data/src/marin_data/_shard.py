@@ -1,0 +1,193 @@
+"""Builds one shard of a text cache. This is the part that runs on an executor's workers."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from marin_data._arrays import ArrayWriter
+from marin_data._documents import Document, PieceReader
+from marin_data._encoder import Encoder, encoder_for
+from marin_data._errors import DataError
+from marin_data._inputs import Shard
+from marin_data._layout import SPLITS, Json, array_name, shard_record_name, to_bytes
+from marin_data._prefetch import map_ahead
+from marin_data._storage import Folder
+from marin_data._tokenizer import SPEC_FILE
+
+_BATCH_BYTES = 2**20
+_BATCH_DOCUMENTS = 4096
+_CLOCK_SLACK_SECONDS = 2
+
+_Batch = list[tuple[int, Document]]  # Each with the number of its piece.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides a cache's content, beside its input and its tokenizer."""
+
+    text_key: str
+    bos_id: int | None
+    eos_id: int | None
+    validation_share: float | None
+    """None where `validation_paths` give the split."""
+    skip_bad_records: bool
+
+    @property
+    def separators(self) -> tuple[int, ...]:
+        return tuple(token for token in (self.bos_id, self.eos_id) if token is not None)
+
+    def readers(self, shard: Shard) -> list[PieceReader]:
+        return [PieceReader(piece, self.text_key, self.skip_bad_records) for piece in shard.pieces]
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    cache: str
+    number: int
+    shard: Shard
+    settings: Settings
+    dtype: str
+    tokenizer_hash: str
+    held_out: NDArray[np.uint64]
+    """Sorted hashes of texts that must stay out of the training split."""
+    key: str
+    """A hash of all that the result depends on, short of the input's content."""
+    started_at: float
+
+
+def build_shard(task: ShardTask) -> Json:
+    """Returns the shard's record, having built the shard unless an earlier attempt finished it."""
+    folder, record_name = Folder(task.cache), shard_record_name(task.number)
+    if content := folder.read(record_name):
+        record: Json = json.loads(content)
+        if record["key"] == task.key and not changed_input(task.shard, record, task.settings, task.started_at):
+            return record
+        folder.remove(record_name)
+
+    spec_file = folder.read(f"tokenizer/{SPEC_FILE}") or b""
+    if xxhash.xxh3_128_hexdigest(spec_file) != task.tokenizer_hash:
+        raise DataError(
+            f"A worker did not find this build's tokenizer in {task.cache}. Every worker must see that folder, and "
+            "no build with another tokenizer may use it."
+        )
+    readers = task.settings.readers(task.shard)
+    encode = partial(_encode, encoder_for(spec_file, task.settings.separators), readers)
+    writers = {split: _PartWriter(folder, task, split) for split in SPLITS}
+    skipped: Counter[str] = Counter()
+    for batch, encoded in map_ahead(encode, _batches(readers), ahead=2):
+        destinations = _destinations(task, batch)
+        for split, writer in writers.items():
+            chosen = np.flatnonzero(destinations == split).tolist()
+            writer.append([batch[index] for index in chosen], [encoded[index] for index in chosen])
+        skipped["held_out"] += int(np.sum(destinations == "nowhere"))
+
+    pieces = [
+        {"file": reader.piece.file.name, "start": reader.piece.start, "lines": reader.lines}
+        | {"hash": reader.hash.hexdigest()}
+        | {split: writer.documents_by_piece[number] for split, writer in writers.items()}
+        for number, reader in enumerate(readers)
+    ]
+    record = {
+        "key": task.key,
+        "pieces": pieces,
+        "skipped": dict(sum((reader.skipped for reader in readers), +skipped)),
+        "splits": {split: writer.close() for split, writer in writers.items() if writer.documents_by_piece},
+    }
+    folder.write(record_name, to_bytes(record))
+    return record
+
+
+def may_have_changed(shard: Shard, since: float) -> list[int]:
+    """The pieces whose files were touched after `since`. The others need not be read to know that they stand."""
+    times = [piece.file.changed_at for piece in shard.pieces]
+    return [number for number, time in enumerate(times) if time is not None and time > since - _CLOCK_SLACK_SECONDS]
+
+
+def changed_input(shard: Shard, record: Json, settings: Settings, since: float) -> str | None:
+    """The first file whose documents are no longer those that `record` was built from."""
+    readers = settings.readers(shard)
+    for number in may_have_changed(shard, since):
+        for _ in (reader := readers[number]):
+            pass
+        if (reader.hash.hexdigest(), reader.lines) != tuple(record["pieces"][number][k] for k in ("hash", "lines")):
+            return reader.piece.file.location
+    return None
+
+
+def _batches(readers: Sequence[PieceReader]) -> Iterator[_Batch]:
+    batch: _Batch = []
+    size = 0
+    for number, reader in enumerate(readers):
+        for document in reader:
+            batch.append((number, document))
+            size += document.size
+            if size >= _BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encode(encoder: Encoder, readers: Sequence[PieceReader], batch: _Batch) -> tuple[_Batch, list[NDArray[Any]]]:
+    try:
+        return batch, encoder.encode([document.text for _, document in batch])
+    except DataError:
+        for piece, document in batch:  # One at a time, to learn which it was.
+            try:
+                encoder.encode([document.text])
+            except DataError as error:
+                raise DataError(f"{readers[piece].where(document.line)}: {error}.") from error
+        raise
+
+
+def _destinations(task: ShardTask, batch: _Batch) -> NDArray[np.str_]:
+    """The split that each document goes to. It depends on the text alone, so copies stay together."""
+    hashes = np.array([document.hash for _, document in batch], np.uint64)
+    if task.settings.validation_share is not None:
+        return np.where(hashes < np.uint64(int(task.settings.validation_share * 2**64)), "validation", "train")
+    if len(task.held_out) == 0:
+        return np.full(len(batch), task.shard.role)
+    return np.where(task.held_out.take(task.held_out.searchsorted(hashes), mode="clip") == hashes, "nowhere", "train")
+
+
+class _PartWriter:
+    def __init__(self, folder: Folder, task: ShardTask, split: str) -> None:
+        self._bos, self._eos, self._dtype = task.settings.bos_id, task.settings.eos_id, task.dtype
+        self._arrays = {
+            array: ArrayWriter(folder, array_name(task.number, split, array), dtype)
+            for array, dtype in [("tokens", task.dtype), ("offsets", "int64"), ("lines", "int64")]
+        }
+        self._arrays["offsets"].append([0])
+        self._bytes = self._eos_count = 0
+        self.documents_by_piece: Counter[int] = Counter()
+
+    def append(self, batch: _Batch, encoded: list[NDArray[Any]]) -> None:
+        if not batch:
+            return
+        before, after = ([np.array([token])] if token is not None else [] for token in (self._bos, self._eos))
+        runs = [run for ids in encoded for run in (*before, ids, *after)]
+        tokens = np.concatenate(runs, dtype=self._dtype, casting="unsafe")
+        ends = np.cumsum([len(ids) + len(before) + len(after) for ids in encoded])
+        self._arrays["offsets"].append(self._arrays["tokens"].length + ends)
+        self._arrays["tokens"].append(tokens)
+        self._arrays["lines"].append([document.line for _, document in batch])
+        self._bytes += sum(document.size for _, document in batch)
+        self._eos_count += int(np.count_nonzero(tokens == self._eos)) if after else 0
+        self.documents_by_piece.update(piece for piece, _ in batch)
+
+    def close(self) -> Json:
+        documents = self._arrays["lines"].length
+        return {
+            "tokens": self._arrays["tokens"].length,
+            "documents": documents,
+            "bytes": self._bytes,
+            "delimited": self._eos_count == documents,
+            "hashes": {array: writer.close() for array, writer in self._arrays.items()},
+        }

@@ -1,0 +1,129 @@
+"""Files on local disk or in a bucket."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from marin_data._errors import DataError, missing_extra
+
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
+TEMPORARY_SUFFIX = r"\.[0-9a-f]{32}\.tmp"
+
+
+def scheme_of(location: str) -> str:
+    match = re.match(r"([A-Za-z][\w+.-]*)://", location)
+    return match[1] if match else "file"
+
+
+def filesystem(location: str) -> tuple[Any, str]:
+    """The fsspec filesystem of a path or URL, and the absolute path inside it."""
+    import fsspec
+
+    scheme = scheme_of(location)
+    try:
+        if scheme == "file":  # `url_to_fs` would take a name that holds "::" for a chain of URLs.
+            local = fsspec.filesystem("file")
+            return local, os.path.normpath(local._strip_protocol(location))
+        fs, path = fsspec.core.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        if isinstance(error, ImportError) and scheme in _EXTRAS:
+            raise missing_extra(f"Reaching {location}", _EXTRAS[scheme]) from error
+        raise DataError(f"Cannot reach {location}: {error}") from error
+    fs.invalidate_cache()  # Other machines write here too.
+    return fs, path
+
+
+def changed_at(info: dict[str, Any]) -> float | None:
+    """When a file last changed, from its fsspec listing, if the store says."""
+    if "mtime" in info and isinstance(info["mtime"], float):
+        # Locally "created" is the inode's change time, which also moves when an older file is put in this one's place.
+        return max(info["mtime"], float(info.get("created") or 0))
+    stamp = info.get("LastModified") or info.get("mtime")
+    return stamp.timestamp() if isinstance(stamp, datetime) else None
+
+
+@contextmanager
+def reaching(location: str) -> Iterator[None]:
+    """Reports a store's failure, such as a denied permission or a full disk, with the place where it happened."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:  # Cloud clients' errors, missing credentials among them, share no base class.
+        raise DataError(f"Cannot use {location}: {error}") from error
+
+
+class Folder:
+    """Where one cache lives. Files are written whole, and appear at once or not at all."""
+
+    def __init__(self, location: str) -> None:
+        self.scheme = scheme_of(location)
+        if self.scheme not in ("file", *_EXTRAS):
+            raise DataError(
+                f'A cache cannot live at {location}: the scheme "{self.scheme}" is not supported. '
+                "Use a local folder, s3:// or gs://."
+            )
+        self.fs, path = filesystem(location)
+        self.path = path.rstrip("/")
+        self.location = self.path if self.scheme == "file" else f"{self.scheme}://{self.path}"
+
+    def read(self, name: str) -> bytes | None:
+        with reaching(f"{self.location}/{name}"):
+            try:
+                return bytes(self.fs.cat_file(f"{self.path}/{name}"))
+            except FileNotFoundError:
+                return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with reaching(f"{self.location}/{name}"):
+            if self.scheme != "file":
+                self.fs.pipe_file(f"{self.path}/{name}", content)
+                return
+            target = Path(self.path, name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            temporary = target.with_name(f"{target.name}.{uuid.uuid4().hex}.tmp")
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                temporary.replace(target)
+            except FileNotFoundError:
+                self.write(name, content)  # Another builder of this cache has just swept up the temporary files.
+
+    def remove(self, name: str) -> None:
+        with reaching(f"{self.location}/{name}"), suppress(FileNotFoundError):
+            self.fs.rm_file(f"{self.path}/{name}")
+        if self.scheme == "file":
+            with suppress(OSError):
+                os.removedirs(Path(self.path, name).parent)
+
+    def names(self) -> list[str]:
+        with reaching(self.location):
+            self.fs.invalidate_cache()
+            return [path[len(self.path) + 1 :] for path in self.fs.find(self.path)]
+
+    def changed_at(self, name: str) -> float:
+        with reaching(f"{self.location}/{name}"), suppress(FileNotFoundError):
+            return changed_at(self.fs.info(f"{self.path}/{name}")) or 0.0
+        return 0.0
+
+    def kvstore_spec(self) -> dict[str, Any]:
+        """The same place, as tensorstore names it."""
+        if self.scheme == "file":
+            return {"driver": "file", "path": f"{self.path}/"}
+        bucket, _, path = f"{self.path}/".partition("/")
+        spec: dict[str, Any] = {"driver": _EXTRAS[self.scheme], "bucket": bucket, "path": path}
+        if self.scheme == "s3":
+            # tensorstore does not follow these variables as s3fs does, and both must reach the same server.
+            region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+            if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+                spec.update(endpoint=endpoint.rstrip("/"), aws_region=region or "us-east-1")
+            if "AWS_ACCESS_KEY_ID" in os.environ:
+                spec["aws_credentials"] = {"type": "environment"}
+        return spec

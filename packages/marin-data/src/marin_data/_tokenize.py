@@ -1,0 +1,197 @@
+"""Text files to a token cache."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, as_completed, wait
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import get_args
+
+import numpy as np
+import xxhash
+
+from marin_data._cache import Cache, TokenizedCache
+from marin_data._documents import Format
+from marin_data._encoder import encoder_for
+from marin_data._errors import DataError, whole_number
+from marin_data._hashing import hash_json
+from marin_data._inputs import Shard, find_files, plan_shards
+from marin_data._layout import MANIFEST, STARTED, Json, finish_build, make_manifest, start_build
+from marin_data._shard import Settings, ShardTask, build_shard, changed_input, may_have_changed
+from marin_data._storage import Folder
+from marin_data._tokenizer import SPEC_FILE, Tokenizer
+from marin_data._tokenizer_identity import describe_difference
+
+
+@dataclass(frozen=True)
+class TokenizeConfig:
+    """What to tokenize, with what, and where to. Making one reads nothing."""
+
+    train_paths: Sequence[str]
+    """Files, folders or globs, local or as fsspec URLs."""
+    cache_path: str
+    tokenizer: str
+    """A Hub name, a tokenizer.json, or a folder that holds one."""
+    text_key: str = "text"
+    _: KW_ONLY
+    validation_paths: Sequence[str] = ()
+    validation_share: float = 0.01
+    """The share of documents held out by a hash of their text, where there are no `validation_paths`."""
+    format: Format | None = None
+    """How to read every file. By default, each file's suffix says."""
+    add_eos: bool = True
+    add_bos: bool = False
+    eos_token: str | None = None
+    bos_token: str | None = None
+    skip_bad_records: bool = False
+    shard_bytes: int = 64 * 2**20
+    """How much input makes a shard, the unit of parallel work and of resuming."""
+
+    def __post_init__(self) -> None:
+        for name in ("train_paths", "validation_paths"):
+            paths = getattr(self, name)
+            if isinstance(paths, set | frozenset):
+                paths = sorted(paths)
+            paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+            object.__setattr__(self, name, tuple(as_location(f"Each of {name}", path) for path in paths))
+        for name in ("cache_path", "tokenizer"):
+            object.__setattr__(self, name, as_location(name, getattr(self, name)))
+        if not self.train_paths and not self.validation_paths:
+            raise DataError("There is nothing to tokenize: train_paths and validation_paths are both empty.")
+        if not isinstance(self.validation_share, int | float) or not 0 <= self.validation_share < 1:
+            raise DataError(f"validation_share must be at least 0 and below 1, not {self.validation_share!r}.")
+        if self.format not in (None, *get_args(Format)):
+            raise DataError(f"format must be one of {', '.join(get_args(Format))}, not {self.format!r}.")
+        for role in ("bos", "eos"):
+            if getattr(self, f"{role}_token") is not None and not getattr(self, f"add_{role}"):
+                raise DataError(f"{role}_token has no effect while add_{role} is False. Set add_{role}=True.")
+        object.__setattr__(self, "validation_share", float(self.validation_share))
+        object.__setattr__(self, "shard_bytes", whole_number("shard_bytes", self.shard_bytes, 1))
+
+
+def as_location(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise DataError(f"{name} must be a path or a URL, not {value!r}.")
+    return str(os.fspath(value))
+
+
+def tokenize(
+    config: TokenizeConfig, executor: Executor | None = None, *, progress: Callable[[float], None] | None = None
+) -> TokenizedCache:
+    """Builds the cache, finishes one that was interrupted, or checks that a finished one is what `config` asks for.
+
+    Shards run on `executor`, or else one after another in this process; the cache is the same either way. `progress`
+    is called with the fraction done.
+    """
+    return build_cache(config, Tokenizer.load(config.tokenizer), executor, progress)
+
+
+def build_cache(
+    config: TokenizeConfig, tokenizer: Tokenizer, executor: Executor | None, progress: Callable[[float], None] | None
+) -> TokenizedCache:
+    folder = Folder(config.cache_path)
+    settings = Settings(
+        text_key=config.text_key,
+        bos_id=tokenizer.separator("bos", config.bos_token) if config.add_bos else None,
+        eos_id=tokenizer.separator("eos", config.eos_token) if config.add_eos else None,
+        validation_share=None if config.validation_paths else config.validation_share,
+        skip_bad_records=bool(config.skip_bad_records),
+    )
+    shards = _plan(config, folder)
+    inputs = hash_json([shard.describe() for shard in shards])
+    if folder.read(MANIFEST) is not None:
+        if difference := _difference(Cache(folder.location), tokenizer, settings, shards, inputs):
+            raise DataError(
+                f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another cache_path."
+            )
+        return TokenizedCache(config.cache_path)
+
+    encoder_for(tokenizer.files[SPEC_FILE], settings.separators)  # An unusable tokenizer fails here, not in a worker.
+    start_build(folder, tokenizer)
+    records = _run(_tasks(folder, tokenizer, settings, shards), executor, progress or (lambda _: None))
+    manifest = make_manifest(tokenizer, records, kind="text", settings=asdict(settings), inputs=inputs)
+    if not any(record["splits"] for record in records):
+        skipped = manifest["skipped"]
+        raise DataError(
+            f"There is no document in {', '.join([*config.train_paths, *config.validation_paths])} "
+            f"({skipped['empty']:,} empty and {skipped['bad']:,} bad records were skipped)."
+        )
+    finish_build(folder, manifest)
+    return TokenizedCache(config.cache_path)
+
+
+def _plan(config: TokenizeConfig, folder: Folder) -> list[Shard]:
+    validation = find_files(config.validation_paths, config.format, folder)
+    held_out = {file.location for file in validation}
+    train = [file for file in find_files(config.train_paths, config.format, folder) if file.location not in held_out]
+    if config.train_paths and not train:
+        raise DataError(
+            "Every file of train_paths is also in validation_paths, which leaves nothing to train on. "
+            "Leave validation_paths out, and a share of the documents is held out."
+        )
+    return plan_shards("train", train, config.shard_bytes) + plan_shards("validation", validation, config.shard_bytes)
+
+
+def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: list[Shard], inputs: str) -> str | None:
+    manifest = cache.manifest
+    if manifest["kind"] != "text":
+        return "from packed rows"
+    if difference := describe_difference(manifest["tokenizer"]["parts"], tokenizer.parts):
+        return f"with another tokenizer than the one now at {tokenizer.location}: {difference}"
+    for name, value in asdict(settings).items():
+        if manifest["settings"][name] != value:
+            return f"with {name}={manifest['settings'][name]!r}, not {value!r}"
+    if manifest["inputs"] != inputs:
+        return "from other input: the files' names, sizes or format, or shard_bytes, have changed"
+    started_at = cache.folder.changed_at(STARTED)
+    for number, shard in enumerate(shards):
+        if may_have_changed(shard, started_at) and (
+            file := changed_input(shard, cache.shard_record(number), settings, started_at)
+        ):
+            return f"before {file} was edited"
+    return None
+
+
+def _tasks(folder: Folder, tokenizer: Tokenizer, settings: Settings, shards: list[Shard]) -> list[ShardTask]:
+    validation = [shard for shard in shards if shard.role == "validation"] if shards[0].role == "train" else []
+    hashes = (document.hash for shard in validation for reader in settings.readers(shard) for document in reader)
+    held_out = {"train": np.unique(np.fromiter(hashes, "<u8")), "validation": np.empty(0, "<u8")}
+    held_out_hashes = {role: xxhash.xxh3_128_hexdigest(values.data) for role, values in held_out.items()}
+    tokenizer_hash, started_at = tokenizer.record()["files"][SPEC_FILE], folder.changed_at(STARTED)
+    return [
+        ShardTask(
+            cache=folder.location,
+            number=number,
+            shard=shard,
+            settings=settings,
+            dtype=tokenizer.dtype,
+            tokenizer_hash=tokenizer_hash,
+            held_out=held_out[shard.role],
+            key=hash_json([tokenizer.identity, asdict(settings), shard.describe(), held_out_hashes[shard.role]]),
+            started_at=started_at,
+        )
+        for number, shard in enumerate(shards)
+    ]
+
+
+def _run(tasks: list[ShardTask], executor: Executor | None, progress: Callable[[float], None]) -> list[Json]:
+    records: dict[int, Json] = {}
+    sizes = [1 + sum(piece.size for piece in task.shard.pieces) for task in tasks]
+    total, done = sum(sizes), 0
+    futures = {executor.submit(build_shard, task): task.number for task in tasks} if executor else {}
+    finished = (
+        ((futures[future], future.result()) for future in as_completed(futures))
+        if executor
+        else ((task.number, build_shard(task)) for task in tasks)
+    )
+    try:
+        for number, records[number] in finished:
+            done += sizes[number]
+            progress(done / total)
+    except Exception:
+        # Shards under way are left to finish, so that none still writes when the caller tries again.
+        wait([future for future in futures if not future.cancel()])
+        raise
+    finally:
+        for future in futures:
+            future.cancel()
+    return [records[task.number] for task in tasks]
