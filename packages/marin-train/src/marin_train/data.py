@@ -67,6 +67,11 @@ def abstract_batches(plan: Plan) -> Batch:
     return Batch(*(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in _DTYPES))
 
 
+def item(index: Any, stacked: jax.Array) -> jax.Array:
+    """One step's part of an array that holds a whole call's."""
+    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+
+
 def load_batches(source: RowSource, start: int, stop: int, plan: Plan) -> Batch:
     """Rows [start, stop) as the batches of one call, padded with weight 0. A host reads only its devices' rows."""
     like = abstract_batches(plan).tokens

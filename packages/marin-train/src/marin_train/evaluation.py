@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_train.config import ComputeDtype, MeshConfig, TrainConfig
-from marin_train.data import Batch, ValidationSource, load_batches
+from marin_train.data import Batch, ValidationSource, item, load_batches
 from marin_train.errors import TrainError
 from marin_train.hardware import all_devices
 from marin_train.loss import summed_loss
@@ -92,7 +92,7 @@ def _score(model: Transformer, name: str, source: ValidationSource, plan: Plan) 
 def _compiled_sums(plan: Plan) -> Any:
     def evaluation_steps(model: Transformer, batches: Batch, count: jax.Array) -> Any:
         def step(index: jax.Array, sums: jax.Array) -> jax.Array:
-            return sums.at[index].set(summed_loss(model, jax.tree.map(lambda x: x[index], batches), plan))
+            return sums.at[index].set(summed_loss(model, jax.tree.map(partial(item, index), batches), plan))
 
         return lax.fori_loop(0, count, step, jnp.zeros((plan.steps_per_call, 2)))
 

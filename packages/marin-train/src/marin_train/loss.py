@@ -1,7 +1,6 @@
 """A batch's loss and gradient, summed over microbatches and devices."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from marin_train.compute import Compute
 from marin_train.data import Batch
+from marin_train.kernels.cpu_decoder import cpu_gradient, cpu_losses
 from marin_train.kernels.cross_entropy import cross_entropy
 from marin_train.model import Transformer
 from marin_train.plan import Plan
@@ -25,8 +25,7 @@ def loss_and_gradient(model: Transformer, batch: Batch, z_loss: jax.Array, plan:
         # One division, by the whole batch's weight, however unevenly microbatches and devices share it.
         total = _sum_over(ROW_AXES, jnp.sum(batch.weights), plan)
         batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
-        gradient = jax.grad(partial(_objective, z_loss=z_loss, compute=plan.compute), has_aux=True)
-        grads, loss = _sum_over_microbatches(partial(gradient, model), batch, plan)
+        grads, loss = _sum_over_microbatches(lambda rows: _gradient(model, rows, z_loss, plan.compute), batch, plan)
         # Along an axis that splits a weight, its gradient is complete already.
         grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)
         return _sum_over(AXES, loss, plan), grads
@@ -39,11 +38,34 @@ def summed_loss(model: Transformer, batch: Batch, plan: Plan) -> jax.Array:
     """The weighted sum of the cross-entropies, and the sum of the weights."""
 
     def on_device(model: Transformer, batch: Batch) -> jax.Array:
-        nats = _sum_over_microbatches(lambda rows: _objective(model, rows, jnp.zeros(()), plan.compute)[1], batch, plan)
+        nats = _sum_over_microbatches(lambda rows: _nats(model, rows, plan.compute), batch, plan)
         return jnp.stack([_sum_over(AXES, nats, plan), _sum_over(ROW_AXES, jnp.sum(batch.weights), plan)])
 
     specs = (weight_specs(plan.model), PartitionSpec(ROW_AXES))
     return _per_device(on_device, specs, PartitionSpec(), plan)(model, batch)
+
+
+def _gradient(model: Transformer, batch: Batch, z_loss: jax.Array, compute: Compute) -> tuple[Transformer, jax.Array]:
+    if not _suits_cpu_decoder(compute):
+        grads, nats = jax.grad(_objective, has_aux=True)(model, batch, z_loss, compute)
+        return grads, nats
+    grads, losses = cpu_gradient(
+        model, batch.tokens, batch.segment_ids, batch.labels, batch.weights, z_loss, compute.dtype
+    )
+    return grads, jnp.sum(batch.weights.ravel() * losses)
+
+
+def _nats(model: Transformer, batch: Batch, compute: Compute) -> jax.Array:
+    if not _suits_cpu_decoder(compute):
+        return _objective(model, batch, jnp.zeros(()), compute)[1]
+    return jnp.sum(
+        batch.weights.ravel() * cpu_losses(model, batch.tokens, batch.segment_ids, batch.labels, compute.dtype)
+    )
+
+
+def _suits_cpu_decoder(compute: Compute) -> bool:
+    """It takes whole weights, and keeps just the products."""
+    return compute == Compute(compute.dtype, "cpu", remat="matmuls")
 
 
 def _objective(model: Transformer, batch: Batch, z_loss: jax.Array, compute: Compute) -> tuple[jax.Array, jax.Array]:

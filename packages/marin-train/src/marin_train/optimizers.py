@@ -158,11 +158,12 @@ def _adam(grads: Transformer, state: AdamState, beta1: Any, beta2: Any, epsilon:
 
 
 def _sphere_step(p: jax.Array, u: jax.Array, rate: Any) -> jax.Array:
-    """The change in `p`. Norms are over the last two axes, so that each of the stacked layers has its own."""
+    """The change that takes `p` to q·|p|/|q|, where q = p − rate·u·|p|/|u|. Three sums give |q| without forming q.
 
-    def norm(x: jax.Array) -> jax.Array:
-        return jnp.maximum(jnp.sqrt(jnp.sum(x * x, axis=(-2, -1), keepdims=True)), 1e-18)
-
-    radius = norm(p)
-    moved = p - u * (rate * radius / norm(u))
-    return moved * (radius / norm(moved)) - p
+    They run over the last two axes, so that each of the stacked layers has its own norm.
+    """
+    pp, pu, uu = (jnp.sum(a * b, axis=(-2, -1), keepdims=True) for a, b in ((p, p), (p, u), (u, u)))
+    pp = jnp.maximum(pp, 1e-36)
+    stride = jnp.where(uu > 0, rate * jnp.sqrt(pp) * jax.lax.rsqrt(uu), 0)
+    shrink = jax.lax.rsqrt(1 + stride * (stride * uu - 2 * pu) / pp)
+    return (shrink - 1) * p - (shrink * stride) * u

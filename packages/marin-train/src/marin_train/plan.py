@@ -62,7 +62,7 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
         raise TrainError(f"microbatch_size ({config.microbatch_size}) must divide the {rows} rows that a device takes.")
     most = max(1, _MICROBATCH_TOKENS[platform] * tensor // seq_len)
     sizes = [config.microbatch_size] if config.microbatch_size else [n for n in _divisors(rows)[::-1] if n <= most]
-    remats: list[Remat] = ["none", "matmuls", "full"] if platform == "cpu" else ["matmuls", "full"]
+    remats: list[Remat] = ["matmuls", "full"]
     options = [
         (Compute(dtype, platform, remat, fsdp, tensor), size)
         for remat in (remats if config.remat == "auto" else [config.remat])

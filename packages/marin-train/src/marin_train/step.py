@@ -1,7 +1,7 @@
 """The compiled training step: up to `plan.steps_per_call` updates in one call."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from marin_train.config import TrainConfig
-from marin_train.data import Batch, abstract_batches
+from marin_train.data import Batch, abstract_batches, item
 from marin_train.hardware import Device
 from marin_train.initialization import init_sharded
 from marin_train.loss import loss_and_gradient
@@ -55,7 +55,7 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
     def train_steps(state: State, batches: Batch, settings: dict[str, jax.Array], count: jax.Array) -> Any:
         def step(index: Any, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
             state, report = carry
-            batch, numbers = jax.tree.map(lambda x: x[index], (batches, settings))
+            batch, numbers = jax.tree.map(partial(item, index), (batches, settings))
             loss, grads = loss_and_gradient(state["model"], batch, numbers.pop("z_loss"), plan)
             updates, moments = transformation(rule, numbers).update(grads, state["optimizer"], state["model"])
             state = {"model": optax.apply_updates(state["model"], updates), "optimizer": moments}

@@ -1,12 +1,34 @@
 """Causal attention that stops at segment boundaries."""
 
+import logging
+
 import jax
 import jax.numpy as jnp
+
+from marin_train.kernels.xla_attention import xla_attention
+
+logger = logging.getLogger(__name__)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str) -> jax.Array:
     """Shapes and meaning as in `reference_attention`. It runs on one device's rows and heads."""
-    return reference_attention(q, k, v, segment_ids)
+    # Imported on demand: Pallas is slow to import, and a CPU never needs it.
+    if platform == "tpu":
+        from marin_train.kernels.tpu_attention import tpu_attention, tpu_attention_supports
+
+        if tpu_attention_supports(q, k):
+            logger.info("Attention over %s: Splash", q.shape)
+            return tpu_attention(q, k, v, segment_ids)
+    if platform == "gpu":
+        from marin_train.kernels.gpu_attention import gpu_attention, gpu_attention_supports
+
+        if gpu_attention_supports(q, k):
+            logger.info("Attention over %s: the fused GPU kernel", q.shape)
+            return gpu_attention(q, k, v, segment_ids)
+    logger.info(
+        "Attention over %s: XLA in blocks, as %s has no fused kernel for %s of this shape", q.shape, platform, q.dtype
+    )
+    return xla_attention(q, k, v, segment_ids, platform)
 
 
 def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -1,14 +1,26 @@
 """The output head and its cross-entropy as one operation, so that the full logits never exist."""
 
+import logging
+
 import jax
 import jax.numpy as jnp
+
+from marin_train.kernels.xla_cross_entropy import xla_cross_entropy
+
+logger = logging.getLogger(__name__)
 
 
 def cross_entropy(
     hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array, platform: str
 ) -> tuple[jax.Array, jax.Array]:
     """Shapes and meaning as in `reference_cross_entropy`. It runs on one device's tokens, with the whole head."""
-    return reference_cross_entropy(hidden, head, labels, weights, z_loss)
+    if platform == "tpu":
+        from marin_train.kernels.tpu_cross_entropy import tpu_cross_entropy  # Pallas is slow to import.
+
+        logger.info("Cross-entropy over %s: the Pallas TPU kernel", head.shape)
+        return tpu_cross_entropy(hidden, head, labels, weights, z_loss)
+    logger.info("Cross-entropy over %s: XLA in chunks", head.shape)
+    return xla_cross_entropy(hidden, head, labels, weights, z_loss, platform)
 
 
 def reference_cross_entropy(

@@ -1,0 +1,178 @@
+"""The whole decoder for a CPU, with its backward pass written out. `Transformer.hidden_states` is its reference.
+
+Activations are [features, tokens]. Every loop then runs along the tokens and fills the CPU's vectors, even at width 8,
+and no product of the backward pass needs a transposed copy of an activation. Written out, the backward pass also has
+far fewer kernels than automatic differentiation gives, and compiling them is most of what a small run costs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from marin_train.kernels.matmul import product
+from marin_train.kernels.xla_attention import Softmax, attention_backward, attention_forward
+from marin_train.kernels.xla_cross_entropy import head_gradients, head_losses
+from marin_train.model import Layer, Transformer
+from marin_train.model_config import ModelConfig
+
+_UNROLLED_LAYERS = 4  # Up to here, longer compiling costs less than the copies that a loop over layers makes.
+
+
+def cpu_losses(
+    model: Transformer, tokens: jax.Array, segment_ids: jax.Array, labels: jax.Array, dtype: str
+) -> jax.Array:
+    """The cross-entropy at each position of [batch, seq], flattened."""
+    hidden, _, _ = _Pass(model.config, segment_ids, dtype).forward(model, tokens)
+    return head_losses(hidden, model.output_head.astype(dtype), labels.ravel(), "cpu")[0]
+
+
+def cpu_gradient(
+    model: Transformer,
+    tokens: jax.Array,
+    segment_ids: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array,
+    z_loss: jax.Array,
+    dtype: str,
+) -> tuple[Transformer, jax.Array]:
+    """The gradient of the objective of `reference_cross_entropy`, and what `cpu_losses` gives."""
+    run = _Pass(model.config, segment_ids, dtype)
+    hidden, x, saved = run.forward(model, tokens)
+    head = model.output_head.astype(dtype)
+    losses, _, d_hidden, d_head = head_gradients(hidden, head, labels.ravel(), weights.ravel(), z_loss, "cpu")
+    d_x, d_final_norm = run.norm_backward(x, model.final_norm, d_hidden)
+    d_x, d_layers = run.scan(lambda d_x, inputs: run.layer_backward(*inputs, d_x), d_x, (model.layers, saved), True)
+    tied = model.head is None
+    d_embedding = (d_head if tied else jnp.zeros_like(d_head)).at[tokens.ravel()].add(d_x.T, mode="promise_in_bounds")
+    return Transformer(model.config, d_embedding, d_layers, d_final_norm, None if tied else d_head), losses
+
+
+class _Saved(NamedTuple):
+    """A layer's products. The backward pass works out the rest again."""
+
+    x: jax.Array
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    attended: jax.Array
+    softmax: Softmax
+    middle: jax.Array
+    gate: jax.Array
+    up: jax.Array
+
+
+@dataclass(frozen=True)
+class _Pass:
+    config: ModelConfig
+    segment_ids: jax.Array
+    dtype: str
+
+    def forward(self, model: Transformer, tokens: jax.Array) -> tuple[jax.Array, jax.Array, _Saved]:
+        x = model.embedding.at[tokens.ravel()].get(mode="promise_in_bounds").T
+        x, saved = self.scan(self.layer, x, model.layers)
+        return self.norm(x, model.final_norm).astype(self.dtype), x, saved
+
+    def scan(self, body: Callable[..., Any], x: jax.Array, inputs: Any, reverse: bool = False) -> tuple[jax.Array, Any]:
+        return lax.scan(body, x, inputs, reverse=reverse, unroll=self.config.num_layers <= _UNROLLED_LAYERS)
+
+    def layer(self, x: jax.Array, layer: Layer) -> tuple[jax.Array, _Saved]:
+        normed = self.norm(x, layer.attention_norm)
+        q, k, v = (self.project(weight, normed) for weight in (layer.query, layer.key, layer.value))
+        attended, softmax = attention_forward(*self.heads(layer, q, k, v), self.segment_ids, "cpu")
+        middle = x + self.project(layer.output, self.merge(attended))
+        normed = self.norm(middle, layer.mlp_norm)
+        gate, up = self.project(layer.gate, normed), self.project(layer.up, normed)
+        result = middle + self.project(layer.down, gate * lax.logistic(gate) * up)
+        return result, _Saved(x, q, k, v, attended, softmax, middle, gate, up)
+
+    def layer_backward(self, layer: Layer, saved: _Saved, d_result: jax.Array) -> tuple[jax.Array, Layer]:
+        x, q, k, v, attended, softmax, middle, gate, up = saved
+        sigmoid = lax.logistic(gate)
+        d_inner, (d_down,) = self.project_backward(gate * sigmoid * up, (layer.down, d_result))
+        d_normed, (d_gate, d_up) = self.project_backward(
+            self.norm(middle, layer.mlp_norm),
+            (layer.gate, d_inner * up * sigmoid * (1 + gate * (1 - sigmoid))),
+            (layer.up, d_inner * gate * sigmoid),
+        )
+        d_middle, d_mlp_norm = self.norm_backward(middle, layer.mlp_norm, d_normed)
+        d_middle += d_result
+
+        d_attended, (d_output,) = self.project_backward(self.merge(attended), (layer.output, d_middle))
+        d_q, d_k, d_v = attention_backward(
+            *self.heads(layer, q, k, v), self.segment_ids, attended, softmax, self.split(d_attended), "cpu"
+        )
+        d_q, d_query_norm = self.norm_backward(self.split(q), layer.query_norm, self.rotate(d_q, -1))
+        d_k, d_key_norm = self.norm_backward(self.split(k), layer.key_norm, self.rotate(d_k, -1))
+        d_normed, (d_query, d_key, d_value) = self.project_backward(
+            self.norm(x, layer.attention_norm),
+            (layer.query, self.merge(d_q)),
+            (layer.key, self.merge(d_k)),
+            (layer.value, self.merge(d_v)),
+        )
+        d_x, d_attention_norm = self.norm_backward(x, layer.attention_norm, d_normed)
+        return d_x + d_middle, Layer(
+            d_attention_norm,
+            d_query,
+            d_key,
+            d_value,
+            d_query_norm,
+            d_key_norm,
+            d_output,
+            d_mlp_norm,
+            d_gate,
+            d_up,
+            d_down,
+        )
+
+    def project(self, weight: jax.Array, x: jax.Array) -> jax.Array:
+        return product("oi,it->ot", weight.T.astype(self.dtype), x.astype(self.dtype), "cpu")
+
+    def project_backward(self, x: jax.Array, *uses: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        """From each (weight, gradient of its projection of `x`) to the gradients of `x` and of the weights."""
+        x, uses = jax.tree.map(lambda array: array.astype(self.dtype), (x, uses))
+        first, *others = (product("io,ot->it", weight, grad, "cpu") for weight, grad in uses)
+        return sum(others, first), [product("it,ot->io", x, grad, "cpu") for _, grad in uses]
+
+    def norm(self, x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        """RMSNorm over the last axis but one. Without a weight there is no norm."""
+        return x if weight is None else x * self.inverse_rms(x) * _along_features(weight, x)
+
+    def norm_backward(self, x: jax.Array, weight: jax.Array | None, grad: jax.Array) -> tuple[jax.Array, Any]:
+        if weight is None:
+            return grad, None
+        scale, weight = self.inverse_rms(x), _along_features(weight, x)
+        pull = grad * x * scale
+        along_x = jnp.sum(pull * weight, axis=-2, keepdims=True) / x.shape[-2]
+        return (grad * weight - x * scale * along_x) * scale, pull.sum(axis=(*range(x.ndim - 2), -1))
+
+    def inverse_rms(self, x: jax.Array) -> jax.Array:
+        return lax.rsqrt(jnp.sum(x * x, axis=-2, keepdims=True) / x.shape[-2] + self.config.norm_eps)
+
+    def heads(self, layer: Layer, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q, k = self.norm(self.split(q), layer.query_norm), self.norm(self.split(k), layer.key_norm)
+        return self.rotate(q).astype(self.dtype), self.rotate(k).astype(self.dtype), self.split(v).astype(self.dtype)
+
+    def rotate(self, x: jax.Array, direction: int = 1) -> jax.Array:
+        heads, batch, head_dim, seq = x.shape
+        angles = self.config.rope.frequencies(head_dim)[:, None] * np.arange(seq, dtype=np.float32)
+        cos, sin = np.cos(angles), direction * np.sin(angles)
+        halves = x.reshape(heads, batch, 2, head_dim // 2, seq)
+        return (
+            halves * np.stack([cos, cos])[None, None] + lax.rev(halves, [2]) * np.stack([-sin, sin])[None, None]
+        ).reshape(x.shape)
+
+    def split(self, x: jax.Array) -> jax.Array:
+        """From [heads * head_dim, tokens] to [heads, batch, head_dim, seq]."""
+        return x.reshape(-1, self.config.head_dim, *self.segment_ids.shape).swapaxes(1, 2)
+
+    def merge(self, x: jax.Array) -> jax.Array:
+        return x.swapaxes(1, 2).reshape(-1, self.segment_ids.size)
+
+
+def _along_features(weight: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(weight, x.shape, [x.ndim - 2])
