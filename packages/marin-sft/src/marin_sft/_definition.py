@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from marin_sft._backend import Definition
-from marin_sft._errors import ChatError
 from marin_sft._markers import Marker
 
 Component = dict[str, Any]
@@ -30,6 +29,12 @@ _SPECIAL = {"single_word": False, "lstrip": False, "rstrip": False, "normalized"
 # A pre-tokenizer sees each stretch of text between special tokens alone, so \A matches just after a marker.
 _KEEP_BLANK_LINE = {"type": "Split", "pattern": {"Regex": r"\A\n\n"}, "behavior": "Isolated", "invert": False}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+# Fields that version 2.0 may leave out, and version 1.0 requires.
+_DEFAULTS: dict[str | None, Component] = {
+    "ByteLevel": _BYTE_LEVEL,
+    "Digits": {"individual_digits": False},
+    "Split": {"behavior": "Isolated", "invert": False},
+}
 
 
 def with_markers(definition: Definition, ids: Mapping[str, int]) -> Definition:
@@ -96,13 +101,11 @@ def in_version_1(definition: Definition) -> Definition:
     """tokenizers 1.0 saves a layout of its own, numbered 2.0, which transformers cannot read."""
     if definition.get("version") != "2.0":
         return definition
-    old = {key: _with_plain_patterns(definition.get(key)) for key in _SEQUENCE_KEYS}
+    old = {key: _spelt_out(definition.get(key)) for key in _SEQUENCE_KEYS}
     model = {key: value for key, value in definition["model"].items() if key != "byte_level"}
-    added = [{key: token[key] for key in ("id", "content", *_SPECIAL)} for token in definition["added_tokens"]]
+    added = [{key: token[key] for key in ("id", "content", *_SPECIAL)} for token in definition.get("added_tokens", [])]
     splitters = _components(old, "pre_tokenizer")
     if spaces := definition.get("piece_normalizer"):
-        if spaces.get("whitespace_match", "only_space") != "only_space":
-            raise ChatError("it turns newlines into spaces, so it cannot hold a conversation")
         splitters.insert(0, _metaspace(spaces.get("replacement", " "), spaces.get("prepend", "always")))
     if definition["model"].get("byte_level"):
         splitters.append(_BYTE_LEVEL)
@@ -110,7 +113,6 @@ def in_version_1(definition: Definition) -> Definition:
         {"version": "1.0", "added_tokens": added, **old, "model": model},
         pre_tokenizer=splitters,
         post_processor=[_named_template(step, added) for step in _components(old, "post_processor")],
-        decoder=[_BYTE_LEVEL if step["type"] == "ByteLevel" else step for step in _components(old, "decoder")],
     )
 
 
@@ -166,14 +168,15 @@ def _merges_newlines(definition: Definition) -> bool:
     return any(len(token) > 1 and ("\n" in token or "Ċ" in token) for token in tokens)
 
 
-def _with_plain_patterns(value: Any) -> Any:
+def _spelt_out(value: Any) -> Any:
+    """A component of version 2.0, with its patterns as plain strings and its defaults written in."""
     if isinstance(value, list):
-        return list(map(_with_plain_patterns, value))
+        return list(map(_spelt_out, value))
     if not isinstance(value, dict):
         return value
     if isinstance(value.get("Regex"), dict):
         return {"Regex": value["Regex"]["pattern"]}
-    return {key: _with_plain_patterns(child) for key, child in value.items()}
+    return _DEFAULTS.get(value.get("type"), {}) | {key: _spelt_out(child) for key, child in value.items()}
 
 
 def _named_template(template: Component, added: list[Component]) -> Component:

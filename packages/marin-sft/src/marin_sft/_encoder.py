@@ -73,8 +73,9 @@ class ChatEncoder:
         # A batch pads the sequences that finish early.
         ids[end:] = [id_ for id_ in ids[end:] if id_ != self.pad_id and id_ not in self.stop_ids]
         pieces: list[Piece] = []
-        for is_marker, run in groupby(ids, self._markers.__contains__):
-            pieces += [self._markers[id_] for id_ in run] if is_marker else [self.decode(list(run))]
+        for marker, group in groupby(ids, self._markers.get):
+            run = list(group)
+            pieces += [marker] * len(run) if marker else [self.decode(run)]
         reply = parse_pieces(pieces)
         strays = [
             f"{self.decode([id_])} is out of place" if id_ in self._special_ids else f"{id_} is not a token's id"

@@ -37,7 +37,8 @@ def read_row(value: object) -> tuple[list[Object], list[Object] | None]:
             messages.insert(0, {"role": "system", "content": system})
         elif messages[0]["content"] != system:
             raise ChatError('the row has both a "system" field and a different system message; keep one')
-    tools = [_decoded(tool, "a tool") for tool in _list(_one_of(row, "tools", "functions"), "tools")]
+    options = _fields(_decoded(row.get("chat_template_kwargs"), "chat_template_kwargs") or {})
+    tools = [_decoded(tool, "a tool") for tool in _list(_one_of(options | row, "tools", "functions"), "tools")]
     return messages, tools or None
 
 

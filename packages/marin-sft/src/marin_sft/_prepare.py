@@ -40,12 +40,13 @@ def prepare_tokenizer(source: str | os.PathLike[str], folder: str | os.PathLike[
 
 
 def _prepare(source: TokenizerFiles, folder: Path) -> PreparedTokenizer:
-    definition = in_version_1(source.definition)
-    before = Tokenizer(definition)
+    before = Tokenizer(source.definition)
+    if (decoded := before.decode(before.encode(_SAMPLE))).removeprefix(" ") != _SAMPLE:
+        raise ChatError(f"it decodes {_SAMPLE!r} as {decoded!r}, and a chat needs a tokenizer that keeps all its text")
     old_ids = before.vocabulary()
-    definition = with_exact_turns(with_markers(definition, old_ids))
+    definition = with_exact_turns(with_markers(in_version_1(source.definition), old_ids))
     after = Tokenizer(definition, match_special=True)
-    _check_fit_for_chat(before, after, definition)
+    _check_edits(before, after, definition)
     ids = after.vocabulary()
     write_folder(folder, TokenizerFiles(definition, source.settings), ids)
     roles = find_roles(source.settings, ids)
@@ -58,13 +59,14 @@ def _prepare(source: TokenizerFiles, folder: Path) -> PreparedTokenizer:
     )
 
 
-def _check_fit_for_chat(before: Tokenizer, after: Tokenizer, definition: Definition) -> None:
+def _check_edits(before: Tokenizer, after: Tokenizer, definition: Definition) -> None:
     in_a_turn = Tokenizer(for_text_after_a_marker(definition))
     sample_ids = in_a_turn.encode(_SAMPLE)
-    if (decoded := in_a_turn.decode(sample_ids)) != _SAMPLE:
-        raise ChatError(f"it decodes {_SAMPLE!r} as {decoded!r}, and a chat needs a tokenizer that keeps all its text")
-    after_a_marker = after.encode(Marker.THINK.value + _SAMPLE)
-    if after.encode(_SAMPLE) != before.encode(_SAMPLE) or after_a_marker[1:] != sample_ids:
+    if (
+        after.encode(_SAMPLE) != before.encode(_SAMPLE)
+        or after.encode(Marker.THINK.value + _SAMPLE)[1:] != sample_ids
+        or in_a_turn.decode(sample_ids) != _SAMPLE
+    ):
         raise ChatError("it adds spaces to its text in a way that cannot be kept out of a conversation")
     for token in definition["added_tokens"]:
         if after.id_of(token["content"]) != token["id"]:
