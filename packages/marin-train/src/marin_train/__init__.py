@@ -14,6 +14,7 @@ from marin_train.optimizers import AdamH, AdamW
 from marin_train.rope import Llama3Scaling, Rope
 from marin_train.sampling import generate
 from marin_train.schedules import Cosine, WarmupStableDecay
+from marin_train.tpu_compile import CompileReport, compile_for_tpu
 from marin_train.training import TrainResult, train
 from marin_train.vocabulary import grow_vocabulary
 
@@ -21,6 +22,7 @@ __all__ = [
     "AdamH",
     "AdamW",
     "CheckpointConfig",
+    "CompileReport",
     "Cosine",
     "Diverged",
     "Evaluation",
@@ -36,6 +38,7 @@ __all__ = [
     "Transformer",
     "ValidationSource",
     "WarmupStableDecay",
+    "compile_for_tpu",
     "evaluate",
     "generate",
     "grow_vocabulary",

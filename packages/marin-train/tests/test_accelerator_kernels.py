@@ -1,0 +1,124 @@
+"""The TPU and GPU kernels against their references: interpreted on a CPU, and on a GPU where there is one."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from marin_train.kernels import gpu_attention as gpu
+from marin_train.kernels.attention import reference_attention
+from marin_train.kernels.cross_entropy import reference_cross_entropy
+from marin_train.kernels.tpu_attention import tpu_attention
+from marin_train.kernels.tpu_cross_entropy import Tiling, tpu_cross_entropy
+
+SMALL_TILES = Tiling(tokens=128, vocab=256, width=128, slab=384)
+TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU, and JAX_PLATFORMS=cuda,cpu")
+
+
+def assert_close(ours, expected, tolerance):
+    for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        got, want = np.asarray(got, np.float32), np.asarray(want, np.float32)
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * max(np.abs(want).max(), 1e-2))
+
+
+def loss_and_gradients(function):
+    return jax.jit(jax.value_and_grad(function, (0, 1), has_aux=True))
+
+
+@pytest.mark.full
+@settings(max_examples=4)
+@given(st.integers(1, 300), st.integers(2, 900), st.sampled_from([24, 128, 300]), st.sampled_from(list(TOLERANCE)))
+@example(128, 768, 256, "bfloat16")  # No block overhangs.
+def test_tpu_cross_entropy_matches_the_reference_at_any_size(tokens, vocab, width, dtype):
+    check_cross_entropy(tokens, vocab, width, dtype)
+
+
+def test_tpu_cross_entropy_matches_the_reference_where_every_block_overhangs():
+    check_cross_entropy(200, 801, 300, "float32")
+
+
+def check_cross_entropy(tokens, vocab, width, dtype):
+    random = np.random.default_rng(0)
+    hidden = random.normal(size=(tokens, width)).astype(dtype)
+    head = random.normal(scale=3 / width**0.5, size=(vocab, width)).astype(dtype)
+    labels = random.integers(vocab, size=tokens, dtype=np.int32)
+    labels[0], labels[-1] = 0, vocab - 1
+    arguments = hidden, head, labels, random.choice(np.float32([0, 0.25, 1]), tokens), np.float32(0.05)
+    ours = loss_and_gradients(partial(tpu_cross_entropy, tiling=SMALL_TILES, interpret=True))(*arguments)
+    expected = loss_and_gradients(reference_cross_entropy)(*arguments)
+    assert_close(ours[0], expected[0], TOLERANCE["float32"])
+    assert_close(ours[1], expected[1], TOLERANCE[dtype])
+
+
+@pytest.mark.full
+def test_tpu_cross_entropy_takes_logits_whose_exponentials_overflow():
+    hidden, head = np.float32([[1.0], [-1.0]]), np.linspace(200, 900, 300, dtype=np.float32)[:, None]
+    arguments = hidden, head, np.int32([3, 299]), np.ones(2, np.float32), np.float32(0)
+    ours = loss_and_gradients(partial(tpu_cross_entropy, tiling=SMALL_TILES, interpret=True))(*arguments)
+    assert_close(ours, loss_and_gradients(reference_cross_entropy)(*arguments), 1e-3)
+
+
+def attention_case(seq, heads, kv_heads, head_dim, dtype):
+    """The first row has documents and padding; in the second every token is a segment."""
+    random = np.random.default_rng(0)
+    q, k, v, pull = (
+        random.normal(size=(2, seq, n, head_dim)).astype(dtype) for n in (heads, kv_heads, kv_heads, heads)
+    )
+    segments = np.stack([np.cumsum(random.random(seq) < 6 / seq), np.arange(seq) * 4096]).astype(np.int32)
+    segments[0, -7:] = -1
+
+    @partial(jax.jit, static_argnums=0)
+    def run(attend, *arrays):
+        attended, pull_back = jax.vjp(lambda *qkv: attend(*qkv, segments), *arrays[:3])
+        return attended, pull_back(arrays[3])
+
+    return lambda attend: run(attend, q, k, v, pull)
+
+
+@pytest.mark.parametrize(
+    "case", [(200, 4, 2, 64, "float32"), pytest.param((384, 3, 1, 128, "bfloat16"), marks=pytest.mark.full)]
+)
+def test_splash_matches_the_reference(case):
+    run = attention_case(*case)
+    assert_close(run(partial(tpu_attention, interpret=True)), run(reference_attention), TOLERANCE[case[-1]])
+
+
+@pytest.mark.parametrize("case", [(129, 4, 2, 16, "float32"), (64, 2, 2, 128, "bfloat16")])
+def test_segments_written_into_the_heads_match_the_reference(case):
+    run = attention_case(*case)
+    with jax.default_matmul_precision("highest"):
+        assert_close(
+            run(partial(gpu.gpu_attention, implementation="xla")), run(reference_attention), TOLERANCE[case[-1]]
+        )
+
+
+def test_the_trial_of_cudnn_tells_right_from_wrong(monkeypatch, caplog):
+    assert gpu._works(16, 8, 1, "xla")
+    monkeypatch.setattr(gpu, "_APART", 0.0)
+    assert not gpu._works.__wrapped__(16, 8, 1, "xla")
+    assert "disagrees with the reference" in caplog.text
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs cuDNN to be absent")
+def test_without_cudnn_the_trial_says_so_even_inside_a_trace(caplog):
+    q = jax.ShapeDtypeStruct((1, 256, 2, 16), jnp.bfloat16)
+    answers = []
+    jax.eval_shape(lambda q: answers.append(gpu.gpu_attention_supports(q, q)), q)
+    assert answers == [False]
+    assert "cuDNN's attention is not available" in caplog.text
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", [(1024, 9, 3, 64, "bfloat16"), (4096, 4, 4, 128, "bfloat16")])
+def test_cudnn_matches_the_reference(case):
+    seq, heads, kv_heads, head_dim, dtype = case
+    if head_dim > 64 and not jax.devices()[0].compute_capability.startswith("9."):
+        pytest.skip("only on Hopper does cuDNN train heads wider than 128, which these become")
+    assert gpu.gpu_attention_supports(*(jnp.zeros((2, seq, n, head_dim), dtype) for n in (heads, kv_heads)))
+    run = attention_case(*case)
+    assert_close(run(gpu.gpu_attention), run(reference_attention), TOLERANCE[dtype])
