@@ -6,6 +6,7 @@ from marin_scaling._compare import Comparison, compare_labels
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast import Forecast, forecast_loss
 from marin_scaling._isoflop import ScalingFit, ScalingLaws, fit_scaling_laws, predict_optimal_config
+from marin_scaling._reader import read_runs
 from marin_scaling._recipe import CompletedAdamH
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._surface import LossSurface, fit_loss_surface
@@ -33,4 +34,5 @@ __all__ = [
     "forecast_loss",
     "next_candidate",
     "predict_optimal_config",
+    "read_runs",
 ]

@@ -51,7 +51,9 @@ def compare_labels(records: Iterable[IsoFlopRecord], flops: float | Iterable[flo
 
 
 def usual_budgets(forecasters: Mapping[str, Forecaster]) -> list[float]:
-    """The sweeps' budgets, or the powers of ten among runs that are no sweep."""
+    """The sweeps' budgets, or powers of ten among runs that are no sweep, within ten times of every label's runs."""
+    ranges = [forecaster.flops_range for forecaster in forecasters.values()]
+    smallest, largest = max(first for first, _ in ranges) / 10, min(last for _, last in ranges) * 10
     budgets: set[float] = set()
     for forecaster in forecasters.values():
         if forecaster.sweep.is_isoflop:
@@ -61,7 +63,7 @@ def usual_budgets(forecasters: Mapping[str, Forecaster]) -> list[float]:
             budgets.update(10.0**power for power in range(first, last + 1))
     distinct: list[float] = []
     for budget in sorted(budgets):
-        if not distinct or budget > 1.05 * distinct[-1]:
+        if smallest <= budget <= largest and (not distinct or budget > 1.05 * distinct[-1]):
             distinct.append(budget)
     return distinct
 

@@ -15,12 +15,14 @@ from marin_scaling._surface import Form, LossSurface
 from marin_scaling._trend import Trend, fit_trend
 
 # The weights before any backtest. The trend assumes least, and the additive surface is a special case of the coupled.
-_PRIOR = {"trend": 4.0, "coupled": 2.0, "additive": 1.0}
+_PRIOR = {"trend": 8.0, "coupled": 2.0, "additive": 1.0}
 _FORMS: tuple[Form, ...] = ("coupled", "additive")
 _MOST_CUTS = 4
 _LEAST_RANGE = 1.5
 # A good forecast misses by about this share of the fall in log loss that it forecasts.
 _GOOD_MISS = 0.05
+# Trials overlap and reach less far than forecasts do, so the intervals as they stand count as this many more.
+_NOTIONAL_TRIALS = 2
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,8 @@ class Methods:
 
 @dataclass(frozen=True)
 class Trial:
-    """The methods, fitted up to `cut`, against the frontier beyond it. All are logarithms."""
+    """The methods, fitted to the smaller runs, against the frontier beyond them, in log loss."""
 
-    cut: float
-    flops: Floats
     observed: Floats
     forecasts: dict[str, Floats]
     variance: Floats
@@ -52,17 +52,22 @@ class Trial:
 
 @dataclass(frozen=True)
 class Ensemble:
-    """`widening` is how far the backtest's errors outgrew their own intervals, or 1 if they did not."""
+    """`calibration` scales the intervals: above 1 where the backtest's errors outgrew their own intervals."""
 
     methods: Methods
     trials: list[Trial]
     weights: dict[str, float]
-    widening: float
+    calibration: float
 
     def predict(self, log_flops: Floats) -> tuple[Floats, Floats]:
         """The mean and the standard deviation of an optimal run's log loss."""
         mean, variance = blend(self.weights, *self.methods.predict(log_flops))
-        return mean, self.widening * np.sqrt(variance)
+        return mean, np.sqrt(self.calibration**2 * variance + self.methods.frontier.noise**2)
+
+    def backtest_errors(self) -> dict[str, float | None]:
+        """Each method's mean relative miss."""
+        misses = {name: [np.abs(t.forecasts[name] - t.observed).mean() for t in self.trials] for name in self.weights}
+        return {name: float(np.mean(miss)) if miss else None for name, miss in misses.items()}
 
 
 def blend(weights: dict[str, float], forecasts: dict[str, Floats], variance: Floats) -> tuple[Floats, Floats]:
@@ -88,7 +93,8 @@ def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> En
     for trial in trials:
         mean, variance = blend(weights, trial.forecasts, trial.variance)
         surprise.append(np.mean((mean - trial.observed) ** 2 / variance))
-    return Ensemble(methods, trials, weights, math.sqrt(max(1.0, float(np.mean(surprise)))))
+    calibration = math.sqrt((_NOTIONAL_TRIALS + sum(surprise)) / (_NOTIONAL_TRIALS + len(trials)))
+    return Ensemble(methods, trials, weights, calibration)
 
 
 def _normalised(weights: dict[str, float]) -> dict[str, float]:
@@ -103,9 +109,10 @@ def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> Me
         raise too_narrow
     surfaces: dict[str, LossSurface] = {form: fit for form in _FORMS if (fit := near_surface(runs, form))}
     frontier = trace_frontier(runs, budgets, next(iter(surfaces.values()), None))
-    if np.ptp(frontier.flops) < math.log(_LEAST_RANGE) - 1e-9:
+    wide = len(frontier.flops) > 1 and np.ptp(frontier.flops) > math.log(_LEAST_RANGE) - 1e-9
+    if not wide and max(run.flops for run in runs) < 2 * min(run.flops for run in runs):
         raise too_narrow
-    if np.polyfit(frontier.flops, frontier.loss, 1)[0] > -1e-6:
+    if not wide or np.polyfit(frontier.flops, frontier.loss, 1)[0] > -1e-6:
         raise ScalingError(
             "The best loss does not fall as compute grows, so there is no trend to extend. "
             "Check that the metric is better when lower, or add larger budgets."
@@ -130,5 +137,5 @@ def _backtest(whole: Methods, runs: Sequence[IsoFlopRecord], budgets: Sequence[B
             flops, observed, doubt = (array[last + 1 :] for array in (frontier.flops, frontier.loss, frontier.doubt))
             forecasts, variance = methods.predict(flops)
             yardstick = frontier.noise**2 + doubt**2 + (_GOOD_MISS * (frontier.loss[last] - observed)) ** 2
-            trials.append(Trial(frontier.flops[last], flops, observed, forecasts, variance + doubt**2, yardstick))
+            trials.append(Trial(observed, forecasts, variance + doubt**2, yardstick))
     return trials

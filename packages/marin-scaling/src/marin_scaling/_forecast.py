@@ -12,12 +12,15 @@ from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop import ScalingFit, Sweep, fit_sweep, line_through
 from marin_scaling._records import IsoFlopRecord, only_label, positive
 from marin_scaling._surface import LossSurface
+from marin_scaling._trend import Z_95
 
-Z_95 = 1.96
-FARTHEST = 1e12
+_FARTHEST = 1e12
 # In log tokens: the scatter of optima where few show it, and the drift of alpha over each e-fold beyond the runs.
 _USUAL_SCATTER = 0.15
 _ALPHA_DRIFT = 0.03
+# Beyond this multiple of the largest run, no public table has checked a forecast.
+_FARTHEST_CHECKED = 400
+_NOTABLE_GAP = math.log(1.1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Forecast:
     high: float
     tokens_low: float
     tokens_high: float
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Forecaster:
         budgets = [positive("A budget to forecast", budget) for budget in flops]
         smallest, largest = self.flops_range
         for budget in budgets:
-            if not smallest / 1e3 <= budget <= largest * FARTHEST:
+            if not smallest / 1e3 <= budget <= largest * _FARTHEST:
                 raise ScalingError(
                     f"{budget:g} FLOPs is too far from the runs ({smallest:.3g} to {largest:.3g}) to forecast. "
                     "Check that both are in FLOPs."
@@ -64,7 +68,32 @@ class Forecaster:
         logs = [tokens, self._log_params(x - tokens), loss, loss - loss_reach, loss + loss_reach]
         logs += [tokens - tokens_reach, tokens + tokens_reach]
         rows = np.exp(np.clip(logs, -700, 700)).T.tolist()
-        return [Forecast(budget, *row) for budget, row in zip(budgets, rows, strict=True)]
+        doubts = self.doubts()
+        far = (f"Forecasts beyond {_FARTHEST_CHECKED} times the largest run have never been checked on real runs.",)
+        return [
+            replace(Forecast(budget, *row), warnings=doubts + far * (budget > _FARTHEST_CHECKED * largest))
+            for budget, row in zip(budgets, rows, strict=True)
+        ]
+
+    def doubts(self) -> tuple[str, ...]:
+        notes = []
+        if not self.surface_law and not self.sweep.law:
+            notes.append("Nothing shows that these runs are optimal: alpha, A and the forecasts only continue them.")
+        elif not self.sweep.law:
+            notes.append("alpha and A come from the loss surface, not from parabolas.")
+        elif self.surface_law:
+            ends = np.log(self.flops_range)
+            gaps = _log_tokens(self.surface_law, ends) - _log_tokens(self.law, ends)
+            if np.abs(gaps).max() > _NOTABLE_GAP:
+                notes.append(
+                    f"The loss surface disagrees with the parabolas: its alpha is {self.surface_law.alpha:.3f}, not "
+                    f"{self.law.alpha:.3f}, and it wants {math.exp(gaps[0]):.2f} times the tokens at the smallest "
+                    f"budget and {math.exp(gaps[1]):.2f} times at the largest. Parabolas are biased on wide or "
+                    "off-centre grids, and a surface where its form does not fit."
+                )
+        if not self.ensemble.trials:
+            notes.append("There are too few budgets for a backtest, so the intervals rest on assumptions alone.")
+        return tuple(notes)
 
     def _log_params(self, log_flops_per_token: Floats) -> Floats:
         """By the table's own FLOPs per parameter and token, which stay at their last value beyond it."""

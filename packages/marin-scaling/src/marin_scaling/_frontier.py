@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,12 @@ _MOST_POINTS = 32
 _MOST_RUNS = 512
 
 
+class Point(NamedTuple):
+    flops: float
+    loss: float
+    doubt: float
+
+
 @dataclass(frozen=True)
 class Frontier:
     """Logarithms, by rising compute. `noise` is one run's scatter, and `doubt` each point's error on top of it."""
@@ -42,7 +49,7 @@ def near_surface(runs: Sequence[IsoFlopRecord], form: Form) -> LossSurface | Non
     """
     flops, tokens, loss = (log_column(runs, field) for field in ("flops", "tokens", "metric"))
     logs = np.stack([flops - tokens - math.log(6), tokens, loss])
-    height = loss - _lower_hull(flops, loss)
+    height = loss - _lower_hull(runs, flops)
     for subset in (logs[:, height <= max(_NEAR, np.median(height))], logs):
         try:
             sample = subset[:, evenly_spread(subset.shape[1], _MOST_RUNS)]
@@ -63,33 +70,44 @@ def trace_frontier(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], sur
     grouped = {run for budget in budgets for run in budget.tried}
     first, last = (bracketed[0].flops, bracketed[-1].flops) if bracketed else (0.0, 0.0)
     loose = [replace(run, budget=None) for run in runs if run not in grouped and not first <= run.flops <= last]
-    points = [_best_run(group, surface) for group in (*groups, *group_by_budget(loose).values())]
+    points = _believable([_best_run(group, surface) for group in (*groups, *group_by_budget(loose).values())], runs)
 
     rough = [*points, *(_best_run(budget.runs, None) for budget in bracketed)]
-    slope = _slope(np.array(rough))
+    slope = _slope(np.array(rough).reshape(-1, 3))
     # One notional residual, a tenth of the fall in loss per e-fold of compute, stands in where there are few.
     squares, freedom = (0.1 * slope) ** 2, 1.0
     for budget in bracketed:
         floor, budget_squares, budget_freedom = _valley_floor(budget, slope)
-        points.append((math.log(budget.flops), floor, 0.0))
+        points.append(Point(math.log(budget.flops), floor, 0.0))
         squares, freedom = squares + budget_squares, freedom + budget_freedom
 
-    flops, loss, doubt = _thinned(np.array(sorted(points))).T
+    flops, loss, doubt = _thinned(np.array(sorted(points)).reshape(-1, 3)).T
     return Frontier(flops, loss, doubt, max(math.sqrt(squares / freedom), 1e-4))
 
 
 def _slope(points: Floats) -> float:
-    return float(np.polyfit(points[:, 0], points[:, 1], 1)[0]) if np.ptp(points[:, 0]) > 0.1 else 0.0
+    return float(np.polyfit(points[:, 0], points[:, 1], 1)[0]) if len(points) and np.ptp(points[:, 0]) > 0.1 else 0.0
 
 
-def _best_run(runs: Sequence[IsoFlopRecord], surface: LossSurface | None) -> tuple[float, float, float]:
+def _best_run(runs: Sequence[IsoFlopRecord], surface: LossSurface | None) -> Point:
     best = min(runs, key=lambda run: run.metric)
     seeds = [run for run in runs if (run.params, run.tokens) == (best.params, best.tokens)]
     flops, correction = math.log(best.flops), 0.0
     if surface:
         fitted = surface.loss(best.flops / (6 * best.tokens), best.tokens)
         correction = math.log(fitted) - lowest_loss(surface, np.array([flops]))[0]
-    return flops, float(log_column(seeds, "metric").mean()) - correction, _CORRECTION_DOUBT * correction
+    return Point(flops, float(log_column(seeds, "metric").mean()) - correction, _CORRECTION_DOUBT * correction)
+
+
+def _believable(points: list[Point], runs: Sequence[IsoFlopRecord]) -> list[Point]:
+    """A point above what other runs reached is not on the frontier. Its height adds to its doubt, or rules it out."""
+    hull = _lower_hull(runs, np.array([point.flops for point in points]))
+    heights = [max(0.0, point.loss - reached) for point, reached in zip(points, hull.tolist(), strict=True)]
+    return [
+        point._replace(doubt=point.doubt + height)
+        for point, height in zip(points, heights, strict=True)
+        if height <= _NEAR
+    ]
 
 
 def _valley_floor(budget: Budget, slope: float) -> tuple[float, float, float]:
@@ -114,8 +132,9 @@ def _thinned(points: Floats) -> Floats:
     return np.array([stretch[stretch[:, 2].argmin()] for stretch in np.array_split(points, _MOST_POINTS)])
 
 
-def _lower_hull(x: Floats, y: Floats) -> Floats:
-    """The lower convex hull of the points, at each of them."""
+def _lower_hull(runs: Sequence[IsoFlopRecord], log_flops: Floats) -> Floats:
+    """The falling, convex curve of log loss that touches the best runs from below."""
+    x, y = log_column(runs, "flops"), log_column(runs, "metric")
     hull: list[tuple[float, float]] = []
     for px, py in sorted(zip(x.tolist(), y.tolist(), strict=True)):
         if hull and py >= hull[-1][1]:
@@ -127,4 +146,4 @@ def _lower_hull(x: Floats, y: Floats) -> Floats:
             hull.pop()
         hull.append((px, py))
     corners = np.array(hull)
-    return np.asarray(np.interp(x, corners[:, 0], corners[:, 1]))
+    return np.asarray(np.interp(log_flops, corners[:, 0], corners[:, 1]))

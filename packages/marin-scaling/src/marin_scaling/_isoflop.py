@@ -169,8 +169,8 @@ def predict_optimal_config(
     if not candidates[0].tokens <= optimum <= candidates[-1].tokens:
         warnings.warn(
             f"At {target_flops:.3g} FLOPs the law for {label!r} wants {optimum:.3g} tokens, outside the recipe's "
-            f"candidates ({candidates[0].tokens:.3g} to {candidates[-1].tokens:.3g}). Using the nearest, of "
-            f"{chosen.tokens:.3g} tokens; the recipe needs {'larger' if optimum < chosen.tokens else 'smaller'} models.",
+            f"candidates ({candidates[0].tokens:.3g} to {candidates[-1].tokens:.3g}). Using the nearest. "
+            f"The recipe needs {'larger' if optimum < chosen.tokens else 'smaller'} models.",
             ScalingWarning,
             stacklevel=2,
         )

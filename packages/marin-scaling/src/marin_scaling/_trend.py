@@ -12,14 +12,13 @@ from marin_scaling._arrays import Floats
 from marin_scaling._frontier import Frontier
 
 # The floor as a share of the lowest loss seen: all are equally likely.
-_FLOORS = np.linspace(0.0, 0.95, 96)
-# Noise and drift are log-normal: a centre, and the factor that one standard deviation spans. Drift is the
-# exponent's relative change over one e-fold of compute.
-_NOISE_FACTOR = 2.0
-_DRIFT, _DRIFT_FACTOR = 0.03, 3.0
+_FLOORS = np.linspace(0.0, 0.94, 48)
+# Noise and drift are log-normal: a centre, and the factor that one standard deviation spans. A frontier point pools
+# several runs, so its noise is a share of one run's. Drift is the exponent's relative change over an e-fold of compute.
+_NOISE, _NOISE_FACTOR = 0.5, 2.0
+_DRIFT, _DRIFT_FACTOR = 0.07, 3.0
 _DEVIATIONS = np.linspace(-2.0, 2.0, 5)
-# Three-point Gauss-Hermite quadrature.
-_NODES, _NODE_WEIGHTS = np.array([-(3**0.5), 0.0, 3**0.5]), np.array([1, 4, 1]) / 6
+Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Trend:
     pull: Floats
 
     def predict(self, log_flops: Floats) -> tuple[Floats, Floats]:
-        """The mean and the variance of a new optimal run's log loss."""
+        """The mean log loss of a new frontier point, and the variance of a normal with the same 95% interval."""
         seen, new = self.flops - self.flops[0], log_flops - self.flops[0]
         drift = self.drift[:, None] ** 2
         shared = drift[..., None] * _walk(seen[:, None], new)
@@ -46,11 +45,27 @@ class Trend:
         reach = _basis(new).T - _basis(seen).T @ gain
         variance = drift * _walk(new, new) - (shared * gain).sum(1) + (reach * (self.line_covariance @ reach)).sum(1)
 
-        reducible = mean + _NODES[:, None, None] * np.sqrt(np.maximum(variance, 0))
-        loss = np.logaddexp(np.log(self.floor + 1e-300)[:, None], reducible)
-        weight = _NODE_WEIGHTS[:, None] * self.weight
-        centre = np.tensordot(weight, loss, 2)
-        return centre, np.tensordot(weight, (loss - centre) ** 2, 2) + self.weight @ self.noise**2
+        loss = np.logaddexp(np.log(self.floor + 1e-300)[:, None], mean)
+        deviation = np.sqrt(np.maximum(variance, 0) * np.exp(2 * (mean - loss)) + self.noise[:, None] ** 2)
+        centre = self.weight @ loss
+        return centre, (_reach(self.weight, loss - centre, deviation) / Z_95) ** 2
+
+
+def _reach(weight: Floats, mean: Floats, deviation: Floats) -> Floats:
+    """How far from zero 95% of a mixture of normals lies. Its tails are heavy, so its variance would overstate it."""
+    # By Chebyshev's inequality the answer is below 4.5 standard deviations.
+    step = 4.5 * np.sqrt(weight @ (mean**2 + deviation**2)) / 2
+    reach = step.copy()
+    for _ in range(16):
+        inside = weight @ (_erf((reach - mean) / deviation) + _erf((reach + mean) / deviation)) / 2
+        step /= 2
+        reach += np.where(inside < 0.95, step, -step)
+    return reach
+
+
+def _erf(z: Floats) -> Floats:
+    """erf(z / sqrt 2) to within 4e-4. NumPy has none of its own."""
+    return np.tanh(0.7978845608 * z * (1 + 0.044715 * z * z))
 
 
 def fit_trend(frontier: Frontier) -> Trend:
@@ -62,7 +77,7 @@ def fit_trend(frontier: Frontier) -> Trend:
     reducible = np.log(loss - floor[:, None])
     stretch = frontier.loss - reducible  # The log of d log(loss - E) / d log(loss).
     exponent = np.abs(np.polyfit(x, reducible.T, 1)[0])
-    noise = frontier.noise * _NOISE_FACTOR**noise_deviation
+    noise = _NOISE * frontier.noise * _NOISE_FACTOR**noise_deviation
     drift = exponent * _DRIFT * _DRIFT_FACTOR**drift_deviation
 
     scatter = (noise[:, None] ** 2 + frontier.doubt**2) * np.exp(2 * stretch)

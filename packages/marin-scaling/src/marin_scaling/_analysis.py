@@ -1,0 +1,45 @@
+"""All that the command and the report say about one label."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from marin_scaling._compare import Comparison, compare, usual_budgets
+from marin_scaling._errors import ScalingError
+from marin_scaling._forecast import Forecast, Forecaster, fit_forecaster
+from marin_scaling._isoflop import ScalingFit, Sweep, fit_sweep, sweep_warnings
+from marin_scaling._records import IsoFlopRecord, by_label
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """Where the runs allow no forecast, `forecaster` is None and the last warning says why."""
+
+    label: str
+    sweep: Sweep
+    forecaster: Forecaster | None
+    forecasts: list[Forecast]
+    warnings: tuple[str, ...]
+
+    @property
+    def law(self) -> ScalingFit | None:
+        return self.forecaster.law if self.forecaster else self.sweep.law
+
+
+def analyse(records: Iterable[IsoFlopRecord], predict: Sequence[float]) -> list[Analysis]:
+    return [_analyse(label, fit_sweep(runs), predict) for label, runs in by_label(records).items()]
+
+
+def _analyse(label: str, sweep: Sweep, predict: Sequence[float]) -> Analysis:
+    notes = sweep_warnings(sweep)
+    try:
+        forecaster = fit_forecaster(sweep)
+    except ScalingError as error:
+        return Analysis(label, sweep, None, [], (*notes, f"There is no forecast. {error}"))
+    forecasts = forecaster.predict(predict)
+    doubts = [*forecaster.doubts(), *(note for forecast in forecasts for note in forecast.warnings)]
+    return Analysis(label, sweep, forecaster, forecasts, (*notes, *dict.fromkeys(doubts)))
+
+
+def comparisons(analyses: Sequence[Analysis], predict: Sequence[float]) -> list[Comparison]:
+    forecasters = {analysis.label: analysis.forecaster for analysis in analyses if analysis.forecaster}
+    return compare(forecasters, sorted({*usual_budgets(forecasters), *predict})) if len(forecasters) > 1 else []

@@ -1,0 +1,164 @@
+"""A CSV, TSV, JSON or JSONL file as rows of text."""
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from marin_scaling._errors import ScalingError
+
+MOST_ROWS = 50_000
+MOST_BYTES = 200_000_000
+_SEPARATORS = ",\t;| "
+_LINES_BEFORE_HEADER = 100
+
+
+class Row(NamedTuple):
+    place: str
+    cells: dict[str, str]
+
+
+class Table(NamedTuple):
+    """`header` keeps any repeated names, which `rows` cannot."""
+
+    header: list[str]
+    rows: list[Row]
+
+
+def read_table(path: Path, known_columns: Callable[[Sequence[str]], int]) -> Table:
+    """The header is the line, and the separator the one, that give the most `known_columns`."""
+    text = _text(path)
+    if not text.strip():
+        raise ScalingError("The file is empty.")
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"):
+        rows = _limited(_json_rows(text))
+        return Table(list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
+    return _delimited(text, known_columns)
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise ScalingError(f"The file is over the limit of {MOST_BYTES // 10**6} MB. Export fewer columns.")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise ScalingError(f"Cannot read the file: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ScalingError("The file is not UTF-8 text. Save it as CSV UTF-8, TSV, JSON or JSONL.") from None
+
+
+def _limited(rows: Iterator[Row]) -> list[Row]:
+    kept = list(itertools.islice(rows, MOST_ROWS + 1))
+    if len(kept) > MOST_ROWS:
+        raise ScalingError(f"The table is over the limit of {MOST_ROWS:,} rows. Keep one row a run: its final loss.")
+    return kept
+
+
+def _delimited(text: str, known_columns: Callable[[Sequence[str]], int]) -> Table:
+    lines = io.StringIO(text, newline=None)
+    top = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
+    try:
+        options = [
+            (skipped, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            for skipped, line in enumerate(top)
+            for separator in _SEPARATORS
+            if separator in line or separator == ","
+        ]
+    except csv.Error as error:
+        raise ScalingError(f"The file is not a table: {error}.") from None
+    # Spaces come last, since they also split a title such as "Loss by tokens and params" into known names.
+    scored = [(option, known_columns(option[2])) for option in options]
+    (skipped, separator, _), _ = max(scored, key=lambda item: (item[1] > 1 and item[0][1] != " ", item[1]))
+    if not any(score for _, score in scored):
+        skipped, separator, _ = max(options, key=lambda option: len(option[2]) * (option[1] != " "))
+
+    body = itertools.chain(top[skipped:], lines)
+    records = _records(body, separator, skipped)
+    header = [name.strip() for name in next(records, ("", []))[1]]
+    return Table(header, _limited(_delimited_rows(records, header)))
+
+
+def _records(lines: Iterator[str], separator: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
+    # Only spaces after a closing quote are forgiven. An unclosed quote would otherwise swallow the rows below it.
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 0
+    try:
+        for cells in reader:
+            place, start = f"Line {skipped + start + 1}", reader.line_num
+            if any(cell.count("\n") and cell.count(separator) >= max(3, len(cells)) for cell in cells[-1:]):
+                raise ScalingError(f"{place}: a quotation mark is never closed.")
+            yield place, cells
+    except csv.Error as error:
+        raise ScalingError(f"Line {skipped + start + 1}: {error}. Look for an unclosed quotation mark.") from None
+
+
+def _delimited_rows(records: Iterator[tuple[str, list[str]]], header: list[str]) -> Iterator[Row]:
+    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    for place, raw in records:
+        cells = [cell.strip() for cell in raw]
+        if not any(cell.strip("-:") for cell in cells) or cells == header:
+            continue
+        if any(cells[len(header) :]) or (len(cells) > len(header) and any(cells[named:])):
+            raise ScalingError(
+                f"{place} has {len(cells)} cells and the header {len(header)}. "
+                "Quote any cell that holds the separator, as a number with a comma may."
+            )
+        yield Row(place, dict(zip(header, cells, strict=False)))
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    # Numbers stay text, so that the label 1.10 is not the label 1.1.
+    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
+    position = count = 0
+    while (position := _next_value(text, position)) < len(text):
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise ScalingError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
+        except RecursionError:
+            raise ScalingError("The JSON is nested too deeply.") from None
+        alone = not count and _next_value(text, position) == len(text)
+        for run in _runs_in(value, alone):
+            count += 1
+            if not isinstance(run, dict):
+                raise ScalingError(f'Run {count} is not a JSON object such as {{"tokens": 1e9, "loss": 3.2, ...}}.')
+            yield Row(f"Run {count}", _flattened(run))
+
+
+def _next_value(text: str, position: int) -> int:
+    while position < len(text) and text[position].isspace():
+        position += 1
+    return position
+
+
+def _runs_in(value: object, alone: bool) -> list[object]:
+    """A list holds runs. So does a file's only object, if it wraps one list of them or is a table of columns."""
+    if isinstance(value, list):
+        return value
+    if alone and isinstance(value, dict):
+        lists = [item for item in value.values() if isinstance(item, list) and item]
+        wrapped = [item for item in lists if isinstance(item[0], dict)]
+        if len(wrapped) == 1:
+            return wrapped[0]
+        if len(lists) == len(value) and len({len(item) for item in lists}) == 1 and not wrapped:
+            return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
+    return [value]
+
+
+def _flattened(run: dict[str, object]) -> dict[str, str]:
+    cells, pending = {}, [("", run)]
+    while pending:
+        prefix, mapping = pending.pop()
+        for key, value in mapping.items():
+            if isinstance(value, dict):
+                pending.append((f"{prefix}{key}/", value))
+            else:
+                cells[prefix + key] = (
+                    value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+                )
+    return cells

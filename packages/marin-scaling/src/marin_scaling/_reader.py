@@ -1,0 +1,144 @@
+"""A table of runs from any trainer."""
+
+import math
+import os
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from marin_scaling._columns import NAMES, assign_columns, count_known, find_column, flops_unit, key
+from marin_scaling._errors import ScalingError, ScalingWarning
+from marin_scaling._files import Row, read_table
+from marin_scaling._numbers import parse_column
+from marin_scaling._records import IsoFlopRecord
+
+_ONLY_LABEL = "runs"
+_SIZES = ("tokens", "params", "flops")
+# Ways of counting FLOPs differ from 6ND by less than this factor, and units by more.
+_PLAUSIBLE_COST = 30
+
+
+def read_runs(
+    path: str | os.PathLike[str],
+    metric: str | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+) -> list[IsoFlopRecord]:
+    """Read a CSV, TSV, JSON or JSONL file of at most 50,000 runs. A ScalingWarning reports anything assumed.
+
+    `metric` names the loss column. `columns` maps our field names to the table's, as in {"params": "N"}. `where`
+    keeps only the rows whose cells have the given text, as in {"split": "fit"}.
+    """
+    runs, notes = read_runs_and_notes(Path(path), metric, columns or {}, where or {})
+    for note in notes:
+        warnings.warn(note, ScalingWarning, stacklevel=2)
+    return runs
+
+
+def read_runs_and_notes(
+    path: Path, metric: str | None, columns: Mapping[str, str], where: Mapping[str, str]
+) -> tuple[list[IsoFlopRecord], list[str]]:
+    chosen = {"metric" if field == "loss" else field: name for field, name in columns.items()}
+    if unknown := sorted(chosen.keys() - NAMES.keys()):
+        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(NAMES)} to the table's names.")
+    if metric is not None:
+        chosen["metric"] = metric
+    try:
+        return _read(path, chosen, where)
+    except ScalingError as error:
+        raise ScalingError(f"{path}: {error}") from None
+
+
+def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
+    header, rows = read_table(path, lambda names: count_known(names, chosen))
+    columns = assign_columns(header, chosen)
+    notes = []
+    if "metric" not in chosen and key(columns["metric"]) not in NAMES["metric"]:
+        notes.append(f"The loss is taken from column {columns['metric']!r}.")
+    for name, text in where.items():
+        column = find_column(header, name)
+        rows = [row for row in rows if row.cells.get(column, "") == str(text)]
+
+    remarks = [row.place for row in rows if _is_remark(row, columns)]
+    if remarks:
+        notes.append(f"Skipped {len(remarks)} of the rows, which hold no run (the first: {remarks[0].lower()}).")
+    rows = [row for row in rows if not _is_remark(row, columns)]
+    if not rows:
+        raise ScalingError("No run matches the filter." if where else "The table holds no runs.")
+
+    numbers = _numbers(rows, columns)
+    notes += _complete_sizes(numbers)
+    labels = _labels(rows, columns.get("label"))
+    spellings = Counter(label.casefold() for label in set(labels))
+    if alike := sorted({label for label in labels if spellings[label.casefold()] > 1}):
+        notes.append(f"The labels {', '.join(map(repr, alike))} differ only in case, and are fitted apart.")
+    runs = [
+        IsoFlopRecord(
+            tokens=numbers["tokens"][index],
+            metric=numbers["metric"][index],
+            flops=numbers["flops"][index],
+            params=numbers["params"][index],
+            label=labels[index],
+            budget=None if math.isnan(numbers["budget"][index]) else numbers["budget"][index],
+            name=(row.cells.get(columns["name"]) or None) if "name" in columns else None,
+        )
+        for index, row in enumerate(rows)
+    ]
+    return runs, notes
+
+
+def _is_remark(row: Row, columns: Mapping[str, str]) -> bool:
+    """A footnote or a subheading: a row with one cell, or with none of a run's numbers."""
+    numbers = [row.cells.get(columns[field]) for field in (*_SIZES, "metric") if field in columns]
+    return not any(numbers) or sum(map(bool, row.cells.values())) == 1
+
+
+def _numbers(rows: list[Row], columns: Mapping[str, str]) -> dict[str, list[float]]:
+    def parse(field: str, mark: str | None) -> tuple[list[float], str]:
+        name = columns[field]
+        return parse_column(name, [(row.place, row.cells.get(name, "")) for row in rows], mark)
+
+    # Losses have decimals and no thousands, so they show which mark is which.
+    losses, mark = parse("metric", None)
+    numbers = {"metric": losses}
+    for field in (*_SIZES, "budget"):
+        values = parse(field, mark)[0] if field in columns else [math.nan] * len(rows)
+        unit = flops_unit(columns.get(field, ""))
+        numbers[field] = [value * unit for value in values]
+    return numbers
+
+
+def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
+    """Fill in whichever of a run's three sizes is absent, by FLOPs = 6ND."""
+    tokens, params, flops = (numbers[field] for field in _SIZES)
+    costs = [c / (6 * n) / d for d, n, c in zip(tokens, params, flops, strict=True) if d > 0 and n > 0 and c > 0]
+    filled: Counter[str] = Counter()
+    for index, (d, n, c) in enumerate(zip(tokens, params, flops, strict=True)):
+        if math.isnan(c) and n > 0 and d > 0:
+            flops[index] = 6 * n * d
+            filled["FLOPs"] += 1
+        elif math.isnan(n) and c > 0 and d > 0:
+            params[index] = c / (6 * d)
+            filled["Parameters"] += 1
+        elif math.isnan(d) and c > 0 and n > 0:
+            tokens[index] = c / (6 * n)
+            filled["Tokens"] += 1
+    notes = [
+        f"{name} are absent for {runs} of {len(flops)} runs, and are taken from FLOPs = 6ND (6 × parameters × tokens)."
+        for name, runs in filled.items()
+    ]
+    if costs and not 1 / _PLAUSIBLE_COST < (cost := statistics.median(costs)) < _PLAUSIBLE_COST:
+        notes.append(f"FLOPs are {cost:.2g} times 6 × parameters × tokens. Check the three columns' units.")
+    return notes
+
+
+def _labels(rows: list[Row], column: str | None) -> list[str]:
+    labels = [row.cells.get(column, "") if column else "" for row in rows]
+    if not any(labels):
+        return [_ONLY_LABEL] * len(rows)
+    if "" in labels:
+        raise ScalingError(f"{rows[labels.index('')].place} has no {column!r}, though other runs do. Fill it in.")
+    return labels

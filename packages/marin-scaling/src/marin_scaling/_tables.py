@@ -1,0 +1,119 @@
+"""An analysis as rows of text, for the terminal and the report alike."""
+
+import math
+from collections.abc import Sequence
+
+from marin_scaling._analysis import Analysis
+from marin_scaling._compare import LARGEST_MULTIPLE, Comparison
+from marin_scaling._records import IsoFlopRecord
+
+Rows = list[dict[str, str]]
+
+METHOD_NAMES = {
+    "trend": "Drifting power law above a floor",
+    "coupled": "Coupled surface",
+    "additive": "Additive surface",
+}
+
+
+def count(value: float) -> str:
+    """46.3B for 4.63e10."""
+    value = float(f"{value:.3g}")
+    thousands = math.floor(math.log10(value) / 3)
+    return f"{value / 1000**thousands:.3g}{'kMBT'[thousands - 1]}" if 1 <= thousands <= 4 else flops(value)
+
+
+def flops(value: float) -> str:
+    """1.8e19, as it would be typed."""
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
+def printable(text: str) -> str:
+    """Text from a table, with control characters spelt out so that a terminal or an SVG cannot act on them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def summary(analysis: Analysis) -> str:
+    runs = f"{len(analysis.sweep.usable)} usable run{'s' * (len(analysis.sweep.usable) != 1)}"
+    if analysis.law is None:
+        return f"{runs}, which give no law."
+    text = f"{runs}. Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
+    if analysis.sweep.law and analysis.forecaster and (surface := analysis.forecaster.surface_law):
+        text += f" The loss surface gives {surface.A:.4g} × FLOPs^{surface.alpha:.4f}."
+    return text
+
+
+def forecast_rows(analysis: Analysis) -> Rows:
+    return [
+        {
+            "FLOPs": flops(forecast.flops),
+            "Parameters": count(forecast.params),
+            "Tokens": count(forecast.tokens),
+            "Tokens, 95%": f"{count(forecast.tokens_low)} to {count(forecast.tokens_high)}",
+            "Forecast": f"{forecast.loss:#.4g}",
+            "95% interval": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
+        }
+        for forecast in analysis.forecasts
+    ]
+
+
+def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows:
+    if analysis.forecaster is None:
+        return []
+    forecasts = analysis.forecaster.predict(run.budget or run.flops for run in observed)
+    return [
+        {
+            "FLOPs": flops(forecast.flops),
+            "Parameters": count(run.params),
+            "Tokens": count(run.tokens),
+            "Observed": f"{run.metric:#.4g}" if run.metric > 0 else "diverged",
+            "Forecast": f"{forecast.loss:#.4g}",
+            "Against the forecast": f"{run.metric / forecast.loss - 1:+.2%}" if run.metric > 0 else "",
+            "In the interval": "yes" if forecast.low <= run.metric <= forecast.high else "no",
+        }
+        for run, forecast in zip(observed, forecasts, strict=True)
+    ]
+
+
+def budget_rows(analysis: Analysis) -> Rows:
+    return [
+        {
+            "Budget": flops(budget.flops),
+            "Runs": str(len(budget.runs)) + f" of {len(budget.tried)}" * (len(budget.runs) < len(budget.tried)),
+            "Optimal parameters": count(budget.optimal_params) if budget.optimal_params else "",
+            "Optimal tokens": count(budget.optimal_tokens) if budget.optimal_tokens else "",
+            "Minimum": f"{budget.optimal_loss:#.4g}" if budget.optimal_loss else "",
+            "Bracketed": "yes" if budget.bracketed else f"no: add {budget.extend} models",
+        }
+        for budget in analysis.sweep.budgets
+        if analysis.sweep.is_isoflop
+    ]
+
+
+def method_rows(analysis: Analysis) -> Rows:
+    if analysis.forecaster is None:
+        return []
+    ensemble = analysis.forecaster.ensemble
+    return [
+        {
+            "Method": METHOD_NAMES[name],
+            "Backtest error": "not tested" if error is None else f"{error:.2%}",
+            "Weight": f"{ensemble.weights[name]:.0%}",
+        }
+        for name, error in ensemble.backtest_errors().items()
+    ]
+
+
+def comparison_rows(comparisons: Sequence[Comparison]) -> Rows:
+    return [
+        {
+            "FLOPs": flops(row.flops),
+            "Best": printable(row.better),
+            "Against": printable(row.worse),
+            "Best's loss": f"{row.better_loss:#.4g}",
+            "Other's loss": f"{row.worse_loss:#.4g}",
+            "Compute to match": f"{row.compute_multiple:.2f}×" if row.compute_multiple else f"> {LARGEST_MULTIPLE:g}×",
+            "Beyond the intervals": "yes" if row.significant else "no",
+        }
+        for row in comparisons
+    ]

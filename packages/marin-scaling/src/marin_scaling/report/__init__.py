@@ -1,0 +1,15 @@
+"""Figures, and a self-contained HTML report. This needs the plots extra."""
+
+try:
+    import jinja2  # noqa: F401
+    import matplotlib  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'Figures and reports need the plots extra. In a clone: pip install "./packages/marin-scaling[plots]"'
+    ) from error
+
+from marin_scaling.report._figures import isoflop_figure, law_figure, residual_figure, tokens_figure
+from marin_scaling.report._page import Section, write_report
+from marin_scaling.report._style import new_axes
+
+__all__ = ["Section", "isoflop_figure", "law_figure", "new_axes", "residual_figure", "tokens_figure", "write_report"]

@@ -1,0 +1,181 @@
+"""The four figures. Each has a `draw_` function for a finished analysis, and a public one for runs."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from marin_scaling._analysis import Analysis, analyse
+from marin_scaling._arrays import Floats, column, evenly_spread
+from marin_scaling._forecast import Forecast, Forecaster
+from marin_scaling._isoflop import Sweep, fit_sweep
+from marin_scaling._records import IsoFlopRecord, only_label
+from marin_scaling._tables import count
+from marin_scaling.report._style import COLOURS, INK, MUTED, label_axes, legend, new_axes, power, power_ticks, style
+
+_MOST_POINTS = 2000
+_MOST_CURVES = 14
+_DOTS = {"linestyle": "none", "marker": "o", "markersize": 4, "markeredgewidth": 0}
+
+
+def isoflop_figure(records: Iterable[IsoFlopRecord], *, metric_name: str = "Loss", ax: Axes | None = None) -> Figure:
+    """One label's runs, with each budget's parabola and minimum."""
+    return draw_isoflop(ax or new_axes(), fit_sweep(only_label(records)), metric_name)
+
+
+def law_figure(
+    records: Iterable[IsoFlopRecord],
+    predict: Sequence[float] = (),
+    observed: Iterable[IsoFlopRecord] = (),
+    *,
+    metric_name: str = "Loss",
+    ax: Axes | None = None,
+) -> Figure:
+    """Each label's lowest loss against compute, with its 95% band and the runs that were forecast."""
+    return draw_law(ax or new_axes(), analyse(records, predict), list(observed), metric_name)
+
+
+def tokens_figure(records: Iterable[IsoFlopRecord], predict: Sequence[float] = (), *, ax: Axes | None = None) -> Figure:
+    """One label's optimal tokens against compute, by the parabolas and by the loss surface."""
+    return draw_tokens(ax or new_axes(), analyse(only_label(records), predict)[0])
+
+
+def residual_figure(records: Iterable[IsoFlopRecord], *, ax: Axes | None = None) -> Figure:
+    """How far one label's runs lie from their parabolas, or from the loss surface where they have none."""
+    return draw_residuals(ax or new_axes(), analyse(only_label(records), ())[0])
+
+
+def draw_isoflop(ax: Axes, sweep: Sweep, metric_name: str) -> Figure:
+    entries: list[tuple[Artist, str]] = []
+    if sweep.is_isoflop:
+        budgets = [budget for budget in sweep.budgets if budget.runs]
+        budgets = [budgets[index] for index in evenly_spread(len(budgets), _MOST_CURVES)]
+        for budget, colour in zip(budgets, _shades(len(budgets)), strict=True):
+            entries.append((_scatter(ax, budget.runs, "tokens", colour), power(budget.flops)))
+            if budget.curve and budget.optimal_tokens and budget.optimal_loss:
+                tokens = np.geomspace(budget.curve.token_min, budget.curve.token_max, 48)
+                ax.plot(tokens, np.polyval(budget.curve[:3], np.log10(tokens)), color=colour, linewidth=1.2)
+                ax.plot(budget.optimal_tokens, budget.optimal_loss, "D", color="white", mec=INK, ms=5, zorder=3)
+    else:
+        sizes = sorted({run.params for run in sweep.usable})
+        if len(sizes) > _MOST_CURVES:
+            _scatter(ax, sweep.usable, "tokens", COLOURS[0])
+        else:
+            for size, colour in zip(sizes, _shades(len(sizes)), strict=True):
+                runs = [run for run in sweep.usable if run.params == size]
+                entries.append((_scatter(ax, runs, "tokens", colour), count(size)))
+    if entries:
+        # Room on the right, where the curves' ends would otherwise run under the legend.
+        ax.set_xscale("log")
+        low, high = ax.get_xlim()
+        ax.set_xlim(low, high * (high / low) ** 0.25)
+    legend(ax, entries, title="FLOPs" if sweep.is_isoflop else "Parameters")
+    return _finish(ax, "Training tokens", metric_name)
+
+
+def draw_law(ax: Axes, analyses: Sequence[Analysis], observed: Sequence[IsoFlopRecord], metric_name: str) -> Figure:
+    entries: list[tuple[Artist, str]] = []
+    alone = len(analyses) == 1
+    for index, analysis in enumerate(analyses):
+        colour = COLOURS[index % len(COLOURS)]
+        own = [run for run in observed if run.label == analysis.label and math.isfinite(run.metric)]
+        marks: list[tuple[Artist, str]] = []
+        if analysis.forecaster:
+            curve = _curve(analysis.forecaster, [*(f.flops for f in analysis.forecasts), *(run.flops for run in own)])
+            line, band = _line_and_band(ax, curve, ("loss", "low", "high"), colour)
+            frontier = analysis.forecaster.ensemble.methods.frontier
+            (dots,) = ax.plot(np.exp(frontier.flops), np.exp(frontier.loss), "D", color="white", mec=colour, ms=5)
+            marks += [(dots, "Lowest reached"), (line, "Forecast" if alone else analysis.label), (band, "95% interval")]
+            for forecast in analysis.forecasts:
+                ax.plot([forecast.flops] * 2, [forecast.low, forecast.high], "-_", color=colour, linewidth=1)
+        if own:
+            star = {"marker": "*", "markersize": 11, "markeredgewidth": 0.5, "markeredgecolor": "white", "zorder": 4}
+            marks.append((_scatter(ax, own, "flops", COLOURS[1] if alone else colour, **star), "Observed"))
+        entries += marks if alone else marks[1:2]
+    legend(ax, entries)
+    return _finish(ax, "Training FLOPs", metric_name)
+
+
+def draw_tokens(ax: Axes, analysis: Analysis) -> Figure:
+    entries: list[tuple[Artist, str]] = []
+    optima = [(budget.flops, budget.optimal_tokens) for budget in analysis.sweep.budgets if budget.optimal_tokens]
+    if forecaster := analysis.forecaster:
+        curve = _curve(forecaster, [forecast.flops for forecast in analysis.forecasts])
+        line, band = _line_and_band(ax, curve, ("tokens", "tokens_low", "tokens_high"), COLOURS[0])
+        entries += [(line, f"Law, α = {forecaster.law.alpha:.3f}"), (band, "95% interval")]
+        if analysis.sweep.law and (surface := forecaster.surface_law):
+            ends = [curve[0].flops, curve[-1].flops]
+            (dashed,) = ax.plot(ends, [surface.optimal_tokens(end) for end in ends], "--", color=COLOURS[1], lw=1.2)
+            entries.append((dashed, f"Loss surface, α = {surface.alpha:.3f}"))
+    if optima:
+        (dots,) = ax.plot(*zip(*optima, strict=True), "D", color="white", mec=COLOURS[0], ms=5)
+        entries.insert(0, (dots, "Parabolas' minima"))
+    ax.set_yscale("log")
+    legend(ax, entries)
+    power_ticks(ax.yaxis)
+    return _finish(ax, "Training FLOPs", "Optimal tokens")
+
+
+def draw_residuals(ax: Axes, analysis: Analysis) -> Figure:
+    def plot(runs: Sequence[IsoFlopRecord], fitted: Floats, colour: str) -> None:
+        ratio = column(runs, "tokens") / column(runs, "params")
+        ax.plot(ratio, 100 * (column(runs, "metric") / fitted - 1), "o", color=colour, ms=4, mew=0)
+
+    surfaces = analysis.forecaster.ensemble.methods.surfaces if analysis.forecaster else {}
+    budgets = [budget for budget in analysis.sweep.budgets if budget.runs]
+    by_surface = analysis.sweep.law is None and bool(surfaces)
+    if by_surface:
+        surface, runs = next(iter(surfaces.values())), _thinned(analysis.sweep.usable)
+        plot(runs, np.array([surface.loss(run.flops / (6 * run.tokens), run.tokens) for run in runs]), COLOURS[0])
+    else:
+        budgets = [budgets[index] for index in evenly_spread(len(budgets), _MOST_CURVES)]
+        for budget, colour in zip(budgets, _shades(len(budgets)), strict=True):
+            if budget.curve:
+                runs = _thinned(budget.runs)
+                plot(runs, np.polyval(budget.curve[:3], np.log10(column(runs, "tokens"))), colour)
+    ax.axhline(0, color=MUTED, linewidth=0.8)
+    return _finish(ax, "Tokens per parameter", f"Above the {'surface' if by_surface else 'parabola'} (%)", plain=True)
+
+
+def _curve(forecaster: Forecaster, also: Sequence[float]) -> list[Forecast]:
+    reach = [*forecaster.flops_range, *also]
+    return forecaster.predict(np.geomspace(min(reach), max(reach), 40).tolist())
+
+
+def _line_and_band(
+    ax: Axes, curve: Sequence[Forecast], fields: tuple[str, str, str], colour: str
+) -> tuple[Artist, Artist]:
+    flops, middle, low, high = ([getattr(point, field) for point in curve] for field in ("flops", *fields))
+    (line,) = ax.plot(flops, middle, color=colour, linewidth=1.5)
+    return line, ax.fill_between(flops, low, high, color=colour, alpha=0.16, linewidth=0)
+
+
+def _scatter(ax: Axes, runs: Sequence[IsoFlopRecord], x: str, colour: str, **marker: object) -> Artist:
+    runs = _thinned(runs)
+    (dots,) = ax.plot(column(runs, x), column(runs, "metric"), color=colour)
+    dots.set(**{**_DOTS, **marker})
+    return dots
+
+
+def _thinned(runs: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:
+    return [runs[index] for index in evenly_spread(len(runs), _MOST_POINTS)]
+
+
+def _shades(number: int) -> list[str]:
+    return [matplotlib.colors.to_hex(rgba) for rgba in matplotlib.colormaps["viridis"](np.linspace(0.85, 0.05, number))]
+
+
+def _finish(ax: Axes, x: str, y: str, plain: bool = False) -> Figure:
+    style(ax)
+    if not ax.dataLim.xmin > 0 or not math.isfinite(ax.dataLim.xmin):
+        ax.set_xlim(1, 10)
+    ax.set_xscale("log")
+    power_ticks(ax.xaxis, plain)
+    label_axes(ax, x, y)
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    return figure
