@@ -21,7 +21,7 @@ class Attempt:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def prepare(self) -> Job:
+    def prepare(self, resume_other_code: bool) -> Job:
         node, step = self.node, self.node.step
         if step._first_phase().fingerprint != step.fingerprint():
             raise StepError(
@@ -31,18 +31,20 @@ class Attempt:
         inputs = {each.step.fingerprint(): each for each in node.inputs}
         paths = {fingerprint: each.path for fingerprint, each in inputs.items()}
         config = step.build_config(RunContext(node.path, paths, lambda each: inputs[each.fingerprint()].result()))
-        heading = f"--- {now()} {step}: {'resuming' if self._prepare_folder() else '; '.join(node.reasons)}"
+        resumes = self._prepare_folder(resume_other_code)
+        heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
         return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load)
 
-    def _prepare_folder(self) -> bool:
+    def _prepare_folder(self, resume_other_code: bool) -> bool:
         """Empties the output folder, unless the step resumes from it. Returns whether it does."""
         node, store, files = self.node, self._store, self._store.files
         inputs = node.input_digests()
         partial = store.read_partial(node.key) if node.step.resumable and node.record is None else None
         files.remove(store.record_path(node.key))
         node.record = None
-        if partial is not None and partial["inputs"] == inputs and files.tree(node.path):
+        fits = partial and partial["inputs"] == inputs and (resume_other_code or partial["code"] == self._code)
+        if partial and fits and files.tree(node.path):
             # The record credits the code that began the work, so if that has changed, the result is stale.
             self._code = partial["code"]
             return True

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -20,7 +20,7 @@ from ._graph import as_steps, in_order
 from ._lease import Leases
 from ._local import LocalWorkers
 from ._ray import Ray
-from ._runner import StepRunner
+from ._runner import OnStale, StepRunner
 from ._step import ArtifactStep
 from ._summary import Entry
 
@@ -97,7 +97,6 @@ def main() -> None:
 pipeline_argument = click.argument("pipeline")
 store_option = click.option("--store", metavar="PREFIX", help="Default: $MARIN_PREFIX, else ./marin-store.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-strict_option = click.option("--strict", is_flag=True, help="Make a stale step an error, as for CI.")
 
 
 def backend_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -118,12 +117,12 @@ def _plan_lines(entries: list[Entry]) -> Iterator[str]:
 
 
 def _run(
-    steps: Steps, rebuild: Steps, store: str | None, workers: int | None, ray: str | None, strict: bool, as_json: bool
+    steps: Steps, rebuild: Steps, store: str | None, workers: int | None, ray: str | None, stale: OnStale, as_json: bool
 ) -> None:
     if workers and ray:
         raise click.UsageError("Give --workers or --ray, not both.")
     backend = Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
-    runner = StepRunner(store, backend, on_stale="error" if strict else "warn")
+    runner = StepRunner(store, backend, on_stale=stale)
     try:
         with runner._backend:
             summary = runner.run(steps, rebuild=rebuild)
@@ -137,7 +136,7 @@ def _run(
 @main.command()
 @pipeline_argument
 @store_option
-@strict_option
+@click.option("--strict", is_flag=True, help="Fail if a step is stale, as for CI.")
 @json_option
 def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
     """Say what is cached, stale or to be built, and why."""
@@ -152,7 +151,13 @@ def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
 @click.argument("patterns", metavar="[STEP]...", nargs=-1)
 @store_option
 @backend_options
-@strict_option
+@click.option(
+    "--stale",
+    type=click.Choice(get_args(OnStale)),
+    default="warn",
+    show_default=True,
+    help="What to do about stale steps.",
+)
 @json_option
 def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Build what is missing, or only what the given steps need."""
@@ -168,7 +173,7 @@ def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 @json_option
 def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Delete the outputs of steps and build them again."""
-    _run([], select(load(pipeline), patterns), strict=False, **options)
+    _run([], select(load(pipeline), patterns), stale="warn", **options)
 
 
 @main.command()
@@ -231,6 +236,7 @@ def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
 def draw(pipeline: str, store: str | None, style: str) -> None:
     """Draw the steps, coloured by state."""
     graph = StepRunner(store)._graph(load(pipeline))
+    graph.inspect()
     graph.plan()
     _print(_views.drawing(graph, style))
 

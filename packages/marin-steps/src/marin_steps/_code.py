@@ -77,7 +77,8 @@ class Sources:
                     self._modules[path] = Module(name, path, file.read())
             except OSError:
                 self._modules[path] = None
-            self._reached.clear() if known else None
+            if known:  # It was reloaded.
+                self._reached.clear()
         module = self._modules[path]
         if namespace and module:
             _refuse_if_edited_since_import(module, namespace)

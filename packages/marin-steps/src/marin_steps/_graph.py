@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -34,6 +34,7 @@ class Node:
         self.record: Record | None = None
         self.difference = Difference()
         self.must_build = False
+        self.only_if_stale = False  # It is there, but an input is about to be built and may come out differently.
         self.reasons: list[str] = []
 
     @property
@@ -150,32 +151,45 @@ class Graph:
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())
 
-    def inspect(self, reread: bool = False) -> None:
+    def inspect(self) -> None:
+        """Reads the store afresh, and forgets any plan."""
+        for node in self:
+            node.must_build = node.only_if_stale = False
         with ThreadPoolExecutor(16) as pool:
-            list((map if self.store.is_local else pool.map)(lambda node: node.inspect(reread), self))
+            list((map if self.store.is_local else pool.map)(Node.inspect, self))
 
-    def plan(self, rebuild: Iterable[ArtifactStep[Any]] = ()) -> None:
+    def stale(self) -> dict[Node, list[str]]:
+        return {node: reasons for node in self if not node.must_build and (reasons := node.staleness())}
+
+    def plan(self, rebuild: Iterable[Node] = ()) -> None:
         """Marks what must be built: what is asked for and missing, and so on up, but no further than is needed."""
-        self.inspect()
-        forced = {self.nodes[step.fingerprint()] for step in rebuild}
+        forced = set(rebuild)
         needed = {*self.targets, *forced}
         history = functools.cache(lambda name: History(list(self.store.records_named(name))))
         for node in reversed(self.nodes.values()):
             node.refuse_if_changed()
-            if node not in needed or (node.is_intact and (node not in forced or node.is_adopted)):
-                continue
-            node.must_build = True
-            needed.update(node.inputs)
-            if node.record is not None:
-                node.reasons = node.faults(node.difference) or ["rebuild requested", *node.staleness()]
-            elif node.is_adopted:
-                node.reasons = ["not pinned yet"]
-            else:
-                node.reasons = history(node.step.name).explain_miss(node.step)
-                if self.store.files.read(self.store.record_path(node.key)) is not None:
-                    node.reasons = [f"{self.store.record_path(node.key)} is damaged"]
-                elif node.step.resumable and self.store.read_partial(node.key):
-                    node.reasons = ["an earlier attempt did not finish"]
+            if node.is_adopted and node.record is None:
+                # Pinned whenever it is there: only so can it be compared with what finished steps once read.
+                node.difference.absent = node not in needed and not files_at(node.path).tree(node.path)
+                node.must_build, node.reasons = not node.difference.absent, ["not pinned yet"]
+            elif node in needed and (not node.is_intact or (node in forced and not node.is_adopted)):
+                node.must_build, node.reasons = True, self._why(node, history)
+                needed.update(node.inputs)
+
+    def _why(self, node: Node, history: Callable[[str], History]) -> list[str]:
+        if node.record is not None:
+            return node.faults(node.difference) or node.staleness() or ["rebuild requested"]
+        if self.store.files.read(self.store.record_path(node.key)) is not None:
+            return [f"{self.store.record_path(node.key)} is damaged"]
+        if node.step.resumable and self.store.read_partial(node.key):
+            return ["an earlier attempt did not finish"]
+        return history(node.step.name).explain_miss(node.step)
+
+    def follow_rebuilds(self) -> None:
+        """Also marks each finished step below one that is to be built, in case it turns stale."""
+        for node in self:
+            if not node.must_build and node.is_intact and any(each.must_build for each in node.inputs):
+                node.must_build = node.only_if_stale = True
 
 
 def _refuse_if_different(twin: Node, step: ArtifactStep[Any], code: Code) -> None:

@@ -54,7 +54,7 @@ class Job:
 
     def packed(self) -> "Job":
         """The job with its function and config as bytes, so that a failure to import them lands in the log."""
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
 
         load = functools.partial(cloudpickle.loads, cloudpickle.dumps(self.load()))
         return Job(self.prefix, self.lease, self.heading, self.volatile, load)

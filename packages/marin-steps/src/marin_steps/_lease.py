@@ -113,14 +113,15 @@ class Leases(contextlib.ExitStack):
         self.grace = 2 * self._watch_seconds
 
     def __enter__(self) -> "Leases":
-        self.callback(lambda: [self.release(key) for key in list(self._held)])
+        self.callback(self._release_all)
         self.enter_context(every(self._seconds / 4, self._renew))
         return self
 
     def acquire(self, key: str) -> Lease | None:
         """The lease, or None while another owner has it."""
-        if key in self._held:
-            return self._held[key]
+        if (held := self._held.get(key)) and held.is_held(self._store):
+            return held
+        self.release(key)
         number, owner = newest(self._store, key)
         if is_active(owner):
             return None
@@ -146,6 +147,10 @@ class Leases(contextlib.ExitStack):
                     self._store.files.write(self._path(lease), b"")
                 _unreleased.discard(lease.token)
             del self._held[key]
+
+    def _release_all(self) -> None:
+        for key in list(self._held):
+            self.release(key)
 
     def _renew(self) -> None:
         for lease in list(self._held.values()):

@@ -16,9 +16,9 @@ RayNode: TypeAlias = Mapping[str, Any]
 Selectors: TypeAlias = list[dict[str, str]]  # The labels that the node of each rank must have.
 
 
-def bundle(resources: Resources) -> dict[str, float]:
+def bundle(resources: Resources) -> dict[str, int]:
     amounts = {"CPU": resources.cpus, "GPU": resources.gpus, "TPU": resources.tpu_chips}
-    return {name: float(amount) for name, amount in amounts.items() if amount}
+    return {name: amount for name, amount in amounts.items() if amount}
 
 
 class Cluster:
@@ -58,7 +58,7 @@ class Cluster:
 
     def holds(self, steps: Iterable[Resources]) -> bool:
         """Whether these steps fit at once, placing the largest first. Ray has the last word."""
-        free = {node["NodeID"]: Counter(node["Resources"]) for node in self.nodes}
+        free: dict[str, Counter[str]] = {node["NodeID"]: Counter(node["Resources"]) for node in self.nodes}
         shapes = Counter(steps)
         for resources in sorted(shapes, key=lambda r: (r.tpu_chips, r.gpus, r.hosts, r.cpus), reverse=True):
             wanted, left = bundle(resources), shapes[resources]

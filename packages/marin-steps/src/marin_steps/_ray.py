@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -50,7 +51,7 @@ class Ray(WorkerPool):
                 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
                 options = {"address": "local", "include_dashboard": False}
             try:
-                ray.init(**options, log_to_driver=False, logging_level="error")
+                ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:
                 raise StepError(f"Cannot use Ray at {self._address or 'this machine'}: {describe(error)}") from error
             self._connection.callback(ray.shutdown)
@@ -70,7 +71,7 @@ class Ray(WorkerPool):
     def _spawn(self, resources: Resources) -> Worker:
         from ._ray_gang import Gang
 
-        return Gang(resources, self._env, self._wait_seconds, make_room=lambda: self._retire_idle())
+        return Gang(resources, self._env, self._wait_seconds, make_room=self._retire_idle)
 
     def _retire_idle(self) -> None:
         with self._lock:

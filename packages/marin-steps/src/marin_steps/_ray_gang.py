@@ -98,9 +98,9 @@ class Gang(Worker):
                 if self._is_stopped:
                     return "the run was cancelled"
                 self._group = group = placement_group(
-                    [bundle(wanted)] * wanted.hosts,
+                    [{name: float(amount) for name, amount in bundle(wanted).items()}] * wanted.hosts,
                     strategy="STRICT_SPREAD",
-                    bundle_label_selector=selectors if any(selectors) else None,  # type: ignore[arg-type]
+                    bundle_label_selector=selectors if any(selectors) else None,
                 )
             if group.wait(5 if len(placements) == 1 else 2):
                 break
@@ -141,7 +141,7 @@ class Gang(Worker):
                 report(ray.get(fraction))
                 fraction = first.fraction.remote()
         result: Outcome = ray.get(calls[0])
-        return result if len(hosts) == 1 else ray.get(first.add_files.remote(packed, result))  # type: ignore[no-any-return]
+        return result if len(hosts) == 1 else ray.get(first.add_files.remote(packed, result))
 
     def _blame(self, failed: Failed) -> Outcome:
         """A rank also fails when its peer dies. It is the step's own error only if every host is still there."""

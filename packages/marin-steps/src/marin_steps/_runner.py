@@ -6,7 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from ._backend import Backend
 from ._code import Code, Sources
@@ -22,29 +22,30 @@ from ._resources import Resources
 from ._scheduler import Scheduler
 from ._step import ArtifactStep
 from ._store import Record, Store
-from ._summary import Entry, Summary
+from ._summary import Entry, Failure, Summary
 
 T = TypeVar("T")
+OnStale = Literal["warn", "error", "rebuild", "accept"]
 
 
 class StepRunner:
     """Builds steps in the store at `prefix`, else at $MARIN_PREFIX, else at ./marin-store.
 
-    A stale step is served with a warning, or refused if `on_stale` is "error". A runner on another machine that
-    falls silent for `lease_seconds` loses its steps to whoever wants them.
+    `on_stale` says what becomes of a stale step: served with a warning, refused, rebuilt or accepted. A runner on
+    another machine that falls silent for `lease_seconds` loses its steps to whoever wants them.
     """
 
     def __init__(
         self,
         prefix: str | os.PathLike[str] | None = None,
         backend: Backend | None = None,
-        on_stale: Literal["warn", "error"] = "warn",
+        on_stale: OnStale = "warn",
         progress: bool = True,
         *,
         lease_seconds: float = 60.0,
     ) -> None:
-        if on_stale not in ("warn", "error"):
-            raise StepError(f'on_stale must be "warn" or "error", not {on_stale!r}.')
+        if on_stale not in get_args(OnStale):
+            raise StepError(f'on_stale must be "warn", "error", "rebuild" or "accept", not {on_stale!r}.')
         if backend is not None and not isinstance(backend, Backend):
             raise StepError(f"backend must be InProcess(), LocalWorkers() or Ray(), not {backend!r}.")
         if not lease_seconds > 0:
@@ -60,9 +61,10 @@ class StepRunner:
         return self._store.prefix
 
     def plan(self, steps: Iterable[ArtifactStep[Any]]) -> list[Entry]:
-        """What `run` would do and why, inputs first. It writes nothing. Deleted steps that nothing needs are left out."""
+        """What `run` would do and why, inputs first. It writes nothing. It omits deleted steps that nothing needs."""
         with self._store_errors():
             graph = self._graph(steps)
+            graph.inspect()
             graph.plan()
         entries = ((node, node.status()) for node in graph)
         return [_with_upgrades(entry, node) for node, entry in entries if entry]
@@ -70,40 +72,40 @@ class StepRunner:
     def run(self, steps: Iterable[ArtifactStep[Any]], *, rebuild: Iterable[ArtifactStep[Any]] = ()) -> Summary:
         """Builds what is missing, and `rebuild` even if it is there. If a step fails, raises once the rest is done."""
         rebuild = as_steps(rebuild)
-        with self._store_errors():
-            graph = self._graph([*as_steps(steps), *rebuild])
-            graph.plan(rebuild)
-            self._refuse_missing_hardware(graph)
-            self._settle_adopted(graph)
-        self._report_stale(graph)
-        pinned = [node for node in graph if node.is_adopted and node.reasons]
-        nodes = [node for node in graph if node.must_build]
-        leases = Leases(self._store, self._lease_seconds, self._backend._has_remote_workers)
-        with leases, display(nodes, self._progress) as shown:
-            self._refresh_stamps(graph, leases)
-            scheduler = Scheduler(nodes, self._backend, leases, shown)
-            scheduler.run()
-        for module in {module for node in scheduler.built for module in node.code.modules}:
-            if module.is_edited():
-                self._warn(f"Warning: {module.path} was edited while steps that use it ran. They may now be stale.")
-
-        built = dict.fromkeys([*pinned, *scheduler.built])
-        served = {node: entry for node in graph if not node.must_build and (entry := node.status())}
-        summary = Summary(
-            built=tuple(node.entry("build", node.reasons) for node in built),
-            cached=tuple(entry for node, entry in served.items() if node not in built and node.is_intact),
-            stale=tuple(entry for entry in served.values() if entry.state == "stale"),
-            failed=tuple(scheduler.failures.values()),
-            blocked=tuple(n.entry("build", n.reasons) for n in nodes if n.must_build and n not in scheduler.failures),
-        )
+        graph = self._graph([*as_steps(steps), *rebuild])
+        forced = [graph.nodes[step.fingerprint()] for step in rebuild]
+        built: dict[Node, list[str]] = {}
+        handled: set[tuple[Node, tuple[str, ...]]] = set()
+        while True:
+            with self._store_errors():
+                graph.inspect()
+                if self._on_stale == "rebuild":
+                    stale = {(node, tuple(reasons)) for node, reasons in graph.stale().items()} - handled
+                    forced += [node for node, _ in stale]
+                    handled |= stale
+                graph.plan(forced)
+                self._refuse_missing_hardware(graph)
+                if self._on_stale == "rebuild":
+                    graph.follow_rebuilds()
+                built |= {node: node.reasons for node in self._pin_adopted(graph)}
+                self._settle_stale(graph)
+            scheduler = self._build(graph)
+            built |= {node: node.reasons for node in scheduler.built}
+            # One pass is enough, unless a step turned stale whose other inputs have been deleted.
+            forced = [node for node in forced if node.must_build]
+            is_unsettled = any(node.must_build for node in graph) or graph.stale()
+            if scheduler.failures or self._on_stale != "rebuild" or not is_unsettled or not scheduler.built:
+                break
         try:
-            if summary.failed:
-                raise StepError(str(summary)) from scheduler.first_error
-            self._report_stale(graph)  # An input that was just rebuilt may have come out differently.
+            if scheduler.failures:
+                raise StepError(str(_summary(graph, built, scheduler.failures))) from scheduler.first_error
+            if built:  # An input that was just built may have come out differently.
+                with self._store_errors():
+                    self._settle_stale(graph, is_final=True)
         except StepError as error:
-            error.summary = summary
+            error.summary = _summary(graph, built, scheduler.failures)
             raise
-        return summary
+        return _summary(graph, built, {})
 
     def result(self, step: ArtifactStep[T]) -> T:
         """What the finished step returned, or an `Artifact` with its path if that was None."""
@@ -117,21 +119,37 @@ class StepRunner:
 
     def accept(self, steps: Iterable[ArtifactStep[Any]]) -> list[Entry]:
         """Declares that these steps' outputs are right for today's code and inputs. Returns those that were stale."""
-        accepted = []
-        with self._store_errors(), Leases(self._store, self._lease_seconds) as leases:
-            graph = self._graph(steps)
-            targets = set(graph.targets)
+        graph = self._graph(steps)
+        with self._store_errors():
             graph.inspect()
-            for node in graph:
-                if node in targets and node.staleness():
-                    if not leases.acquire(node.key):
-                        raise StepError(f"{node.step} is being built by another runner.")
+            stale = graph.stale()
+            return self._accept([node for node in dict.fromkeys(graph.targets) if node in stale])
+
+    def _accept(self, nodes: list[Node]) -> list[Entry]:
+        accepted = []
+        with Leases(self._store, self._lease_seconds) as leases:
+            for node in nodes:
+                if not leases.acquire(node.key):
+                    raise StepError(f"{node.step} cannot be accepted while another runner builds it.")
+                node.inspect()
+                if reasons := node.staleness():
+                    self._store.replace(_accepted(node, reasons))
                     node.inspect()
-                    if reasons := node.staleness():
-                        node.record = _accepted(node, reasons)
-                        self._store.replace(node.record)
-                        accepted.append(node.entry("stale", reasons))
+                    accepted.append(node.entry("stale", reasons))
+                leases.release(node.key)
         return accepted
+
+    def _build(self, graph: Graph) -> Scheduler:
+        nodes = [node for node in graph if node.must_build]
+        leases = Leases(self._store, self._lease_seconds, self._backend._has_remote_workers)
+        with leases, display(nodes, self._progress) as shown:
+            self._refresh_stamps(graph, leases)
+            scheduler = Scheduler(nodes, self._backend, leases, shown, resume_other_code=self._on_stale != "rebuild")
+            scheduler.run()
+        for module in {module for node in scheduler.built for module in node.code.modules}:
+            if module.is_edited():
+                self._warn(f"Warning: {module.path} was edited while steps that use it ran. They may now be stale.")
+        return scheduler
 
     def _graph(self, steps: Iterable[ArtifactStep[Any]]) -> Graph:
         return Graph(steps, self._store, self._sources)
@@ -160,9 +178,9 @@ class StepRunner:
         if problems:
             raise StepError("\n  ".join(["Nothing was run, because hardware is missing:", *problems]))
 
-    def _settle_adopted(self, graph: Graph) -> None:
-        """Pins the outside data that is needed and new, before anything runs."""
-        problems = []
+    def _pin_adopted(self, graph: Graph) -> list[Node]:
+        """Pins the outside data that is new, before anything runs."""
+        pinned, problems = [], []
         for node in graph:
             if node.is_adopted and node.must_build:
                 try:
@@ -176,10 +194,12 @@ class StepRunner:
                 node.inspect()
                 node.refuse_if_changed()
                 node.must_build = False
+                pinned.append(node)
             elif node.is_adopted and node.difference.absent:
                 self._warn(f"Warning: {node.step} is not at {node.path}, so it was not checked. No step needs it now.")
         if problems:
             raise StepError("\n".join(first_few(problems, 20)))
+        return pinned
 
     def _refresh_stamps(self, graph: Graph, leases: Leases) -> None:
         """Notes that touched or copied files proved the same, so that the next check need not read them."""
@@ -192,13 +212,19 @@ class StepRunner:
                 leases.release(node.key)
                 node.record = record
 
-    def _report_stale(self, graph: Graph) -> None:
-        stale = [node.entry("stale", why) for node in graph if not node.must_build and (why := node.staleness())]
-        if self._on_stale == "error" and stale:
-            raise StepError(_stale_report("These steps are stale:", stale))
-        if news := [entry for entry in stale if str(entry) not in self._warned]:
+    def _settle_stale(self, graph: Graph, is_final: bool = False) -> None:
+        stale = graph.stale()
+        entries = [node.entry("stale", reasons) for node, reasons in stale.items()]
+        remedy = "\nRebuild them, or accept them if the change is harmless."
+        if not stale or (self._on_stale == "rebuild" and not is_final):
+            return
+        if self._on_stale == "error":
+            raise StepError(_listing("These steps are stale:", entries) + remedy)
+        if self._on_stale == "accept":
+            self._warn(_listing("These stale steps are accepted as they were built:", self._accept(list(stale))))
+        elif news := [entry for entry in entries if str(entry) not in self._warned]:
             self._warned.update(map(str, news))
-            self._warn(_stale_report("Warning: these steps are stale, and are served as they were built:", news))
+            self._warn(_listing("Warning: these steps are stale, and are served as they were built:", news) + remedy)
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -206,13 +232,24 @@ class StepRunner:
             print(text, file=sys.stderr, flush=True)
 
 
-def _stale_report(heading: str, entries: list[Entry]) -> str:
+def _summary(graph: Graph, built: dict[Node, list[str]], failures: dict[Node, Failure]) -> Summary:
+    served = {node: entry for node in graph if not node.must_build and (entry := node.status())}
+    return Summary(
+        built=tuple(node.entry("build", reasons) for node, reasons in built.items()),
+        cached=tuple(entry for node, entry in served.items() if node not in built and node.is_intact),
+        stale=tuple(entry for entry in served.values() if entry.state == "stale"),
+        failed=tuple(failures.values()),
+        blocked=tuple(node.entry("build", node.reasons) for node in graph if node.must_build and node not in failures),
+    )
+
+
+def _listing(heading: str, entries: list[Entry]) -> str:
     """Steps that are stale for the same reasons are listed together."""
     groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for entry in entries:
         groups[entry.reasons].append(f"{entry.name}@{entry.version}")
     blocks = ["\n    ".join([", ".join(first_few(names)), *reasons]) for reasons, names in groups.items()]
-    return "\n  ".join([heading, *first_few(blocks, 20)]) + "\nRebuild them, or accept them if the change is harmless."
+    return "\n  ".join([heading, *first_few(blocks, 20)])
 
 
 def _with_upgrades(entry: Entry, node: Node) -> Entry:

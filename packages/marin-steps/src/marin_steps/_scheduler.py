@@ -20,8 +20,11 @@ from ._summary import Failure
 
 
 class Scheduler:
-    def __init__(self, nodes: list[Node], backend: Backend, leases: Leases, display: Silent) -> None:
-        self._nodes, self._backend, self._leases, self._display = nodes, backend, leases, display
+    def __init__(
+        self, nodes: list[Node], backend: Backend, leases: Leases, display: Silent, resume_other_code: bool
+    ) -> None:
+        self._backend, self._leases, self._display = backend, leases, display
+        self._resume_other_code = resume_other_code
         self.built: list[Node] = []
         self.failures: dict[Node, Failure] = {}
         self.first_error: BaseException | None = None
@@ -69,6 +72,13 @@ class Scheduler:
         heapq.heappush(self._postponed, (until, self._urgency[node], node))
 
     def _start(self, node: Node) -> None:
+        if node.only_if_stale:
+            node.reasons = node.staleness()
+            if not node.reasons:
+                return self._succeed(node, "is unaffected", was_run=False)
+            if not all(each.is_intact for each in node.inputs) or self._backend._lacks(node.step.resources):
+                return None  # Left for the next plan, which rebuilds those inputs or says what is lacking.
+            node.only_if_stale = False
         try:
             lease = self._leases.acquire(node.key)
             if lease is None:
@@ -78,7 +88,7 @@ class Scheduler:
             if self._was_built_meanwhile(node):
                 return self._succeed(node, "was built by another runner", was_run=False)
             attempt = Attempt(node, lease)
-            job = attempt.prepare()
+            job = attempt.prepare(self._resume_other_code)
         except Exception as error:
             return self._fail(node, Failed(describe(error), None, error))
         self._running[node] = attempt

@@ -36,7 +36,7 @@ def step(
 
     @functools.wraps(function)
     def run(config: dict[str, Any]) -> Any:
-        call = inspect.BoundArguments(signature, config)  # type: ignore[arg-type]
+        call = inspect.BoundArguments(signature, config)
         return function(*call.args, **call.kwargs)
 
     @functools.wraps(function)

@@ -98,7 +98,7 @@ class Reading:
                 self._visit(value)
         self._text.append(")")
 
-    def _visit_f_string(self, node: ast.JoinedStr) -> None:
+    def _visit_f_string(self, node: Any) -> None:
         # Python 3.12 cuts the literal text into other pieces than 3.11 does.
         literal = ""
         self._text.append("(f")

@@ -1,0 +1,141 @@
+import functools
+import http.server
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+from marin_steps import ArtifactStep, StepError, StepRunner
+from toys import concatenate, names, output, text_step, write
+
+
+def test_a_changed_source_stops_the_run_and_is_named(any_prefix):
+    runner, folder = StepRunner(f"{any_prefix}/store"), f"{any_prefix}/corpus"
+    write(f"{folder}/out.txt", "old")
+    write(f"{folder}/deep/[x] é.txt", "same")
+    user = text_step("user", ArtifactStep.adopt("raw", "1", folder))
+    assert names(runner.run([user]).built) == ["raw", "user"]
+    write(f"{folder}/out.txt", "new")
+    for action in runner.plan, runner.run:
+        with pytest.raises(
+            StepError, match=r"raw@1 has changed since it was adopted:\n.*corpus/out.txt has other content"
+        ):
+            action([user, text_step("bystander")])
+    assert runner.plan([text_step("bystander")])[0].state == "build"
+    bumped = text_step("user", ArtifactStep.adopt("raw", "2", folder))
+    runner.run([bumped])
+    assert output(bumped, runner) == "newuser"
+    write(f"{folder}/out.txt", "old")
+    assert not runner.run([user]).built
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    write(f"{tmp_path}/corpus/out.txt", "text")
+    write(f"{tmp_path}/corpus/other.txt", "more")
+    return tmp_path / "corpus"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(lambda c: (c / "other.txt").unlink(), "other.txt is missing"), (lambda c: (c / "extra").touch(), "extra is new")],
+)
+def test_a_file_that_comes_or_goes_is_a_change(runner, corpus, change, message):
+    raw = ArtifactStep.adopt("raw", "1", corpus)
+    runner.run([raw])
+    change(corpus)
+    with pytest.raises(StepError, match=message):
+        runner.run([raw])
+
+
+def test_an_edit_that_keeps_size_and_modification_time_is_noticed(runner, tmp_path):
+    file = tmp_path / "large"
+    file.write_bytes(bytes(2 << 20))
+    raw, before = ArtifactStep.adopt("raw", "1", file), file.stat()
+    runner.run([raw])
+    file.write_bytes(b"x" * (2 << 20))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(StepError, match="large has other content"):
+        runner.run([raw])
+
+
+def read_while_it_is_edited(config):
+    concatenate(config)
+    write(f"{config['inputs'][0]}/other.txt", "edit")
+
+
+def test_a_change_during_the_run_is_named_and_nothing_is_published(runner, corpus):
+    user = text_step("user", ArtifactStep.adopt("raw", "1", corpus), run=read_while_it_is_edited, resumable=True)
+    with pytest.raises(StepError, match=r"its input raw@1 changed during the run:\n.*other.txt has other content"):
+        runner.run([user])
+    write(f"{corpus}/other.txt", "more")
+    assert runner.plan([user])[-1].reasons == ("never built",)
+
+
+def test_data_may_move_and_may_go_once_nothing_needs_it(runner, corpus, tmp_path, capsys):
+    runner.run([text_step("user", ArtifactStep.adopt("raw", "1", corpus))])
+    moved = ArtifactStep.adopt("raw", "1", shutil.move(corpus, tmp_path / "moved"))
+    assert not runner.run([text_step("user", moved)]).built
+    assert runner.result(moved).path == moved.path(runner.prefix) == str(tmp_path / "moved")
+    shutil.rmtree(tmp_path / "moved")
+    assert names(runner.run([text_step("user", moved)]).cached) == ["user"]
+    assert "was not checked" in capsys.readouterr().err
+    with pytest.raises(StepError, match="moved, which is missing"):
+        runner.run([text_step("another", moved)])
+
+
+def test_pinning_anew_marks_the_consumers_stale(runner, corpus):
+    user = text_step("user", ArtifactStep.adopt("raw", "1", corpus))
+    runner.run([user])
+    write(f"{corpus}/out.txt", "edit")
+    shutil.rmtree(f"{runner.prefix}/raw")
+    assert names(runner.run([user]).stale) == ["user"]
+    assert (corpus / "out.txt").read_text() == "edit"
+
+
+def test_all_missing_sources_are_named_before_anything_runs(runner, tmp_path):
+    (tmp_path / "empty").mkdir()
+    sources = [ArtifactStep.adopt(name, "1", tmp_path / name) for name in ("absent", "empty")]
+    with pytest.raises(StepError, match=r"(?s)absent@1 adopts.*empty@1 adopts"):
+        runner.run([text_step("first"), *sources])
+    assert not os.path.exists(runner.prefix)
+
+
+def test_links_are_followed_and_volatile_files_ignored(runner, corpus, tmp_path):
+    write(f"{tmp_path}/elsewhere/shard", "1")
+    (corpus / "link").symlink_to(tmp_path / "elsewhere")
+    (corpus / "loop").symlink_to(corpus)
+    raw = ArtifactStep.adopt("raw", "1", corpus, volatile=[".git"])
+    runner.run([raw])
+    write(f"{corpus}/.git/HEAD", "x")
+    write(f"{corpus}/__pycache__/x.pyc", "x")
+    runner.run([raw])
+    write(f"{tmp_path}/elsewhere/shard", "2")
+    with pytest.raises(StepError, match="link/shard has other content"):
+        runner.run([raw])
+
+
+def test_a_relative_location_is_resolved_when_adopted(runner, corpus, monkeypatch):
+    monkeypatch.chdir(corpus)
+    user = text_step("user", ArtifactStep.adopt("raw", "1", "out.txt"))
+    monkeypatch.chdir("/")
+    runner.run([user])
+    assert output(user, runner) == "textuser"
+
+
+def test_a_web_url(runner, corpus):
+    pytest.importorskip("aiohttp")
+    pytest.importorskip("requests")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=corpus)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        raw = ArtifactStep.adopt("raw", "1", f"http://127.0.0.1:{server.server_port}/out.txt")
+        try:
+            runner.run([raw])
+            assert not runner.run([raw]).built
+            Path(corpus, "out.txt").write_text("edit")
+            with pytest.raises(StepError, match=r"out\.txt has other content"):
+                runner.run([raw])
+        finally:
+            server.shutdown()
