@@ -1,0 +1,30 @@
+"""The `delphi` command."""
+
+import sys
+from typing import Any
+
+import click
+from marin_data import DataError
+from marin_scaling import ScalingError
+from marin_sft import ChatError
+from marin_steps import StepError
+
+from experiments.cli.ladder import init, plan, run
+from experiments.cli.sft import chat, sft
+from experiments.errors import LadderError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (LadderError, ChatError, DataError, ScalingError, StepError) as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished steps are kept, and the same command goes on from there.", err=True)
+            sys.exit(130)
+
+
+@click.group(cls=_Commands, commands=[init, plan, run, sft, chat])
+def main() -> None:
+    """Reproducible scaling ladders: from text and a budget to a checked forecast, and on to a chat model."""

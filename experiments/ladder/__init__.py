@@ -1,0 +1,1 @@
+"""A scaling ladder: its settings, its steps, and the rounds in which they run."""

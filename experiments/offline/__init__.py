@@ -1,0 +1,1 @@
+"""A corpus and a tokenizer that need no network."""

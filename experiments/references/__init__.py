@@ -1,0 +1,1 @@
+"""Delphi's own recipe and suite."""

@@ -1,0 +1,1 @@
+"""From a base model and conversations to a chat model that transformers loads."""
