@@ -24,7 +24,6 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 from huggingface_hub import hf_hub_download
-
 from marin_data import BlockShuffleConfig, TokenizeConfig, TokenizedCache, lm_mixture_data_config, tokenize
 
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")

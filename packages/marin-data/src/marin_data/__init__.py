@@ -8,6 +8,7 @@ from marin_data._rows import Batch
 from marin_data._shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
 from marin_data._store_rows import store_rows
 from marin_data._tokenize import TokenizeConfig, tokenize
+from marin_data._tokenizer import vocabulary_size
 
 __all__ = [
     "DEFAULT_LM_DATA_SHUFFLE",
@@ -23,4 +24,5 @@ __all__ = [
     "mixture",
     "store_rows",
     "tokenize",
+    "vocabulary_size",
 ]

@@ -21,15 +21,19 @@ from marin_data._storage import Folder
 # Chunks are small, so that a lone row is cheap to read. Files are large, so that a big cache is few objects.
 CHUNK = 2**15
 CHUNKS_PER_FILE = 256
-_LEVEL = 1
 _READ_CACHE_BYTES = 32 * 2**20  # Mostly for each file's index of chunks.
+
+
+def _level(dtype: str) -> int:
+    # Negative levels skip entropy coding, which is slow and gains little on 16-bit ids. Wider types are mostly zeros.
+    return -1 if dtype == "uint16" else 1
 
 
 def _metadata(dtype: str, length: int) -> dict[str, Any]:
     little_endian = {"name": "bytes", "configuration": {"endian": "little"}}
     chunks = {
         "chunk_shape": [CHUNK],
-        "codecs": [little_endian, {"name": "zstd", "configuration": {"level": _LEVEL, "checksum": True}}],
+        "codecs": [little_endian, {"name": "zstd", "configuration": {"level": _level(dtype), "checksum": True}}],
         "index_codecs": [little_endian],
         "index_location": "end",
     }
@@ -66,7 +70,7 @@ class ArrayWriter:
         self._files = 0
         parameter = zstd.CompressionParameter
         self._compressor = zstd.ZstdCompressor(
-            options={parameter.compression_level: _LEVEL, parameter.checksum_flag: True}
+            options={parameter.compression_level: _level(dtype), parameter.checksum_flag: True}
         )
 
     def append(self, values: ArrayLike) -> None:

@@ -85,9 +85,12 @@ class MixtureData:
         self._share_out_memory(memory_bytes)
 
         trained = set(self._digests.values())
-        self.validation: Mapping[str, ValidationSet] = {
-            name: ValidationSet(_validation_reader(name, caches[name], seq_len, trained), seq_len, max_validation_rows)
+        readers = {
+            name: _validation_reader(name, caches[name], seq_len, trained, name in config.held_out)
             for name in config.validation
+        }
+        self.validation: Mapping[str, ValidationSet] = {
+            name: ValidationSet(reader, seq_len, max_validation_rows) for name, reader in readers.items()
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -207,17 +210,18 @@ def _training_reader(name: str, cache: Cache, seq_len: int) -> RowReader:
     return reader
 
 
-def _validation_reader(name: str, cache: Cache, seq_len: int, trained: set[str]) -> RowReader:
+def _validation_reader(name: str, cache: Cache, seq_len: int, trained: set[str], is_held_out: bool) -> RowReader:
     has_own_split = cache.parts("validation") and cache.manifest.get("settings", {}).get("validation_share") is None
     # Compared by content, so that one cache under two names is not scored on its training text either.
     is_trained_on = bool(cache.parts("train")) and cache.stream("train").digest() in trained
-    reader = RowReader(name, cache, ("validation",) if has_own_split or is_trained_on else SPLITS, seq_len)
+    splits = ("validation",) if is_held_out or has_own_split or is_trained_on else SPLITS
+    reader = RowReader(name, cache, splits, seq_len)
     if reader.stream.num_tokens == 0:
         remedy = (
             "give store_rows validation rows" if cache.row_length else "raise validation_share or give validation_paths"
         )
         raise DataError(
-            f'Source "{name}" is trained on, and none of its {cache.total("train", "documents"):,} documents was held '
-            f"out to score it on. Take it out of validation, or {remedy}."
+            f'Source "{name}" is scored on held-out documents, and none of its {cache.total("train", "documents"):,} '
+            f"was held out. Take it out of validation, or {remedy}."
         )
     return reader

@@ -1,11 +1,11 @@
 """Text to ids and back. This is the only module that runs `tokenizers`, whose 0.23 and 1.0 differ."""
 
-import json
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from marin_data._errors import DataError
@@ -17,7 +17,11 @@ class Encoder:
     def __init__(self, spec_file: bytes, separators: tuple[int, ...]) -> None:
         import tokenizers
 
-        spec = json.loads(spec_file) | {"truncation": None, "padding": None, "post_processor": None}
+        spec = orjson.loads(spec_file.decode("utf-8-sig")) | {
+            "truncation": None,
+            "padding": None,
+            "post_processor": None,
+        }
         if "dropout" in spec["model"]:
             spec["model"]["dropout"] = None
         for token in spec.get("added_tokens") or []:
@@ -25,8 +29,10 @@ class Encoder:
                 token["special"] = True
         kind: Any = tokenizers.Tokenizer
         self._is_compiled = hasattr(kind, "compile")
+        # 1.0 keeps its threads busy only on large batches, and 0.23 takes some 100 bytes of memory for each byte.
+        self.batch_bytes = 2**22 if self._is_compiled else 2**20
         try:
-            self._backend = kind.from_str(json.dumps(spec))
+            self._backend = kind.from_str(orjson.dumps(spec).decode())
             if self._is_compiled:
                 self._backend = self._backend.compile()
             else:
@@ -41,7 +47,7 @@ class Encoder:
         try:
             if self._is_compiled:
                 encodings = self._backend.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-                return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+                return [np.from_dlpack(encoding.ids_dlpack).astype(np.uint32) for encoding in encodings]
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
             return [np.array(encoding.ids, np.uint32) for encoding in encodings]
         except Exception as error:

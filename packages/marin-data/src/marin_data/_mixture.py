@@ -65,6 +65,8 @@ class LmDataConfig:
     """Each component's share of the first stage. One that is only for validation, or joins later, has 0."""
     _: KW_ONLY
     validation: Sequence[str] = ()
+    held_out: Sequence[str] = ()
+    """Validation sources that are scored on their held-out split alone, as if they were trained on."""
     schedule: Mapping[int, Mapping[str, float]] = field(default_factory=dict)
     """Later stages: from each row number on, the weights that replace those before."""
     shuffle: Shuffle = DEFAULT_LM_DATA_SHUFFLE
@@ -84,9 +86,8 @@ class LmDataConfig:
         for start in sorted(whole_number("The row at which a later stage starts", row, 1) for row in self.schedule):
             if (later := checked_shares(self.schedule[start], components, f" from row {start:,}")) != shares:
                 schedule[start] = shares = later
-        validation = [self.validation] if isinstance(self.validation, str) else list(self.validation)
-        for name in validation:
-            require_source(name, components, "validation names")
+        validation = _source_names(self.validation, components, "validation")
+        held_out = _source_names(self.held_out, components, "held_out")
         for name, limit in self._epoch_limits().items():
             require_source(name, components, "max_epochs names")
             if not isinstance(limit, int | float) or not limit > 0:
@@ -95,7 +96,8 @@ class LmDataConfig:
         normal_form = {
             "components": components,
             "train_weights": dict.fromkeys(components, 0.0) | first,
-            "validation": tuple(sorted(set(validation))),
+            "validation": tuple(sorted(validation | held_out)),
+            "held_out": tuple(sorted(held_out.difference(first, *schedule.values()))),
             "schedule": schedule,
             "shuffle": shuffle,
             "seed": _derive_seed(components, first, shuffle)
@@ -164,6 +166,7 @@ def mixture(
     train: Mapping[AnyHandle, float],
     validation: Iterable[AnyHandle] = (),
     *,
+    held_out: Iterable[AnyHandle] = (),
     schedule: Mapping[int, Mapping[AnyHandle, float]] | None = None,
     shuffle: Shuffle = DEFAULT_LM_DATA_SHUFFLE,
     seed: int | None = None,
@@ -174,8 +177,8 @@ def mixture(
     While `ctx.is_fingerprint` it reads nothing, and the paths are the context's placeholders. Otherwise it also checks
     that every cache is finished and that they share one tokenizer. The seed is the same in both phases.
     """
-    validation, schedule = list(validation), schedule or {}
-    handles = [*train, *validation, *(handle for weights in schedule.values() for handle in weights)]
+    validation, held_out, schedule = list(validation), list(held_out), schedule or {}
+    handles = [*train, *validation, *held_out, *(handle for weights in schedule.values() for handle in weights)]
     _check_source_count(len({handle.name for handle in handles}))
     components: dict[str, DatasetComponent] = {}
     for handle in sorted(dict.fromkeys(handles), key=lambda handle: handle.name):
@@ -196,6 +199,7 @@ def mixture(
         components,
         by_name(train),
         validation=[handle.name for handle in validation],
+        held_out=[handle.name for handle in held_out],
         schedule={start: by_name(weights) for start, weights in schedule.items()},
         shuffle=shuffle,
         seed=seed,
@@ -211,6 +215,7 @@ def lm_mixture_data_config(
     weights: Mapping[str, float],
     *,
     validation: Iterable[str] | None = None,
+    held_out: Iterable[str] = (),
     schedule: Mapping[int, Mapping[str, float]] | None = None,
     shuffle: Shuffle = True,
     seed: int | None = None,
@@ -235,7 +240,11 @@ def lm_mixture_data_config(
             for name, component in config.components.items()
             if name not in trained or (component.source and component.source.validation_paths)
         ]
-    return replace(config, validation=validation if isinstance(validation, str) else list(validation))
+    return replace(
+        config,
+        validation=tuple(_source_names(validation, config.components, "validation")),
+        held_out=tuple(_source_names(held_out, config.components, "held_out")),
+    )
 
 
 def _as_component(component: TokenizeConfig | TokenizedCache | DatasetComponent | str) -> DatasetComponent:
@@ -244,6 +253,13 @@ def _as_component(component: TokenizeConfig | TokenizedCache | DatasetComponent 
     if isinstance(component, TokenizedCache):
         return DatasetComponent(component.path)
     return component if isinstance(component, DatasetComponent) else DatasetComponent(component)
+
+
+def _source_names(names: Iterable[str], components: Mapping[str, DatasetComponent], setting: str) -> set[str]:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
+        require_source(name, components, f"{setting} names")
+    return set(names)
 
 
 def _check_source_count(count: int) -> None:

@@ -21,7 +21,6 @@ from marin_data._prefetch import map_ahead
 from marin_data._storage import Folder
 from marin_data._tokenizer import SPEC_FILE
 
-_BATCH_BYTES = 2**20
 _BATCH_DOCUMENTS = 4096
 _CLOCK_SLACK_SECONDS = 2
 
@@ -78,10 +77,12 @@ def build_shard(task: ShardTask) -> Json:
             "no build with another tokenizer may use it."
         )
     readers = task.settings.readers(task.shard)
-    encode = partial(_encode, encoder_for(spec_file, task.settings.separators), readers)
+    encoder = encoder_for(spec_file, task.settings.separators)
     writers = {split: _PartWriter(folder, task, split) for split in SPLITS}
     skipped: Counter[str] = Counter()
-    for batch, encoded in map_ahead(encode, _batches(readers), ahead=2):
+    for batch, encoded in map_ahead(
+        partial(_encode, encoder, readers), _batches(readers, encoder.batch_bytes), ahead=2
+    ):
         destinations = _destinations(task, batch)
         for split, writer in writers.items():
             chosen = np.flatnonzero(destinations == split).tolist()
@@ -121,14 +122,14 @@ def changed_input(shard: Shard, record: Json, settings: Settings, since: float) 
     return None
 
 
-def _batches(readers: Sequence[PieceReader]) -> Iterator[_Batch]:
+def _batches(readers: Sequence[PieceReader], batch_bytes: int) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
     for number, reader in enumerate(readers):
         for document in reader:
             batch.append((number, document))
             size += document.size
-            if size >= _BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
+            if size >= batch_bytes or len(batch) == _BATCH_DOCUMENTS:
                 yield batch
                 batch, size = [], 0
     if batch:

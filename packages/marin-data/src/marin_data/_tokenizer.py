@@ -96,9 +96,14 @@ class Tokenizer:
 
     def _parse(self, name: str) -> Json:
         try:
-            return dict(json.loads(self.files[name]))
+            return dict(json.loads(self.files[name].decode("utf-8-sig")))
         except (TypeError, ValueError) as error:
             raise DataError(f"The {name} of {self.location} is not a JSON object: {error}") from error
+
+
+def vocabulary_size(tokenizer: str | os.PathLike[str]) -> int:
+    """One more than the largest id of a tokenizer: a tokenizer.json or its folder, local or remote, or a Hub name."""
+    return Tokenizer.load(os.fspath(tokenizer)).vocab_size
 
 
 def _piece_bytes(token: str, model: Json) -> int:

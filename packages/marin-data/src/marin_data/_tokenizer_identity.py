@@ -20,7 +20,7 @@ def identify_parts(spec: Json) -> dict[str, dict[str, str]]:
     vocabulary = model["vocab"]
     if isinstance(vocabulary, list):  # A Unigram score's last digits change when the file is saved again.
         vocabulary = [[token, struct.pack("<f", score).hex()] for token, score in vocabulary]
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    merges = [pair.replace(" ", "\0") if isinstance(pair, str) else "\0".join(pair) for pair in model.get("merges", [])]
     options = {
         key: value
         for key, value in model.items()
