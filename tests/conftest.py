@@ -1,0 +1,34 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+from miniature import Miniature
+
+# Left to themselves, libtpu and the AWS clients look for a cloud's metadata server.
+os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ.pop("MARIN_PREFIX", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The miniature ladder, run once from an empty store. Tests only read it."""
+    ladder = Miniature(tmp_path_factory.mktemp("undisturbed"))
+    ladder.outcome = ladder.run()
+    return ladder
+
+
+@pytest.fixture
+def finished(undisturbed, tmp_path):
+    """A copy of it, in another place, to change."""
+    ladder = Miniature(shutil.copytree(undisturbed.folder, tmp_path / "moved"))
+    ladder.outcome = undisturbed.outcome
+    return ladder
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    return Miniature(tmp_path)
