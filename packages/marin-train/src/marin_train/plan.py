@@ -15,7 +15,7 @@ from marin_train.sharding import AXES, make_mesh
 
 _STATE_BYTES = 20  # For each weight, in float32: itself, two moments, a gradient and the sum of gradients.
 _CPU_MEMORY = 4 << 30  # What a CPU device aims to stay within.
-_MICROBATCH_TOKENS = {"cpu": 1024, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
+_MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
 _MAX_STEPS_PER_CALL = 256
 

@@ -7,6 +7,7 @@ far fewer kernels than automatic differentiation gives, and compiling them is mo
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -46,7 +47,7 @@ def cpu_gradient(
     head = model.output_head.astype(dtype)
     losses, _, d_hidden, d_head = head_gradients(hidden, head, labels.ravel(), weights.ravel(), z_loss, "cpu")
     d_x, d_final_norm = run.norm_backward(x, model.final_norm, d_hidden)
-    d_x, d_layers = run.scan(lambda d_x, inputs: run.layer_backward(*inputs, d_x), d_x, (model.layers, saved), True)
+    d_x, d_layers = _over_layers(run.layer_backward, d_x, (model.layers, saved), model.config.num_layers, reverse=True)
     tied = model.head is None
     d_embedding = (d_head if tied else jnp.zeros_like(d_head)).at[tokens.ravel()].add(d_x.T, mode="promise_in_bounds")
     return Transformer(model.config, d_embedding, d_layers, d_final_norm, None if tied else d_head), losses
@@ -66,7 +67,7 @@ class _Saved(NamedTuple):
     up: jax.Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Pass:
     config: ModelConfig
     segment_ids: jax.Array
@@ -74,11 +75,8 @@ class _Pass:
 
     def forward(self, model: Transformer, tokens: jax.Array) -> tuple[jax.Array, jax.Array, _Saved]:
         x = model.embedding.at[tokens.ravel()].get(mode="promise_in_bounds").T
-        x, saved = self.scan(self.layer, x, model.layers)
+        x, saved = _over_layers(self.layer, x, model.layers, self.config.num_layers)
         return self.norm(x, model.final_norm).astype(self.dtype), x, saved
-
-    def scan(self, body: Callable[..., Any], x: jax.Array, inputs: Any, reverse: bool = False) -> tuple[jax.Array, Any]:
-        return lax.scan(body, x, inputs, reverse=reverse, unroll=self.config.num_layers <= _UNROLLED_LAYERS)
 
     def layer(self, x: jax.Array, layer: Layer) -> tuple[jax.Array, _Saved]:
         normed = self.norm(x, layer.attention_norm)
@@ -90,8 +88,8 @@ class _Pass:
         result = middle + self.project(layer.down, gate * lax.logistic(gate) * up)
         return result, _Saved(x, q, k, v, attended, softmax, middle, gate, up)
 
-    def layer_backward(self, layer: Layer, saved: _Saved, d_result: jax.Array) -> tuple[jax.Array, Layer]:
-        x, q, k, v, attended, softmax, middle, gate, up = saved
+    def layer_backward(self, d_result: jax.Array, inputs: tuple[Layer, _Saved]) -> tuple[jax.Array, Layer]:
+        layer, (x, q, k, v, attended, softmax, middle, gate, up) = inputs
         sigmoid = lax.logistic(gate)
         d_inner, (d_down,) = self.project_backward(gate * sigmoid * up, (layer.down, d_result))
         d_normed, (d_gate, d_up) = self.project_backward(
@@ -106,7 +104,8 @@ class _Pass:
         d_q, d_k, d_v = attention_backward(
             *self.heads(layer, q, k, v), self.segment_ids, attended, softmax, self.split(d_attended), "cpu"
         )
-        d_q, d_query_norm = self.norm_backward(self.split(q), layer.query_norm, self.rotate(d_q, -1))
+        scale = self.config.head_dim**-0.5
+        d_q, d_query_norm = self.norm_backward(self.split(q), layer.query_norm, self.rotate(d_q, -1, scale))
         d_k, d_key_norm = self.norm_backward(self.split(k), layer.key_norm, self.rotate(d_k, -1))
         d_normed, (d_query, d_key, d_value) = self.project_backward(
             self.norm(x, layer.attention_norm),
@@ -155,16 +154,17 @@ class _Pass:
 
     def heads(self, layer: Layer, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         q, k = self.norm(self.split(q), layer.query_norm), self.norm(self.split(k), layer.key_norm)
-        return self.rotate(q).astype(self.dtype), self.rotate(k).astype(self.dtype), self.split(v).astype(self.dtype)
+        q, k = self.rotate(q, 1, self.config.head_dim**-0.5), self.rotate(k, 1)
+        return q.astype(self.dtype), k.astype(self.dtype), self.split(v).astype(self.dtype)
 
-    def rotate(self, x: jax.Array, direction: int = 1) -> jax.Array:
+    def rotate(self, x: jax.Array, direction: int, scale: float = 1.0) -> jax.Array:
+        """RoPE, or with a direction of -1 its transpose."""
         heads, batch, head_dim, seq = x.shape
         angles = self.config.rope.frequencies(head_dim)[:, None] * np.arange(seq, dtype=np.float32)
-        cos, sin = np.cos(angles), direction * np.sin(angles)
+        cos, sin = scale * np.cos(angles), scale * direction * np.sin(angles)
         halves = x.reshape(heads, batch, 2, head_dim // 2, seq)
-        return (
-            halves * np.stack([cos, cos])[None, None] + lax.rev(halves, [2]) * np.stack([-sin, sin])[None, None]
-        ).reshape(x.shape)
+        turned = halves * np.array([[[cos, cos]]]) + lax.rev(halves, [2]) * np.array([[[-sin, sin]]])
+        return turned.reshape(x.shape)
 
     def split(self, x: jax.Array) -> jax.Array:
         """From [heads * head_dim, tokens] to [heads, batch, head_dim, seq]."""
@@ -176,3 +176,13 @@ class _Pass:
 
 def _along_features(weight: jax.Array, x: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(weight, x.shape, [x.ndim - 2])
+
+
+def _over_layers(body: Callable[..., Any], x: jax.Array, inputs: Any, count: int, reverse: bool = False) -> Any:
+    """A scan. Even one of a single turn would keep XLA from reusing the forward pass's values in the backward pass."""
+    if count > _UNROLLED_LAYERS:
+        return lax.scan(body, x, inputs, reverse=reverse)
+    body, outputs = jax.jit(body), {}
+    for index in sorted(range(count), reverse=reverse):
+        x, outputs[index] = body(x, jax.tree.map(partial(lax.index_in_dim, index=index, keepdims=False), inputs))
+    return x, jax.tree.map(lambda *parts: jnp.stack(parts), *(outputs[index] for index in range(count)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from marin_train.kernels.matmul import product
@@ -36,6 +37,7 @@ def xla_attention(
 
     attend = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
     attend.defvjp(forward, backward)
+    q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
     out: jax.Array = attend(*(x.transpose(2, 0, 3, 1) for x in (q, k, v)), segment_ids)
     return out.transpose(1, 3, 0, 2)
 
@@ -43,7 +45,7 @@ def xla_attention(
 def attention_forward(
     q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str, block: int = BLOCK
 ) -> tuple[jax.Array, Softmax]:
-    """The float32 result, and what the backward pass needs of the softmax."""
+    """The float32 result, and what the backward pass needs of the softmax. The queries come scaled."""
     heads, batch, _, seq = q.shape
     q, k, v, segments = _whole_blocks(block, q, *_repeat(heads, k, v), segment_ids[None, :, None])
 
@@ -82,7 +84,7 @@ def attention_backward(
     block: int = BLOCK,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The float32 gradients of `q`, `k` and `v`."""
-    (heads, _, head_dim, seq), kv_heads = q.shape, len(k)
+    (heads, _, _, seq), kv_heads = q.shape, len(k)
     peak, inverse_total = softmax
     d_out = d_out.astype(jnp.float32) * inverse_total  # In place of dividing the shares, which are many more.
     mean = jnp.sum(out * d_out, axis=2, keepdims=True)
@@ -93,7 +95,7 @@ def attention_backward(
     def visit(carry: Any, queries: Any, keys: Any) -> Any:
         shares = jnp.exp(_scores(q, k, segments, queries, keys, platform) - queries.of(peak))
         d_shares = product("hbkd,hbdq->hbkq", keys.of(v).mT, queries.of(d_out), platform)
-        d_scores = (shares * (d_shares - queries.of(mean)) * head_dim**-0.5).astype(q.dtype)
+        d_scores = (shares * (d_shares - queries.of(mean))).astype(q.dtype)
         grads = (
             product("hbdk,hbkq->hbdq", keys.of(k), d_scores, platform),
             product("hbdq,hbkq->hbdk", queries.of(q), d_scores, platform),
@@ -137,10 +139,10 @@ def _over_blocks(visit: Callable[[Any, _Span, _Span], Any], start: Callable[[], 
 
 def _scores(q: jax.Array, k: jax.Array, segments: jax.Array, queries: _Span, keys: _Span, platform: str) -> jax.Array:
     scores = product("hbkd,hbdq->hbkq", keys.of(k).mT, queries.of(q), platform)
-    key_at, query_at = (lax.broadcasted_iota(jnp.int32, (1, 1, *scores.shape[2:]), axis) for axis in (2, 3))
-    visible = (keys.of(segments).mT == queries.of(segments)) & (keys.start + key_at <= queries.start + query_at)
-    # XLA would repeat a plain select in every loop that reads the scores. A logarithm it works out once.
-    masked: jax.Array = scores * q.shape[2] ** -0.5 + jnp.log(visible.astype(jnp.float32))
+    in_order = np.arange(keys.length)[:, None] - np.arange(queries.length) <= queries.start - keys.start
+    visible = (keys.of(segments).mT == queries.of(segments)) & in_order[None, None]
+    # XLA would repeat a plain select in every loop that reads the scores. A division, to 0 or -inf, it does once.
+    masked: jax.Array = scores + (1 - 1 / visible.astype(jnp.float32))
     return masked
 
 
