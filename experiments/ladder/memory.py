@@ -21,7 +21,7 @@ def memory_text(targets: list[Run], recipe: Recipe) -> Iterator[str]:
     too_large = []
     for (candidate, name), budget in distinct.items():
         try:
-            compiled = compile_for_tpu(train_config(candidate, 0, recipe.compute_dtype), candidate.seq_len, name)
+            compiled = compile_for_tpu(train_config(candidate, 0, recipe.numerics), candidate.seq_len, name)
         except TrainError as error:
             raise LadderError(str(error)) from error
         yield (

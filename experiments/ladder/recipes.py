@@ -3,12 +3,12 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 from marin_scaling import CandidateConfig, CompletedAdamH, ScalingError, ScalingFit
 
 from experiments.errors import LadderError, suggestion
 from experiments.ladder.settings import Ladder
+from experiments.ladder.training import Numerics
 from experiments.references.completed_adamh import SEQ_LEN, completed_adamh_heuristic
 
 
@@ -16,7 +16,7 @@ from experiments.references.completed_adamh import SEQ_LEN, completed_adamh_heur
 class Recipe:
     heuristic: CompletedAdamH
     seq_len: int
-    compute_dtype: Literal["float32", "bfloat16"]
+    numerics: Numerics
     expected: ScalingFit
     """Where the optimum is likely to lie. It centres the sweep, and no forecast uses it."""
 
@@ -45,15 +45,17 @@ LAPTOP = Recipe(
         clamp_batch=True,
         reference_batch=8,
         reference_tokens=1e6,
-        learning_rate=0.015,
-        adam_lr=0.0075,
+        learning_rate=0.011,
+        adam_lr=0.035,
         epsilon=1e-8,
         beta2=0.99,
         max_learning_rate=0.03,
-        max_adam_lr=0.03,
+        max_adam_lr=0.08,
+        decay=0.4,
     ),
     seq_len=64,
-    compute_dtype="float32",
+    # With Delphi's theta, a head of 8 has one plane that turns within a row, and losses vary more with the seed.
+    numerics=Numerics(compute_dtype="float32", rope_theta=300.0),
     expected=ScalingFit(alpha=0.5, A=2.5),
 )
 
@@ -72,12 +74,12 @@ ONE_GPU = Recipe(
         reference_batch=256,
     ),
     seq_len=1024,
-    compute_dtype="bfloat16",
+    numerics=Numerics(),
     expected=ScalingFit(alpha=0.5684, A=0.04758),
 )
 
 # Tuned by the Marin project.
-DELPHI = Recipe(completed_adamh_heuristic, SEQ_LEN, "bfloat16", expected=ScalingFit(alpha=0.5684, A=0.04758))
+DELPHI = Recipe(completed_adamh_heuristic, SEQ_LEN, Numerics(), expected=ScalingFit(alpha=0.5684, A=0.04758))
 
 RECIPES = {"laptop": LAPTOP, "gpu": ONE_GPU, "delphi": DELPHI}
 
@@ -100,6 +102,8 @@ def recipe_of(ladder: Ladder, vocab_size: int) -> Recipe:
     return Recipe(
         heuristic,
         choice.seq_len or base.seq_len,
-        choice.compute_dtype or base.compute_dtype,
+        dataclasses.replace(
+            base.numerics, **choice.model_dump(include={"compute_dtype", "rope_theta"}, exclude_none=True)
+        ),
         ScalingFit(expected.alpha, expected.A) if expected else base.expected,
     )

@@ -1,6 +1,7 @@
 """What a ladder is made of. Each class is one table of a ladder file, with the same keys."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -34,8 +35,19 @@ def _distinct(values: list[Any]) -> list[Any]:
     return values
 
 
+def _matching(pattern: str, otherwise: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{otherwise}, not {text!r}")
+        return text
+
+    return AfterValidator(check)
+
+
 # Names and versions become folder names in the store.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=80)]
+Name = Annotated[
+    str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}", "use only letters, digits and inner `_`, `.` and `-`, up to 80")
+]
 # A bare 2026.10 would be read as 2026.1, so only whole numbers may go without quotes.
 Version = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_beside_the_file)]
@@ -45,7 +57,9 @@ Weight = Annotated[float, Field(ge=0)]
 Seeds = Annotated[
     list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, max_length=MAX_SEEDS), AfterValidator(_distinct)
 ]
-Slice = Annotated[str, Field(pattern=r"^(v4|v5p|v5e|v6e)(-[1-9]\d*)?$")]
+Slice = Annotated[
+    str, _matching(r"(v4|v5p|v5e|v6e)(-[1-9]\d*)?", "expected v4, v5p, v5e or v6e, or a slice like v4-32")
+]
 
 
 class Table(BaseModel):
@@ -77,7 +91,7 @@ class Source(Table):
 
 class Tokenizer(Table):
     path: Location | None = None
-    hub: Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")] | None = None
+    hub: Annotated[str, _matching(r"[\w.-]+/[\w.-]+", "expected a Hub name like openai-community/gpt2")] | None = None
     version: Version = "1"
     eos_token: str | None = None
     vocab_size: Count | None = None
@@ -93,6 +107,7 @@ class RecipeChoice(Table):
     name: Literal["laptop", "gpu", "delphi"] = "laptop"
     seq_len: Annotated[int, Field(ge=2)] | None = None
     compute_dtype: Literal["float32", "bfloat16"] | None = None
+    rope_theta: Positive | None = None
     overrides: dict[str, Any] = {}
 
 

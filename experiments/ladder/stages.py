@@ -153,8 +153,8 @@ class Stages:
         self, name: str, mixture: str, candidate: Callable[[StepContext], CandidateConfig], seed: int, **options: Any
     ) -> ArtifactStep[RunResult]:
         def build_config(ctx: StepContext) -> TrainingRun:
-            data, dtype = self.corpus.mixture(ctx, mixture), self.recipe.compute_dtype
-            return TrainingRun(data, candidate(ctx), seed, dtype, self.ladder.validation_rows, ctx.output_path)
+            data, numerics = self.corpus.mixture(ctx, mixture), self.recipe.numerics
+            return TrainingRun(data, candidate(ctx), seed, numerics, self.ladder.validation_rows, ctx.output_path)
 
         return ArtifactStep(name, "1", train_run, build_config, resumable=True, volatile=VOLATILE, **options)
 

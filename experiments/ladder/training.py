@@ -25,11 +25,19 @@ _MOST_LOG_LINES = 2000
 
 
 @dataclass(frozen=True)
+class Numerics:
+    """What a candidate leaves open. The defaults are Delphi's."""
+
+    compute_dtype: Literal["float32", "bfloat16"] = "bfloat16"
+    rope_theta: float = 500_000.0
+
+
+@dataclass(frozen=True)
 class TrainingRun:
     data: LmDataConfig
     candidate: CandidateConfig
     seed: int
-    compute_dtype: Literal["float32", "bfloat16"]
+    numerics: Numerics
     validation_rows: int | None
     output_path: str
 
@@ -56,19 +64,19 @@ class RunResult:
     """Equal for two runs only if they read the same batches."""
 
 
-def train_config(candidate: CandidateConfig, seed: int, compute_dtype: Literal["float32", "bfloat16"]) -> "TrainConfig":
-    from marin_train import AdamH, ModelConfig, TrainConfig, WarmupStableDecay
+def train_config(candidate: CandidateConfig, seed: int, numerics: Numerics) -> "TrainConfig":
+    from marin_train import AdamH, ModelConfig, Rope, TrainConfig, WarmupStableDecay
 
     settings = asdict(candidate.optimizer_config)
     schedule = WarmupStableDecay(warmup=settings.pop("warmup"), decay=settings.pop("decay"))
     return TrainConfig(
-        model=ModelConfig(**asdict(candidate.model_config)),
+        model=ModelConfig(**asdict(candidate.model_config), rope=Rope(numerics.rope_theta)),
         z_loss=settings.pop("z_loss"),
         optimizer=AdamH(**settings, schedule=schedule),
         batch_size=candidate.batch_size,
         steps=candidate.train_steps,
         seed=seed,
-        compute_dtype=compute_dtype,
+        compute_dtype=numerics.compute_dtype,
         log_every=math.ceil(candidate.train_steps / _MOST_LOG_LINES),
     )
 
@@ -84,7 +92,7 @@ def train_run(run: TrainingRun) -> RunResult:
     scores, divergence = {"loss": math.nan, "bits_per_byte": math.nan}, None
     try:
         evaluation = train(
-            train_config(candidate, run.seed, run.compute_dtype),
+            train_config(candidate, run.seed, run.numerics),
             data,
             run.output_path,
             callback=lambda metrics: here.progress(metrics["step"] / candidate.train_steps),

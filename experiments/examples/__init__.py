@@ -1,0 +1,1 @@
+"""Experiments that compose the packages directly."""

@@ -1,0 +1,125 @@
+"""Ladder files as people write them, mistakes included."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from experiments.cli import main
+from experiments.errors import LadderError
+from experiments.ladder.file import MAX_FILE_BYTES, TEMPLATES, read_ladder
+from experiments.ladder.recipes import RECIPES
+from experiments.ladder.settings import Ladder
+from experiments.ladder.stages import Stages
+
+
+def fingerprints(ladder):
+    return [run.step.fingerprint() for run in Stages(ladder).sweep()]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("budgets", "budget", "budget: unknown key. Did you mean 'budgets'?"),
+        ("budgets", "Budgets", "Did you mean 'budgets'?"),
+        ("weight = 0.7", "wieght = 0.7", "sources.prose.wieght: unknown key. Did you mean 'weight'?"),
+        ("[recipe]", "[recipes]", "Did you mean 'recipe'?"),
+        ("seq_len = 16", "seeds = [1]", "Move 'seeds' to the top of the file"),
+        ("head_dim", "heads_dim", "recipe.overrides.heads_dim: unknown key. Did you mean 'head_dim'?"),
+        ("head_dim = 2", "head_dim = 5", "recipe.overrides: widths: 2 is not a positive multiple of head_dim"),
+        ("weight = 0.7", "weight = -1", "sources.prose.weight: should be greater than or equal to 0, not -1"),
+        ("weight = 0.7", "weight = nan", "sources.prose.weight: should be a finite number"),
+        ("weight = 0.7", 'weight = "70%"', "sources.prose.weight: should be a valid number, not '70%'"),
+        ("weight = 0.7", "weight = 0,7", "not valid TOML"),
+        ("weight = 0.7\n", "", "sources.prose: give it a weight, or list it under `validation`"),
+        ("weight = 0.7", "weight = 0.7\nversion = 2026.10", "put the value in quotes"),
+        ("validation_rows = 128", 'validation = ["porse"]', "there is no source 'porse'. Did you mean 'prose'?"),
+        ("validation_rows = 128", 'metric = "bpb"', "metric: should be 'bits_per_byte' or 'loss', not 'bpb'"),
+        ("[4e8, 1e9, 2.5e9]", "[4e8, 1e9]", "a law needs at least 3 budgets"),
+        ("[4e8, 1e9, 2.5e9]", "[4e8, 1e9, 1e9]", "is listed twice"),
+        ("[4e8, 1e9, 2.5e9]", "[4, 1e9, 2.5e9]", "budgets: the laptop recipe has 0 model sizes for 4 FLOPs"),
+        ("targets = [5e9]", "targets = [5e29]", "targets: the laptop recipe has 0 model sizes"),
+        ("targets = [5e9]", "targets = [{ flops = 5e9, seed = 1 }]", "targets[0].seed: unknown key. Did you mean"),
+        ("[sources.prose]", '[sources."../prose"]', "sources.../prose: use only letters, digits"),
+        ("[recipe]", '[hardware]\ntpu = "v9"\n[recipe]', "hardware.tpu: expected v4, v5p, v5e or v6e"),
+    ],
+)
+def test_a_mistake_is_one_message_that_names_it(fresh, old, new, message):
+    fresh.edit(old, new)
+    result = CliRunner().invoke(main, ["plan", str(fresh.file)])
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: f"\n\n# Études\n{text}\n\n".replace(" = ", "\t=\t").encode(),
+        lambda text: text.replace("0.7", "70").replace("0.3", "30").encode(),
+        lambda text: text.replace("[4e8, 1e9, 2.5e9]", "[2.5E9, 400_000_000, 1e+09,]").encode(),
+    ],
+)
+def test_a_file_saved_another_way_is_the_same_ladder(fresh, save):
+    clean = fingerprints(read_ladder(fresh.file))
+    fresh.file.write_bytes(save(fresh.file.read_text()))
+    assert fingerprints(read_ladder(fresh.file)) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("store = 'a'".encode("utf-16"), "Save it as UTF-8"),
+        (b"#" * (MAX_FILE_BYTES + 1), "the limit for a ladder file"),
+    ],
+    ids=["UTF-16", "huge"],
+)
+def test_a_file_that_cannot_be_read_says_why(fresh, content, message):
+    fresh.file.write_bytes(content)
+    with pytest.raises(LadderError, match=message):
+        read_ladder(fresh.file)
+
+
+def test_a_missing_source_is_named_before_anything_trains(fresh):
+    (fresh.folder / "code.jsonl").unlink()
+    result = CliRunner().invoke(main, ["run", str(fresh.file)])
+    assert result.exit_code == 1
+    assert str(fresh.folder / "code.jsonl") in result.stderr
+    assert not fresh.records("runs")
+
+
+@pytest.mark.parametrize("template", ["laptop", "gpu", "delphi"])
+def test_init_writes_a_file_that_plans_and_never_overwrites_one(tmp_path, monkeypatch, template):
+    monkeypatch.chdir(tmp_path)
+    assert CliRunner().invoke(main, ["init", "--template", template]).exit_code == 0
+    plan = CliRunner().invoke(main, ["plan", "LADDER.toml"])
+    assert plan.exit_code == 0, plan.output
+    assert "(target)" in plan.stdout
+
+    (tmp_path / "LADDER.toml").write_text("mine")
+    assert CliRunner().invoke(main, ["init"]).exit_code == 1
+    assert (tmp_path / "LADDER.toml").read_text() == "mine"
+
+
+def test_the_commented_file_shows_every_top_level_key():
+    text = (TEMPLATES / "laptop.toml").read_text()
+    assert [key for key in Ladder.model_fields if not re.search(rf"^(# )?\[?{key}\b", text, re.MULTILINE)] == []
+
+
+@given(
+    st.one_of(
+        st.tuples(st.just("laptop"), st.floats(10, 14), st.just(267)),
+        st.tuples(st.just("gpu"), st.floats(15, 19), st.just(50304)),
+        st.tuples(st.just("delphi"), st.floats(18.48, 23), st.just(128256)),
+    )
+)
+def test_each_recipe_has_a_sweep_for_every_budget_in_its_range(case):
+    name, exponent, vocab_size = case
+    recipe, budget = RECIPES[name], 10**exponent
+    recipe = replace(recipe, heuristic=replace(recipe.heuristic, vocab_size=vocab_size))
+    runs = recipe.likeliest(budget, 4)
+    assert len(runs) == 4
+    assert [run.flops for run in runs] == pytest.approx([budget] * 4, rel=0.03)

@@ -1,0 +1,63 @@
+"""What two packages must agree on, although neither imports the other."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from marin_data import TokenizeConfig, lm_mixture_data_config, store_rows
+from marin_scaling import CompletedAdamH
+from marin_sft import ChatEncoder, pack, prepare_tokenizer
+
+from experiments.ladder.file import read_ladder
+from experiments.ladder.stages import Stages
+from experiments.ladder.training import Numerics, train_config
+from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+
+
+@given(st.integers(1, 64), st.sampled_from([8, 64, 128]), st.integers(256, 200_000), st.integers(2, 8192))
+def test_the_recipe_and_the_trainer_count_the_same_parameters_and_flops(heads, head_dim, vocab_size, seq_len):
+    candidate = CompletedAdamH(vocab_size=vocab_size, head_dim=head_dim).candidate(heads * head_dim, 1e20, seq_len)
+    model = train_config(candidate, 0, Numerics()).model
+    assert model.parameter_count == candidate.params
+    assert model.flops_per_token(seq_len) * candidate.tokens == pytest.approx(candidate.flops, rel=1e-12)
+
+
+def test_packed_chats_mix_with_text_and_arrive_whole(fresh, tmp_path):
+    write_byte_tokenizer(ByteTokenizer(str(tmp_path / "bytes")))
+    prepare_tokenizer(tmp_path / "bytes", tokenizer := str(tmp_path / "chat"))
+    encoder = ChatEncoder(tokenizer)
+    chats = [[{"role": "user", "content": "?" * n}, {"role": "assistant", "content": str(n)}] for n in range(40)]
+    packed = pack(map(encoder.encode, chats), 128)
+    store_rows([packed], str(tmp_path / "rows"), tokenizer)
+    text = TokenizeConfig([str(fresh.folder / "prose.jsonl")], cache_path=str(tmp_path / "prose"), tokenizer=tokenizer)
+
+    data = lm_mixture_data_config({"chats": str(tmp_path / "rows"), "prose": text}, {"chats": 1, "prose": 1}).open(128)
+    batch = data.rows(0, 2 * len(packed.tokens))
+    is_chat = batch.source == data.sources.index("chats")
+
+    def rows(arrays, chosen=slice(None)):
+        return sorted(np.hstack([arrays.tokens, arrays.loss_weight, arrays.segment_ids])[chosen].tolist())
+
+    assert rows(batch, is_chat) == rows(packed)
+
+
+def test_a_ladders_fingerprints_are_those_of_the_first_release(fresh):
+    stages = Stages(read_ladder(fresh.file))
+    sweep = stages.sweep()
+    steps = [stages.corpus.caches["prose"], sweep[0].step, stages.analysis("mixture", sweep)]
+    assert [step.fingerprint()[:12] for step in steps] == ["", "", ""]
+
+
+@pytest.mark.full
+def test_the_python_example_forecasts(tmp_path):
+    command = [sys.executable, "-m", "experiments.examples.annealed_ladder"]
+    output = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert 2 < float(output.partition("Expect ")[2].split()[0]) < 5
+    records = [
+        json.loads(path.read_bytes()) for path in tmp_path.glob("marin-store/annealed/runs/*/.steps/*.record.json")
+    ]
+    assert len(records) == 9
