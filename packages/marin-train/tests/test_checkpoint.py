@@ -173,6 +173,71 @@ def test_a_save_that_was_cut_short_does_not_count(tmp_path, monkeypatch, caplog,
     assert names(tmp_path) == ["step-00000003"]
 
 
+def test_shards_that_went_to_another_disk_are_missed_before_the_save_counts(tmp_path, monkeypatch):
+    only_one, write = CheckpointConfig(every_steps=1, keep=1), checkpoint_format.Checkpoint.write
+
+    def write_elsewhere(checkpoint, arrays):
+        write(checkpoint, {"weights": arrays["weights"], "count": arrays["count"]})
+        write(dataclasses.replace(checkpoint, url=str(tmp_path / "elsewhere")), {"zeros": arrays["zeros"]})
+
+    save(tmp_path, [1], only_one)
+    monkeypatch.setattr(checkpoint_format.Checkpoint, "write", write_elsewhere)
+    with pytest.raises(TrainError, match=r'"zeros" did not arrive.*one shared folder'):
+        save(tmp_path, [2], only_one)
+    assert restore(tmp_path) == 1
+
+
+def test_a_store_that_cannot_be_reached_is_not_called_damaged(tmp_path, monkeypatch):
+    def deny(*_):
+        raise ValueError("PERMISSION_DENIED: Access denied [source locations='a.cc:1']")
+
+    save(tmp_path, [1, 2])
+    monkeypatch.setattr(checkpoint_format, "_read_shards", deny)
+    with pytest.raises(TrainError, match=r"^Cannot reach .*00002: PERMISSION_DENIED: Access denied$"):
+        restore(tmp_path)
+
+
+def test_what_goes_with_a_checkpoint_is_stored_before_it(tmp_path):
+    seen = []
+    with Checkpointer(tmp_path, CheckpointConfig(every_steps=2), RUN) as checkpoints:
+        for step in (1, 2):
+            checkpoints.after_step(step, state_at(step), lambda: seen.append(list(tmp_path.iterdir())))
+    assert seen == [[]]
+
+
+@pytest.mark.parametrize("path", ["run", "./run/", "../here/run", "~/run", "file://{}/run", "{}//run"])
+def test_any_spelling_of_a_local_path_is_one_folder(tmp_path, monkeypatch, path):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    monkeypatch.setenv("HOME", str(here))
+    save(path.format(here), [1, 2], CheckpointConfig(every_steps=1, keep=1))
+    assert names(here / "run") == ["step-00000002"]
+    assert restore(path.format(here)) == 2
+
+
+def test_retention_spares_what_a_link_points_to(tmp_path):
+    save(tmp_path / "first", [1])
+    (tmp_path / "second/checkpoints").mkdir(parents=True)
+    (tmp_path / "second/checkpoints/step-00000001").symlink_to(tmp_path / "first/checkpoints/step-00000001")
+    save(tmp_path / "second", [2], CheckpointConfig(every_steps=1, keep=1))
+    assert names(tmp_path / "second") == ["step-00000002"]
+    assert restore(tmp_path / "first") == 1
+
+
+def test_one_checkpoint_is_not_taken_for_a_runs_folder(tmp_path):
+    save(tmp_path, [1])
+    with pytest.raises(TrainError, match="is one checkpoint"):
+        restore(tmp_path / "checkpoints/step-00000001")
+
+
+def test_a_run_that_is_made_longer_says_that_its_schedule_changes(tmp_path, caplog):
+    save(tmp_path, [1])
+    assert restore(tmp_path) == 1
+    assert not caplog.text
+    assert restore(tmp_path, dataclasses.replace(RUN, steps=200)) == 1
+    assert "a run of 100 steps" in caplog.text
+
+
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
     with pytest.raises(Diverged, match=r'"weights" .* step 5'), Checkpointer(tmp_path, EVERY_STEP, RUN) as checkpoints:
         for step in range(1, 5):

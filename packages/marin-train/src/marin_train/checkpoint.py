@@ -16,7 +16,16 @@ from typing import Any, Self
 
 import jax
 
-from marin_train.checkpoint_format import Checkpoint, Damaged, HostArray, Tree, copy_to_host, find_checkpoints
+from marin_train.checkpoint_format import (
+    Checkpoint,
+    Damaged,
+    HostArray,
+    Tree,
+    copy_to_host,
+    find_checkpoints,
+    is_checkpoint,
+    reason_of,
+)
 from marin_train.errors import Diverged, Preempted, TrainError, require_counts, require_range
 from marin_train.hosts import on_any_host, wait_for_all_hosts
 from marin_train.model import Transformer, build_model
@@ -65,6 +74,7 @@ class Run:
     def describe(self, step: int) -> dict[str, Any]:
         rows = step * self.batch_size
         description = {
+            "steps": self.steps,
             "rows": rows,
             "rows_identity": self.rows_identity(rows),
             "model": dataclasses.asdict(self.model),
@@ -80,6 +90,11 @@ class Checkpointer:
     def __init__(self, output_path: Location, config: CheckpointConfig, run: Run) -> None:
         self._output_path = os.fspath(output_path)
         kvstore(self._output_path)  # Refuses an unsupported store now, and not at the first save.
+        if is_checkpoint(self._output_path):
+            raise TrainError(
+                f"{self._output_path} is one checkpoint, not a run's folder. To resume, give the folder that holds "
+                "checkpoints/. To branch from it, pass it as continue_from and train into another folder."
+            )
         self._config = config
         self._run = run
         self._intervals = [steps for steps in (config.every_steps, config.keep_every_steps) if steps]
@@ -122,8 +137,11 @@ class Checkpointer:
         """The furthest step that training may reach from `step` before it calls `after_step`."""
         return min([self._run.steps, *((step // interval + 1) * interval for interval in self._intervals)])
 
-    def after_step(self, step: int, state: Any) -> None:
-        """Saves `state` if that is due. The caller may donate its buffers as soon as this returns."""
+    def after_step(self, step: int, state: Any, before_save: Callable[[], object] = lambda: None) -> None:
+        """Saves `state` if that is due. The caller may donate its buffers as soon as this returns.
+
+        `before_save` stores whatever a run that resumes from here expects to find, such as the log so far.
+        """
         if self._writing is not None and self._writing.done():
             self._wait()
         seconds = self._config.every_seconds
@@ -132,6 +150,7 @@ class Checkpointer:
             self._terminated, seconds is not None and time.monotonic() - self._last_save >= seconds
         )
         if terminated or time_is_up or step == self.next_stop(step - 1):
+            before_save()
             self._save(step, state)
         if terminated:
             self._wait()
@@ -160,6 +179,13 @@ class Checkpointer:
                 f"{checkpoint.url} was trained with other settings ({changes}). "
                 "Train into another folder, with continue_from if the new run should start from this checkpoint."
             )
+        if own and manifest["steps"] != self._run.steps:
+            logger.warning(
+                "%s belongs to a run of %d steps. From here on, the schedule is that of a run of %d steps.",
+                checkpoint.url,
+                manifest["steps"],
+                self._run.steps,
+            )
 
     def _save(self, step: int, state: Any) -> None:
         self._wait()  # At most one copy of the state is held in host memory.
@@ -184,7 +210,7 @@ class Checkpointer:
                 self._delete_superseded(checkpoint)
             wait_for_all_hosts(f"{number}/committed")
         except (OSError, ValueError) as error:
-            raise TrainError(f"Could not save {checkpoint.url}: {str(error).partition(' [')[0]}") from error
+            raise TrainError(f"Could not save {checkpoint.url}: {reason_of(error)}") from error
         logger.info("Saved %s", checkpoint.url)
 
     def _delete_superseded(self, newest: Checkpoint) -> None:

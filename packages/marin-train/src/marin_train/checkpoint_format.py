@@ -6,8 +6,10 @@ every host has written. So an interrupted write can be told from a checkpoint th
 
 import json
 import math
+import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,7 +22,7 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from marin_train.errors import TrainError
-from marin_train.storage import filesystem, kvstore
+from marin_train.storage import filesystem, kvstore, remove
 
 FORMAT = "marin-train-checkpoint"
 VERSION = 1
@@ -28,6 +30,8 @@ VERSION = 1
 _MANIFEST = "checkpoint.json"
 _FOLDER_NAME = re.compile(r"(step|final)-(\d{8,})")
 _MAX_CHUNK_BYTES = 64 * 2**20
+# tensorstore's errors that speak of the way to the store, and say nothing of what is stored.
+_UNREACHABLE = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED")
 
 Tree = TypeVar("Tree")
 
@@ -97,12 +101,20 @@ class Checkpoint:
 
     def commit(self, arrays: Mapping[str, HostArray], metadata: Mapping[str, Any]) -> None:
         """Makes the checkpoint count. One host calls this."""
+        keys = _store(f"{self.url}/arrays").list().result()
+        files = Counter(key.decode().partition("/")[0] for key in keys)
+        for name, array in arrays.items():
+            if files[name] < 1 + math.prod(array.shape) // math.prod(_chunk_shape(array)):
+                raise OSError(f'part of "{name}" did not arrive. All hosts must write to one shared folder.')
         listing = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}
         self._write_manifest({"complete": True, "step": self.step, **metadata, "arrays": listing})
 
     def delete(self) -> None:
-        self._clear()
-        self._remove(self.url)
+        if os.path.islink(self.url):  # What it points to belongs to another run.
+            os.unlink(self.url)
+        else:
+            self._clear()
+            remove(self.url)
 
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, or None if the writing or deleting of this checkpoint never ended."""
@@ -138,8 +150,9 @@ class Checkpoint:
             try:
                 arrays.append(_read_shards(opening[name].result(), leaf))
             except ValueError as error:
-                reason = str(error).partition(" [")[0]  # What follows is tensorstore's spec and source locations.
-                raise Damaged(f'{self.url} is damaged: "{name}" cannot be read ({reason})') from None
+                if _UNREACHABLE.match(str(error)):
+                    raise TrainError(f"Cannot reach {self.url}: {reason_of(error)}") from None
+                raise Damaged(f'{self.url} is damaged: "{name}" cannot be read ({reason_of(error)})') from None
         restored: Tree = jax.tree.unflatten(jax.tree.structure(template), arrays)
         return restored
 
@@ -163,32 +176,39 @@ class Checkpoint:
 
     def _clear(self) -> None:
         self._write_manifest({"complete": False})
-        self._remove(f"{self.url}/arrays")
+        remove(f"{self.url}/arrays")
 
     def _write_manifest(self, content: Mapping[str, Any]) -> None:
         manifest = {"format": FORMAT, "version": VERSION, **content}
         text = json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1) + "\n"
         # tensorstore replaces a local file atomically and syncs it, which fsspec does not.
-        ts.KvStore.open(kvstore(self.url)).result().write(_MANIFEST, text).result()
-
-    @staticmethod
-    def _remove(url: str) -> None:
-        fs, path = filesystem(url)
-        if fs.exists(path):
-            fs.rm(path, recursive=True)
+        _store(self.url).write(_MANIFEST, text).result()
 
 
 def find_checkpoints(location: str) -> list[Checkpoint]:
     """The checkpoints of a run's folder, newest first; or the one that `location` itself is, under any name."""
-    location = location.rstrip("/")
+    if is_checkpoint(location):
+        return [Checkpoint(0, False, location.rstrip("/"))]
     fs, path = filesystem(location)
-    if fs.exists(f"{path}/{_MANIFEST}"):
-        return [Checkpoint(0, False, location)]
     if not fs.exists(f"{path}/checkpoints"):
         return []
     names = (entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(f"{path}/checkpoints", detail=False))
     matches = filter(None, map(_FOLDER_NAME.fullmatch, names))
     return sorted((Checkpoint.under(location, int(match[2]), match[1] == "final") for match in matches), reverse=True)
+
+
+def is_checkpoint(location: str) -> bool:
+    fs, path = filesystem(location)
+    return bool(fs.exists(f"{path}/{_MANIFEST}"))
+
+
+def reason_of(error: Exception) -> str:
+    """The message, without the spec and the source locations that tensorstore appends."""
+    return re.split(r" \[\w+( \w+)?='", str(error))[0]
+
+
+def _store(url: str) -> ts.KvStore:
+    return ts.KvStore.open(kvstore(url)).result()
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:

@@ -1,9 +1,11 @@
 """Turns a path or URL into what fsspec and tensorstore each need to reach it."""
 
 import os
+import shutil
 from typing import Any
 
 import fsspec
+import tensorstore as ts
 
 from marin_train.errors import TrainError
 
@@ -38,13 +40,22 @@ def kvstore(folder: Location) -> dict[str, Any]:
     url = os.fspath(folder)
     scheme, rest = fsspec.core.split_protocol(url)
     if scheme in (None, "file"):
-        return {"driver": "file", "path": filesystem(url)[1] + "/"}
+        return {"driver": "file", "path": os.path.realpath(filesystem(url)[1]) + "/"}  # It refuses "a//b".
     bucket, _, path = (rest.rstrip("/") + "/").partition("/")
     if scheme in ("gs", "gcs"):
         return {"driver": "gcs", "bucket": bucket, "path": path}
     if scheme == "s3":
         return {"driver": "s3", "bucket": bucket, "path": path, **_s3_settings()}
     raise TrainError(f'Checkpoints cannot be kept at {url}: "{scheme}" is not supported. Use a path, s3:// or gs://.')
+
+
+def remove(folder: Location) -> None:
+    """Deletes a local, `s3://` or `gs://` folder, if it exists."""
+    spec = kvstore(folder)
+    if spec["driver"] != "file":  # fsspec would read run[12] as a pattern here, and delete from run1.
+        ts.KvStore.open(spec).result().delete_range(ts.KvStore.KeyRange()).result()
+    elif os.path.isdir(spec["path"]):
+        shutil.rmtree(spec["path"])
 
 
 def _s3_settings() -> dict[str, Any]:

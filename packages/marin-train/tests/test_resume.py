@@ -1,0 +1,215 @@
+"""Runs that are stopped, damaged or moved, through `train` itself."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from marin_train import (
+    CheckpointConfig,
+    Diverged,
+    MeshConfig,
+    Preempted,
+    TrainError,
+    load_hf,
+    load_model,
+    save_hf,
+    train,
+)
+from test_checkpoint import assert_same, files, flip_a_bit, names, restore, save
+from toy_data import CONFIG, MODEL, logged, toy_data
+
+FINAL = "checkpoints/final-00000012"
+EVERY_FOURTH = replace(CONFIG, checkpoints=CheckpointConfig(every_steps=4))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    train(CONFIG, toy_data(), folder, progress=False)
+    return folder
+
+
+def stop_at(step, folder, config=EVERY_FOURTH):
+    def terminate(metrics):
+        if metrics["step"] == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Preempted):
+        train(config, toy_data(), folder, callback=terminate, progress=False)
+
+
+def finish(folder, config=CONFIG, **options):
+    """The first row that the run reads."""
+    data = toy_data()
+    train(config, data, folder, progress=False, **options)
+    return min(data.reads, default=[None])[0]
+
+
+def assert_identical(folder, unbroken):
+    assert files(folder / FINAL) == files(unbroken / FINAL) != {}
+    assert logged(folder) == logged(unbroken)
+    assert logged(folder, "eval/macro_bpb") == logged(unbroken, "eval/macro_bpb")
+
+
+def test_a_run_stopped_by_sigterm_resumes_to_the_same_bytes(tmp_path, unbroken):
+    stop_at(8, tmp_path)
+    assert finish(tmp_path) == 8 * CONFIG.batch_size
+    assert_identical(tmp_path, unbroken)
+    assert finish(tmp_path) is None, "a finished run has nothing left to read"
+    assert_identical(tmp_path, unbroken)
+
+
+def test_a_damaged_checkpoint_costs_only_the_steps_since_the_one_before(tmp_path, unbroken, caplog):
+    stop_at(8, tmp_path)
+    flip_a_bit(tmp_path / "checkpoints/step-00000008/arrays/model.layers.down/c.0.0.0")
+    assert finish(tmp_path) == 4 * CONFIG.batch_size
+    assert "step-00000008 is damaged" in caplog.text
+    assert_identical(tmp_path, unbroken)
+    for chunk in tmp_path.glob("checkpoints/*/arrays/model.head/c.*"):
+        chunk.unlink()
+    with pytest.raises(TrainError, match=r"No checkpoint .* can be read"):
+        finish(tmp_path)
+
+
+def test_another_model_or_other_rows_are_refused_and_nothing_is_lost(tmp_path):
+    stop_at(4, tmp_path)
+    before = files(tmp_path)
+    for config, data, message in [
+        (replace(CONFIG, model=replace(MODEL, num_layers=3)), toy_data(), r"another model \(num_layers: 2 -> 3\)"),
+        (CONFIG, toy_data(seed=1), "other rows"),
+        (replace(CONFIG, batch_size=4), toy_data(), "other rows"),
+        (replace(CONFIG, z_loss=0.0), toy_data(), "other settings"),
+    ]:
+        with pytest.raises(TrainError, match=message):
+            train(config, data, tmp_path, progress=False)
+    assert files(tmp_path) == before
+
+
+def test_a_new_run_continues_from_another(tmp_path, unbroken):
+    stop_at(8, tmp_path / "trunk")
+    assert finish(tmp_path / "branch", continue_from=tmp_path / "trunk") == 8 * CONFIG.batch_size
+    assert files(tmp_path / "branch" / FINAL) == files(unbroken / FINAL)
+
+
+def test_the_stored_example_of_version_1_still_resumes(tmp_path):
+    """It was saved at step 8 of CONFIG. Never regenerate it: users hold checkpoints like it."""
+    shutil.unpack_archive(Path(__file__).parent / "stored/checkpoint-v1.zip", tmp_path / "checkpoints/step-00000008")
+    np.testing.assert_allclose(
+        np.asarray(load_model(tmp_path).head)[-1, :3], [-0.435879, -0.132435, -0.084797], atol=1e-6
+    )
+    assert finish(tmp_path) == 8 * CONFIG.batch_size
+    np.testing.assert_allclose(logged(tmp_path), [2.3578, 2.1671, 2.2400, 1.7847], atol=1e-3)
+
+
+@pytest.mark.full
+def test_a_nan_at_step_5_loses_no_good_checkpoint(tmp_path):
+    """The loss and gradient of step 5 are finite. Only the state after it is not."""
+    optimizer = optax.sgd(lambda count: jnp.where(count == 4, jnp.nan, 0.1))
+    with pytest.raises(Diverged, match="step 5"):
+        finish(tmp_path, replace(CONFIG, optimizer=optimizer, checkpoints=CheckpointConfig(every_steps=1, keep=2)))
+    assert names(tmp_path) == ["step-00000003", "step-00000004"]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(load_model(tmp_path)))
+
+
+def start(*arguments):
+    command = [sys.executable, Path(__file__).with_name("signalled_run.py"), *map(str, arguments)]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.full
+def test_a_run_killed_while_it_saves_resumes_to_the_same_bytes(tmp_path, unbroken):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the killed process runs on a CPU")
+    process = start(tmp_path, "SIGKILL")
+    process.communicate("7\n")
+    assert process.returncode == -signal.SIGKILL
+    assert finish(tmp_path) // CONFIG.batch_size in (5, 6)
+    assert_identical(tmp_path, unbroken)
+
+
+@pytest.mark.full
+def test_a_run_moves_from_one_device_to_two_hosts_to_another_mesh(tmp_path, unbroken):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+
+    def run_both(signalled_step):
+        for host in hosts:
+            print(signalled_step, file=host.stdin, flush=True)
+        for host in hosts:
+            assert any(f"SIGTERM after saving step {signalled_step}." in line for line in host.stdout)
+
+    run = tmp_path / "run"
+    stop_at(4, run)
+    with start(run, "SIGTERM", coordinator, 0) as first, start(run, "SIGTERM", coordinator, 1) as second:
+        hosts = first, second
+        run_both(6)
+        assert names(run) == ["step-00000005", "step-00000006"]
+        # Only the second host reads this chunk, and both must fall back.
+        flip_a_bit(run / "checkpoints/step-00000006/arrays/model.embedding/c.0.1")
+        run_both(8)
+        assert names(run) == ["step-00000007", "step-00000008"]
+        first.stdin.close()  # They leave together.
+    assert (first.returncode, second.returncode) == (0, 0)
+
+    mesh = MeshConfig(data=1, fsdp=4, tensor=2) if jax.device_count() == 8 else CONFIG.mesh
+    data = toy_data(validation={})
+    train(replace(CONFIG, mesh=mesh), data, run, progress=False)
+    assert min(data.reads)[0] == 8 * CONFIG.batch_size
+    # Meshes differ in their rounding, which Adam then amplifies. Another batch would be off by several percent.
+    np.testing.assert_allclose(logged(run), logged(unbroken), rtol=1e-3)
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+    }.items():
+        monkeypatch.setenv(name, value)
+    fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    fs.mkdir("runs")
+    yield fs
+    fs.rm("runs", recursive=True)  # moto's buckets outlive its servers.
+    s3fs.S3FileSystem.clear_instance_cache()
+    server.stop()
+
+
+@pytest.mark.full
+def test_a_run_on_s3_resumes_to_the_same_bytes_and_exports(tmp_path, unbroken, bucket, caplog):
+    stop_at(8, "s3://runs/a")
+    bucket.rm_file("runs/a/checkpoints/step-00000008/arrays/model.head/c.0.0")
+    assert finish("s3://runs/a") == 4 * CONFIG.batch_size
+    assert "step-00000008 is damaged" in caplog.text
+    bucket.get("runs/a/", f"{tmp_path}/", recursive=True)
+    assert names(tmp_path) == ["final-00000012", "step-00000004"]
+    assert_identical(tmp_path, unbroken)
+    save_hf(load_model("s3://runs/a"), "s3://runs/export")
+    assert_same(load_hf("s3://runs/export").layers, load_model(unbroken).layers)
+
+
+@pytest.mark.full
+def test_retention_on_s3_touches_no_other_run(bucket):
+    for name in ("a1", "a[1]", "a"):
+        save(f"s3://runs/{name}", [1], CheckpointConfig(every_steps=1, keep=1))
+    for name in ("a[1]", "a"):
+        save(f"s3://runs/{name}", [2], CheckpointConfig(every_steps=1, keep=1))
+        assert bucket.ls(f"runs/{name}/checkpoints") == [f"runs/{name}/checkpoints/step-00000002"]
+    assert restore("s3://runs/a1") == 1
