@@ -88,7 +88,9 @@ def test_splash_matches_the_reference(case):
     assert_close(run(partial(tpu_attention, interpret=True)), run(reference_attention), TOLERANCE[case[-1]])
 
 
-@pytest.mark.parametrize("case", [(129, 4, 2, 16, "float32"), (64, 2, 2, 128, "bfloat16")])
+@pytest.mark.parametrize(
+    "case", [(129, 4, 2, 16, "float32"), pytest.param((64, 2, 2, 128, "bfloat16"), marks=pytest.mark.full)]
+)
 def test_segments_written_into_the_heads_match_the_reference(case):
     run = attention_case(*case)
     with jax.default_matmul_precision("highest"):
@@ -97,6 +99,7 @@ def test_segments_written_into_the_heads_match_the_reference(case):
         )
 
 
+@pytest.mark.full
 def test_the_trial_of_cudnn_tells_right_from_wrong(monkeypatch, caplog):
     assert gpu._works(16, 8, 1, "xla")
     monkeypatch.setattr(gpu, "_APART", 0.0)

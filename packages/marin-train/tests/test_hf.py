@@ -77,6 +77,8 @@ def test_rope_is_read_from_the_keys_of_either_transformers(tmp_path, dropped):
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "32"}, "config.json .*hidden_dim must be a whole number"),
+        ({"rope_scaling": "llama3"}, "config.json .*wrong kind"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "config.json .*has no 'factor'"),
         ({"num_hidden_layers": 1}, "no place for.*model.layers.1"),
         ({"num_hidden_layers": 3}, "lacks the tensor .model.layers.2"),
         ({"intermediate_size": 64}, r"gate_proj.*\(48, 32\).*\(64, 32\)"),
@@ -140,6 +142,28 @@ def test_an_export_ships_the_template_and_stops_at_end_of_turn(tmp_path):
         assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
     generation = json.loads((tmp_path / "out/generation_config.json").read_text())
     assert generation == {"bos_token_id": 2, "eos_token_id": [3, 49, 7]}
+
+
+def test_a_tokenizer_that_is_in_the_folder_already_keeps_its_stop_ids(tmp_path):
+    folder = write_tokenizer(tmp_path / "out", end_of_turn=49)
+    save_hf(random_model(QWEN), folder)
+    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [3, 49]
+    with pytest.raises(TrainError, match="stop id 50 is outside"):
+        save_hf(random_model(QWEN), folder, stop_ids=[50])
+
+
+def test_a_cached_hub_model_loads_offline(tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    model, commit, cached = random_model(QWEN), "a" * 40, tmp_path / "models--owner--model"
+    save_hf(model, cached / "snapshots" / commit, max_shard_bytes=20_000)
+    for name, text in {"refs/main": commit, f".no_exist/{commit}/model.safetensors": ""}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_text(text)
+    assert_same(load_hf("owner/model"), model)
+    with pytest.raises(TrainError, match="There is no folder owner/other, and the Hub did not give"):
+        load_hf("owner/other")
 
 
 def test_a_tokenizer_too_large_for_the_model_is_refused_before_anything_is_replaced(tmp_path):

@@ -94,7 +94,7 @@ def save_hf(
 
     Args:
         tokenizer: A folder, URL or Hub name whose tokenizer and chat template go with the model. Its end-of-text
-            and end-of-turn tokens become stop ids.
+            and end-of-turn tokens become stop ids. By default it is the one already in `folder`, if any.
         stop_ids: Further ids at which generation stops.
         dtype: Of the stored weights; by default the model's.
         max_shard_bytes: The most that one file holds, unless a single tensor is larger.
@@ -102,16 +102,21 @@ def save_hf(
     stored = _float_dtype(dtype or model.embedding.dtype.name)
     if not model.embedding.is_fully_addressable:
         raise TrainError("This model is spread over several hosts. Export load_model(output_path) on one of them.")
-    files, special = _tokenizer_files(tokenizer, model.config.vocab_size) if tokenizer is not None else ({}, {})
+    fs, path = filesystem(folder)
+    present = {entry.rpartition("/")[2] for entry in fs.ls(path, detail=False)} if fs.exists(path) else set()
+    if tokenizer is None and "tokenizer.json" in present:
+        tokenizer = folder
+    vocab_size = model.config.vocab_size
+    files, special = _tokenizer_files(tokenizer, vocab_size) if tokenizer is not None else ({}, {})
     stops = list(dict.fromkeys([*special.get("eos_token_id", []), *map(int, stop_ids)]))
+    if outside := [stop for stop in stops if not 0 <= stop < vocab_size]:
+        raise TrainError(f"The stop id {outside[0]} is outside the model's vocabulary of {vocab_size}.")
     # Left out, these would take Llama 2's ids in transformers.
     special = {"bos_token_id": None, "pad_token_id": None, **special, "eos_token_id": stops or None}
 
-    fs, path = filesystem(folder)
     fs.makedirs(path, exist_ok=True)
     # config.json goes first and comes back last, so that half an export never loads.
-    present = {entry.rpartition("/")[2] for entry in fs.ls(path, detail=False)} if fs.exists(path) else set()
-    replaced = {"config.json", *(_TOKENIZER_FILES if files else ())}
+    replaced = {"config.json", *(_TOKENIZER_FILES - files.keys() if files else ())}
     for name in sorted(name for name in present if name in replaced or _ANY_WEIGHTS.fullmatch(name)):
         fs.rm_file(f"{path}/{name}")
     for name, content in _weight_files(model, stored, max_shard_bytes):

@@ -22,6 +22,15 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 def from_hf_config(hf: Mapping[str, Any]) -> ModelConfig:
     """A key that is left out has transformers' default. A setting that cannot be honoured is refused."""
+    try:
+        return _model_config(hf)
+    except KeyError as error:
+        raise TrainError(f"it has no {error}") from None
+    except (TypeError, ZeroDivisionError) as error:
+        raise TrainError(f"one of its values is of the wrong kind ({error})") from None
+
+
+def _model_config(hf: Mapping[str, Any]) -> ModelConfig:
     # transformers 4 writes rope_scaling beside rope_theta, and 5 writes rope_parameters with the theta inside.
     rope = {"rope_theta": hf.get("rope_theta", 10_000.0), **(hf.get("rope_scaling") or hf.get("rope_parameters") or {})}
     rope.setdefault("rope_type", rope.get("type", "default"))
@@ -29,28 +38,25 @@ def from_hf_config(hf: Mapping[str, Any]) -> ModelConfig:
         value = rope.get(key, hf.get(key))
         if value is not None and value not in allowed:
             raise TrainError(f"{key} is {value!r}, and marin-train supports only {' or '.join(map(repr, allowed))}")
-    try:
-        is_qwen = hf["model_type"] == "qwen3"
-        scaling = None
-        if rope["rope_type"] == "llama3":
-            keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-            scaling = Llama3Scaling(*(rope[key] for key in keys))
-        return ModelConfig(
-            vocab_size=hf["vocab_size"],
-            hidden_dim=hf["hidden_size"],
-            num_layers=hf["num_hidden_layers"],
-            num_heads=hf["num_attention_heads"],
-            head_dim=hf.get("head_dim") or (128 if is_qwen else hf["hidden_size"] // hf["num_attention_heads"]),
-            mlp_dim=hf["intermediate_size"],
-            num_kv_heads=hf.get("num_key_value_heads"),
-            qk_norm=is_qwen,
-            tie_embeddings=hf.get("tie_word_embeddings", False),
-            norm_eps=hf.get("rms_norm_eps", 1e-6),
-            rope=Rope(rope["rope_theta"], scaling),
-            max_positions=hf.get("max_position_embeddings"),
-        )
-    except KeyError as error:
-        raise TrainError(f"it has no {error}") from None
+    is_qwen = hf["model_type"] == "qwen3"
+    scaling = None
+    if rope["rope_type"] == "llama3":
+        keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        scaling = Llama3Scaling(*(rope[key] for key in keys))
+    return ModelConfig(
+        vocab_size=hf["vocab_size"],
+        hidden_dim=hf["hidden_size"],
+        num_layers=hf["num_hidden_layers"],
+        num_heads=hf["num_attention_heads"],
+        head_dim=hf.get("head_dim") or (128 if is_qwen else hf["hidden_size"] // hf["num_attention_heads"]),
+        mlp_dim=hf["intermediate_size"],
+        num_kv_heads=hf.get("num_key_value_heads"),
+        qk_norm=is_qwen,
+        tie_embeddings=hf.get("tie_word_embeddings", False),
+        norm_eps=hf.get("rms_norm_eps", 1e-6),
+        rope=Rope(rope["rope_theta"], scaling),
+        max_positions=hf.get("max_position_embeddings"),
+    )
 
 
 def to_hf_config(config: ModelConfig, dtype: str) -> dict[str, Any]:

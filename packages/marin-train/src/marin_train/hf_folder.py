@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,12 +69,17 @@ def _from_url(url: str, filename: str, scratch: Path) -> Path | None:
 
 def _from_hub(name: re.Match[str], filename: str) -> Path | None:
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     except ImportError as error:
         raise missing_extra(f"There is no folder {name[0]}. Fetching it from the Hub", "hub") from error
+    file = posixpath.join(name["folder"] or "", filename)
     try:
-        return Path(hf_hub_download(name["repo"], filename, subfolder=name["folder"], revision=name["revision"]))
+        return Path(hf_hub_download(name["repo"], file, revision=name["revision"]))
     except errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
+        # Offline, the cache still remembers which files the repository lacks.
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if offline and try_to_load_from_cache(name["repo"], file, revision=name["revision"]) is not None:
+            return None
         raise TrainError(f"There is no folder {name[0]}, and the Hub did not give its {filename}: {error}") from None

@@ -39,7 +39,7 @@ class Sampling:
         if self.temperature == 0:
             return int(logits.argmax())
         mass = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        order = np.argsort(-mass) if self.top_p < 1 else np.arange(len(mass))
+        order = np.argsort(-mass, kind="stable") if self.top_p < 1 else np.arange(len(mass))
         cumulative = np.cumsum(mass[order])
         nucleus = cumulative[np.searchsorted(cumulative, self.top_p * cumulative[-1])]
         return int(order[np.searchsorted(cumulative, random.random() * nucleus, side="right")])
