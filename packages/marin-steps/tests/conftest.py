@@ -1,10 +1,11 @@
 import os
-import socket
 import uuid
 
 import pytest
+import services
 from hypothesis import HealthCheck, settings
 from marin_steps import StepRunner
+from toys import Signals
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -16,32 +17,16 @@ os.environ.pop("MARIN_PREFIX", None)
 
 
 @pytest.fixture(scope="session")
-def s3_server():
-    server_module = pytest.importorskip("moto.server")
-    s3fs = pytest.importorskip("s3fs")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    server = server_module.ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    server.start()
-    env = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in env.items():
-            patch.setenv(name, value)
-        s3fs.S3FileSystem().mkdir("bucket")
-        yield env
-    server.stop()
+def bucket():
+    pytest.importorskip("moto.server")
+    pytest.importorskip("s3fs")
+    with services.s3_bucket() as url:
+        yield url
 
 
 @pytest.fixture
-def s3_prefix(s3_server):
-    return f"s3://bucket/{uuid.uuid4().hex}"
+def s3_prefix(bucket):
+    return f"{bucket}/{uuid.uuid4().hex}"
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.full)])
@@ -52,3 +37,11 @@ def any_prefix(request, tmp_path):
 @pytest.fixture
 def runner(tmp_path):
     return StepRunner(tmp_path / "store", progress=False)
+
+
+@pytest.fixture
+def signals(tmp_path):
+    folder = tmp_path / "signals"
+    folder.mkdir()
+    yield Signals(folder)
+    (folder / "go").touch()  # So that a failed test leaves nothing waiting.

@@ -93,9 +93,11 @@ PROJECT = {
     "tools/__init__.py": "from .inner import exported\nfrom . import maths",
     "tools/inner.py": "from .maths import deep\ndef exported():\n    return deep()",
     "tools/starred.py": "def from_star():\n    return 61\ndef not_from_star():\n    return 67",
-    "tools/maths.py": "def used():\n    return 71\ndef deep():\n    return 73\ndef spare():\n    return 79\ndef short(x):\n    return 83",
+    "tools/maths.py": "def used():\n    return 71\ndef deep():\n    return 73\n"
+    "def spare():\n    return 79\ndef short(x):\n    return 83",
     "lazy/__init__.py": "raise SystemExit('imported')\ndef __getattr__(name):\n    return name",
-    "lazy/heavy.py": "import json\nRATE = 89\ndef train(x):\n    return json.dumps(RATE)\ndef evaluate():\n    return 97",
+    "lazy/heavy.py": "import json\nRATE = 89\ndef train(x):\n    return json.dumps(RATE)\n"
+    "def evaluate():\n    return 97",
     "lazy/extra.py": "def late():\n    return 101",
 }
 
@@ -240,6 +242,24 @@ def test_an_edit_after_the_import_is_not_credited_to_the_old_code(project):
         StepRunner(store).run(steps)
 
 
+def test_nor_is_an_edit_of_a_method(project):
+    steps = project()
+    edit(project.folder, "def area(self):", "def area(self):\n        print()")
+    with pytest.raises(StepError, match=r"pipe\.py was edited after it was imported"):
+        StepRunner(project.folder / "store").run(steps)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_constant_counts_by_the_value_in_memory(project, is_patched):
+    steps, store = project(), project.folder / "store"
+    if is_patched:
+        sys.modules["pipe"].SCALE = 3
+    else:
+        edit(project.folder, "SCALE = 2", "SCALE = 3")
+    StepRunner(store).run(steps)
+    assert StepRunner(store).plan(project())[0].reasons == ("code changed: pipe:SCALE",)
+
+
 def test_an_edit_between_rounds_is_named_and_shows_as_stale_next_time(project, capsys):
     steps, store = project(), project.folder / "store"
     StepRunner(store).run(steps[1:])
@@ -247,6 +267,15 @@ def test_an_edit_between_rounds_is_named_and_shows_as_stale_next_time(project, c
     StepRunner(store).run(steps)
     assert "pipe.py was edited while steps that use it ran" in capsys.readouterr().err
     assert StepRunner(store).plan(project())[0].reasons == ("code changed: pipe:SCALE",)
+
+
+def test_one_runner_sees_a_reloaded_helper_and_an_edit_to_what_it_has_not_imported(project):
+    steps, runner = project(), StepRunner(project.folder / "store")
+    runner.run(steps)
+    edit(project.folder, "RATE = 89", "RATE = 90")
+    edit(project.folder, "return 71", "return 72")
+    importlib.reload(sys.modules["tools.maths"])
+    assert runner.plan(steps)[0].reasons == ("code changed: lazy.heavy:RATE", "code changed: tools.maths:used")
 
 
 def test_a_reloaded_module_is_read_again(project):

@@ -239,7 +239,7 @@ def test_a_late_bound_loop_variable_is_explained():
     step = text_step("first")
     for _ in range(2):
         step = ArtifactStep("next", "1", print, lambda ctx: ctx.artifact_path(step))  # noqa: B023
-    with pytest.raises(StepError, match="depends on itself.*bind"):
+    with pytest.raises(StepError, match=r"depends on itself.*bind"):
         step.lower()
 
 

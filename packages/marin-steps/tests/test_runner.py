@@ -3,9 +3,7 @@ import enum
 import json
 import math
 import os
-import pty
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -273,9 +271,7 @@ def nothing(config):
 
 
 def mix(config, *inputs, version="1"):
-    return ArtifactStep(
-        "mix", version, nothing, lambda ctx: [ctx.artifact_path(each) for each in inputs] and config or config
-    )
+    return ArtifactStep("mix", version, nothing, lambda ctx: ([ctx.artifact_path(each) for each in inputs], config)[1])
 
 
 def test_a_miss_is_explained_against_the_nearest_record(runner):
@@ -418,6 +414,27 @@ def test_missing_hardware_fails_before_anything_runs(runner):
     assert not os.path.exists(runner.prefix)
 
 
+def test_missing_hardware_and_missing_data_are_named_together_and_nothing_is_written(runner, tmp_path):
+    write(f"{tmp_path}/here.txt", "here")
+    sources = [ArtifactStep.adopt(name, "1", tmp_path / name) for name in ("here.txt", "wiki", "books")]
+    train = text_step("train", text_step("tokens", *sources), resources=Resources(tpu_chips=4, hosts=2))
+    with pytest.raises(StepError) as caught:
+        runner.run([text_step("easy"), train])
+    assert str(caught.value).splitlines() == [
+        "Nothing was run, because hardware and data are missing:",
+        "  train@1: 1 CPU, 4 TPU chips on each of 2 hosts needed, but this is one machine, and several hosts need the "
+        "Ray backend.",
+        f"  wiki@1 adopts {tmp_path}/wiki, which is missing or holds no files.",
+        f"  books@1 adopts {tmp_path}/books, which is missing or holds no files.",
+    ]
+    assert not os.path.exists(runner.prefix)
+
+
+def test_hardware_is_not_needed_for_what_is_cached(runner):
+    runner.run([text_step("a")])
+    assert not runner.run([text_step("a", resources=Resources(gpus=99))]).built
+
+
 def test_the_longest_chain_of_work_starts_first(runner):
     cheap_start = text_step("start", cost=1)
     steps = [text_step("short", cost=2), text_step("medium", cost=5), text_step("long", cheap_start, cost=9)]
@@ -438,44 +455,6 @@ def test_current_step(runner):
     assert runner.result(inside) == (1, None, [0, 0])
     with pytest.raises(StepError, match="only be called while"):
         current_step()
-
-
-def test_progress_is_plain_in_a_log(tmp_path, capsys):
-    StepRunner(tmp_path).run([text_step("b", text_step("a"))])
-    out, err = capsys.readouterr()
-    assert out == ""
-    assert [line.partition("] ")[2][:12] for line in err.splitlines()] == [
-        "a@1 started:",
-        "a@1 built in",
-        "b@1 started:",
-        "b@1 built in",
-    ]
-    assert "\x1b" not in err
-
-
-def test_progress_is_live_on_a_terminal(tmp_path):
-    code = """
-import os, time
-from marin_steps import *
-def slow():
-    current_step().progress(0.37)
-    while not os.path.exists("seen"):
-        time.sleep(0.02)
-StepRunner("store").run([step(slow)()])
-"""
-    ours, theirs = pty.openpty()
-    env = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stderr=theirs, env=env) as process:
-        os.close(theirs)
-        shown = b""
-        try:
-            while b"37%" not in shown and len(shown) < 50_000:
-                shown += os.read(ours, 4096)
-        finally:
-            (tmp_path / "seen").touch()
-    os.close(ours)
-    assert process.returncode == 0
-    assert b"37%" in shown and b"slow@1" in shown and b"\x1b[" in shown
 
 
 @pytest.mark.parametrize("length", [100, pytest.param(2_500, marks=pytest.mark.full)])

@@ -10,6 +10,7 @@ from typing import Self
 from ._errors import StepError, describe
 from ._graph import Node
 from ._job import Failed, Job, Lost, Outcome
+from ._modules import Module
 from ._resources import Resources
 
 _LOOKAHEAD = 256
@@ -56,10 +57,14 @@ class Worker(ABC):
         self.resources = resources
         self.is_busy = False
         self.affinities: set[Hashable] = set()
-        self.sources: dict[str, str] = {}
+        self.modules: dict[str, Module] = {}  # By path: the source that its steps are credited to.
 
     @abstractmethod
     def run(self, job: Job, report: Callable[[float], None]) -> Outcome: ...
+
+    @abstractmethod
+    def has_died(self) -> bool:
+        """Asked of an idle worker, whose death must not count against the next step."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -72,6 +77,7 @@ class WorkerPool(Backend):
             raise StepError(f"retries cannot be negative, and is {retries}.")
         self._retries = retries
         self._workers: list[Worker] = []
+        self._attendants: list[threading.Thread] = []
         self._lock = threading.RLock()
 
     @abstractmethod
@@ -81,10 +87,14 @@ class WorkerPool(Backend):
     def _spawn(self, resources: Resources) -> Worker: ...
 
     def close(self) -> None:
+        self._cancel()
         self._retire(self._workers)
 
     def _cancel(self) -> None:
         self._retire(worker for worker in self._workers if worker.is_busy)
+        # A thread that went on to call Ray after its shutdown would start a new cluster.
+        for attendant in self._attendants:
+            attendant.join()
 
     def _retire(self, workers: Iterable[Worker]) -> None:
         with self._lock:
@@ -128,22 +138,31 @@ class WorkerPool(Backend):
                 worker.is_busy = False
                 done(outcome)
 
-        threading.Thread(target=attend, daemon=True).start()
+        attendant = threading.Thread(target=attend, daemon=True)
+        attendant.start()
+        self._attendants = [*filter(threading.Thread.is_alive, self._attendants), attendant]
 
     def _claim(self, node: Node) -> Worker:
-        step, sources = node.step, {module.path: module.sha256 for module in node.code.modules}
+        step, modules = node.step, {module.path: module for module in node.code.modules}
+
+        def is_outdated(worker: Worker) -> bool:
+            """A worker keeps what it has imported, so one that has seen other source would run old code."""
+            return any(worker.modules.get(path, module).sha256 != module.sha256 for path, module in modules.items())
+
         with self._lock:
-            # A worker keeps what it has imported, so one that has seen other source would run old code.
-            self._retire(w for w in self._idle() if any(w.sources.get(path, h) != h for path, h in sources.items()))
-            if fitting := [worker for worker in self._idle() if worker.resources == step.resources]:
+            self._retire(filter(is_outdated, self._idle()))
+            while fitting := [worker for worker in self._idle() if worker.resources == step.resources]:
                 worker = max(fitting, key=lambda each: (step.affinity in each.affinities, -len(each.affinities)))
+                if not worker.has_died():
+                    break
+                self._retire([worker])
             else:
                 while self._idle() and not self._has_room(step.resources, self._workers):
                     self._retire([min(self._idle(), key=lambda each: len(each.affinities))])
                 worker = self._spawn(step.resources)
                 self._workers.append(worker)
             worker.is_busy = True
-        worker.sources |= sources
+        worker.modules |= modules
         if step.affinity is not None:
             worker.affinities.add(step.affinity)
         return worker

@@ -14,7 +14,7 @@ from typing import Any, get_args
 import click
 
 from . import _views
-from ._errors import StepError, describe
+from ._errors import StepError, describe, is_storage_error
 from ._garbage import delete, find_garbage
 from ._graph import as_steps, in_order
 from ._lease import Leases
@@ -80,8 +80,10 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (StepError, OSError) as error:
-            raise click.ClickException(describe(error)) from error
+        except Exception as error:
+            if isinstance(error, StepError) or is_storage_error(error):
+                raise click.ClickException(describe(error)) from error
+            raise
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._canonical import Encoder, Json, dumps
 from ._errors import StepError
@@ -44,22 +45,48 @@ class Code:
         return {name: version for name, version in found.items() if version}
 
 
+class Roots(NamedTuple):
+    """Where the search for a step's code starts."""
+
+    run: Callable[..., Any]
+    classes: tuple[type, ...]
+    build_config: Callable[..., Any] | None
+
+    @staticmethod
+    def of(step: ArtifactStep[Any]) -> "Roots":
+        # What a user's build_config does with a result in its second phase does not show in the fingerprint.
+        is_own = str(getattr(step.build_config, "__module__", "")).startswith(f"{_OWN_PACKAGE}.")
+        counts = step._request.reads_results and not is_own
+        return Roots(step.run, step._request.classes, step.build_config if counts else None)
+
+    @property
+    def identity(self) -> object:
+        return id(self.run), self.classes, id(self.build_config)
+
+
 class Sources:
-    """Follows names through source files, each of which it reads once."""
+    """Follows names through source files, and parses each only once."""
 
     def __init__(self) -> None:
         self._modules: dict[str, Module | None] = {}
         self._reached: dict[tuple[Module | None, Dotted, str], Code] = {}
         self._locate = functools.cache(locate)
 
-    def code_of(self, step: ArtifactStep[Any]) -> Code:
-        walk = _LiveWalk(self, step.run)
-        walk.add("run", step.run)
-        for kind in step._request.classes:
+    def refresh(self) -> None:
+        """Between two runs a module may have been reloaded, or a file edited that only workers import."""
+        self._reached.clear()
+        self._locate.cache_clear()
+        for path, module in list(self._modules.items()):
+            if module is None or (module.name not in sys.modules and module.is_edited()):
+                del self._modules[path]
+
+    def code_of(self, roots: Roots) -> Code:
+        walk = _LiveWalk(self, roots.run)
+        walk.add("run", roots.run)
+        for kind in roots.classes:
             walk.follow(kind)
-        if step._request.reads_results:
-            # What build_config does with a result in its second phase does not show in the fingerprint.
-            walk.follow(step.build_config, captures=False)
+        if roots.build_config is not None:
+            walk.follow(roots.build_config, captures=False)
         return walk.code
 
     def module_at(self, name: str, path: str | None, namespace: dict[str, Any] | None = None) -> Module | None:
@@ -71,17 +98,16 @@ class Sources:
         known = _as_imported.get(path)
         if namespace and known and known[0] is spec and known[1].name == name:
             return known[1]
-        if path not in self._modules or (namespace and known):
+        if path not in self._modules or (namespace and known):  # The latter means that it was reloaded.
             try:
                 with open(path, "rb") as file:
                     self._modules[path] = Module(name, path, file.read())
             except OSError:
                 self._modules[path] = None
-            if known:  # It was reloaded.
-                self._reached.clear()
         module = self._modules[path]
         if namespace and module:
             _refuse_if_edited_since_import(module, namespace)
+            module.namespace = namespace
             _as_imported[path] = spec, module
         return module
 
@@ -115,7 +141,8 @@ class Sources:
             yield from ((None, star[:-1] + path) for star in module.imports.get("*", ()))
         elif (key := f"{module.name}:{name}") not in code.parts:
             readings = [module.reading(statement) for statement in statements]
-            code.parts[key] = short_hash(dumps([targets, [reading.digest for reading in readings]]))
+            digests = [reading.digest for reading in readings]
+            code.parts[key] = short_hash(dumps([targets, digests, *module.value_in_memory(name)]))
             code.modules.add(module)
             for reading in readings:
                 yield from ((module, used) for used in reading.uses)
@@ -317,7 +344,11 @@ def _refuse_if_edited_since_import(module: Module, namespace: dict[str, Any]) ->
             on_disk = {_bytecode(code) for code in _nested(compile(module.source, "", "exec", dont_inherit=True))}
     except (OSError, SyntaxError):
         return
-    for value in list(namespace.values()):
+    values = [namespace[name] for name in module.statements if name in namespace]
+    values += [member for value in values if isinstance(value, type) for member in vars(value).values()]
+    for value in values:
+        with contextlib.suppress(ValueError):
+            value = inspect.unwrap(value) if isinstance(value, FunctionType | staticmethod | classmethod) else value
         is_own = isinstance(value, FunctionType) and value.__code__.co_filename == module.path
-        if is_own and value.__code__.co_name in module.statements and _bytecode(value.__code__) not in on_disk:
+        if is_own and _bytecode(value.__code__) not in on_disk:
             raise StepError(f"{module.path} was edited after it was imported. Reload it, or start Python again.")

@@ -22,6 +22,12 @@ def first_few(items: Sequence[str], limit: int = 5) -> list[str]:
     return [*items[:limit], f"and {len(items) - limit} more"]
 
 
+def is_storage_error(error: BaseException) -> bool:
+    """Each cloud client has errors of its own, for missing credentials or a host that does not answer."""
+    clients = "botocore", "aiohttp", "gcsfs", "google", "requests", "httpx", "httpx2", "huggingface_hub"
+    return isinstance(error, OSError) or type(error).__module__.partition(".")[0] in clients
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, StepError):
         return str(error)

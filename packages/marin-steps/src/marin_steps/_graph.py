@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from ._code import Code, Sources
+from ._code import Code, Roots, Sources
 from ._errors import StepError, describe, first_few
 from ._explain import History, code_changes
 from ._files import files_at
@@ -90,14 +90,15 @@ class Node:
         step = self.step
         manifest = take_manifest(files_at(self.path), self.path, step.volatile)
         if not manifest:
-            raise StepError(f"{step} adopts {self.path}, which is missing or holds no files.")
+            raise StepError(f"{step} adopts {self.path}, which was removed just now.")
         identity = step.name, step.version, step.fingerprint(), step._request.config
         return Record(*identity, files=manifest, volatile=list(step.volatile), finished=now(), location=self.path)
 
-    def refuse_if_changed(self) -> None:
-        if self.is_adopted and not self.difference.absent and (faults := self.faults(self.difference)):
-            remedy = f"Give it a new version, or restore it, or delete {self.store.record_path(self.key)} to pin anew."
-            raise StepError("\n  ".join([f"{self.step} has changed since it was adopted:", *faults]) + f"\n{remedy}")
+    def change_since_adoption(self) -> str | None:
+        if not self.is_adopted or self.difference.absent or not (faults := self.faults(self.difference)):
+            return None
+        remedy = f"Give it a new version, or restore it, or delete {self.store.record_path(self.key)} to pin anew."
+        return "\n  ".join([f"{self.step} has changed since it was adopted:", *faults]) + f"\n{remedy}"
 
     def entry(self, state: Literal["cached", "stale", "build"], reasons: Iterable[str] = ()) -> Entry:
         return Entry(self.step.name, self.step.version, self.step.fingerprint(), state, tuple(reasons))
@@ -139,8 +140,11 @@ class Graph:
         self.store = store
         self.nodes: dict[str, Node] = {}
         targets = as_steps(targets)
+        codes: dict[object, Code] = {}  # The steps of a sweep share their function, which is then read once.
         for step in in_order(targets):
-            code = Code() if step._location else sources.code_of(step)
+            roots = Roots.of(step)
+            if (code := codes.get(roots.identity)) is None:
+                code = codes[roots.identity] = Code() if step._location else sources.code_of(roots)
             if twin := self.nodes.get(step.fingerprint()):
                 _refuse_if_different(twin, step, code)
             else:
@@ -166,8 +170,9 @@ class Graph:
         forced = set(rebuild)
         needed = {*self.targets, *forced}
         history = functools.cache(lambda name: History(list(self.store.records_named(name))))
+        if changes := [change for node in self if (change := node.change_since_adoption())]:
+            raise StepError("\n".join(first_few(changes, 20)))
         for node in reversed(self.nodes.values()):
-            node.refuse_if_changed()
             if node.is_adopted and node.record is None:
                 # Pinned whenever it is there: only so can it be compared with what finished steps once read.
                 node.difference.absent = node not in needed and not files_at(node.path).tree(node.path)

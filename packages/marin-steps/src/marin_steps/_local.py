@@ -116,6 +116,9 @@ class _Process(Worker):
             return Lost(f"its worker was ended by {signal.Signals(-status).name}{hint}")
         return Lost(f"its worker exited with status {status}")
 
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
     def stop(self) -> None:
         if self._guard.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
             with contextlib.suppress(ProcessLookupError, PermissionError):

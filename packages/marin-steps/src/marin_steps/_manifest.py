@@ -34,9 +34,14 @@ class Difference:
     restamped: Manifest = field(default_factory=dict)
 
 
-def take_manifest(files: Files, root: str, volatile: Sequence[str]) -> Manifest:
+def listed(files: Files, root: str, volatile: Sequence[str]) -> dict[str, Listed]:
+    """The files that count, in order."""
     listing = files.tree(root) or {}
-    return _hash_all(files, root, {name: listing[name] for name in sorted(listing) if not _matches(name, volatile)})
+    return {name: listing[name] for name in sorted(listing) if not _matches(name, volatile)}
+
+
+def take_manifest(files: Files, root: str, volatile: Sequence[str]) -> Manifest:
+    return _hash_all(files, root, listed(files, root, volatile))
 
 
 def compare(files: Files, root: str, manifest: Manifest, volatile: Sequence[str], reread: bool = False) -> Difference:
@@ -92,14 +97,14 @@ def _hash_all(files: Files, root: str, listing: Mapping[str, Listed]) -> Manifes
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _hash(files: Files, path: str, listed: Listed) -> FileHash:
-    if listed.sha256:
-        return {"size": listed.size, "sha256": listed.sha256, "stamp": listed.stamp}
-    stamp = listed.stamp
+def _hash(files: Files, path: str, entry: Listed) -> FileHash:
+    if entry.sha256:
+        return {"size": entry.size, "sha256": entry.sha256, "stamp": entry.stamp}
+    stamp = entry.stamp
     # A second write within one tick of the file system's clock leaves the stamp as it was. So a young file is
     # either waited for or, if it is small, left without a stamp and read at every check.
-    if abs(time.time() - listed.changed) < _CLOCK_TICK:
-        if listed.size > _SMALL:
+    if abs(time.time() - entry.changed) < _CLOCK_TICK:
+        if entry.size > _SMALL:
             time.sleep(_CLOCK_TICK)
         else:
             stamp = ""

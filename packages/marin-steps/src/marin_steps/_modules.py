@@ -1,6 +1,7 @@
 """Finding a module's source, and what defines each of its names, without importing it."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import os
@@ -25,6 +26,7 @@ class Module:
         self.sha256 = hashlib.sha256(source).hexdigest()
         self.imports: defaultdict[str, list[Dotted]] = defaultdict(list)
         self.statements: defaultdict[str, list[ast.AST]] = defaultdict(list)
+        self.namespace: dict[str, Any] = {}  # Once it is imported.
         self._readings: dict[ast.AST, Reading] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -37,6 +39,20 @@ class Module:
         if node not in self._readings:
             self._readings[node] = Reading(node, self.package)
         return self._readings[node]
+
+    def value_in_memory(self, name: str) -> list[str]:
+        """What a constant holds, if the source says otherwise: it was patched, or edited since the import."""
+        match self.statements.get(name):
+            case [ast.Assign([ast.Name()], value) | ast.AnnAssign(value=ast.expr() as value)] if name in self.namespace:
+                with contextlib.suppress(ValueError, TypeError):
+                    written, held = ast.literal_eval(value), self.namespace[name]
+                    if _is_plain(held) and written is not None and ascii(held) != ascii(written):
+                        return [] if name in self._variables else [ascii(held)]
+        return []
+
+    @functools.cached_property
+    def _variables(self) -> set[str]:
+        return {name for node in ast.walk(self.tree) if isinstance(node, ast.Global) for name in node.names}
 
     def _index(self, body: list[ast.stmt]) -> None:
         for statement in body:
@@ -81,11 +97,20 @@ class Module:
         return candidates[-1] if candidates else None  # The walk is breadth first, so the last is the innermost.
 
     def is_edited(self) -> bool:
-        try:
-            with open(self.path, "rb") as file:
-                return file.read() != self.source
-        except OSError:
-            return True
+        return file_hash(self.path) != self.sha256
+
+
+def file_hash(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return None
+
+
+def _is_plain(value: object) -> bool:
+    """Lists and dicts are left out, since they may be caches that fill as the program runs."""
+    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in (bool, int, float, str, bytes)
 
 
 def _heading(node: Function) -> tuple[str, int]:

@@ -1,8 +1,8 @@
 """`current_step().executor()` on Ray."""
 
+import functools
 import itertools
 import queue
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -12,16 +12,20 @@ import ray
 from ray.exceptions import RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ._checkout import Checkout
 from ._placement import Cluster
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_enter_once = functools.cache(Checkout.enter)
 
-def _call(path: list[str], packed: bytes) -> Any:
-    sys.path += [entry for entry in path if entry not in sys.path]
+
+def _call(checkout: Checkout, packed: bytes) -> Any:
+    _enter_once(checkout)
     function, args, kwargs = cloudpickle.loads(packed)
-    return function(*args, **kwargs)
+    # Ray's own copy of cloudpickle would make a second class of each that was defined in a script.
+    return cloudpickle.dumps(function(*args, **kwargs))
 
 
 class ClusterExecutor(ThreadPoolExecutor):
@@ -30,7 +34,8 @@ class ClusterExecutor(ThreadPoolExecutor):
     The tasks reserve no CPU. If they did, steps that hold every CPU would wait for their own tasks for ever.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout = checkout
         nodes = [[node["NodeID"]] * int(node["Resources"].get("CPU", 0)) for node in Cluster(ray.nodes()).nodes]
         self._slots: queue.SimpleQueue[str] = queue.SimpleQueue()
         for node in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*nodes))):
@@ -45,7 +50,8 @@ class ClusterExecutor(ThreadPoolExecutor):
         node = self._slots.get()
         try:
             there = NodeAffinitySchedulingStrategy(node, soft=True)
-            return ray.get(self._task.options(num_cpus=0, scheduling_strategy=there).remote(sys.path, packed))
+            call = self._task.options(num_cpus=0, scheduling_strategy=there).remote(self._checkout, packed)
+            return cloudpickle.loads(ray.get(call))
         except RayTaskError as error:
             raise error.cause from error
         finally:

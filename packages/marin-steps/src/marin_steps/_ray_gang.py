@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ._backend import Worker
+from ._checkout import Checkout
 from ._current import RunningStep
-from ._errors import describe
+from ._errors import StepError, describe
 from ._job import Failed, Job, Lost, Outcome, Produced, execute
 from ._logs import capture_process
 from ._placement import Cluster, bundle
@@ -28,13 +29,14 @@ from ._resources import Resources
 
 _POLL_SECONDS = 1.0
 _ANSWER_SECONDS = 20.0
+_SILENCE_SECONDS = 90.0  # By default, Ray gives a silent node up within this time.
+_START_SECONDS = 600.0
 
 
 class _Host:
     """Lives in the actor. It has a second thread, which answers while the first runs a step."""
 
-    def __init__(self, path: list[str]) -> None:
-        sys.path += [entry for entry in path if entry not in sys.path]
+    def __init__(self) -> None:
         self._fraction = 0.0
 
     def free_address(self) -> str:
@@ -43,9 +45,14 @@ class _Host:
             probe.bind((host, 0))
             return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
 
-    def run(self, packed: bytes, rank: int, hosts: int, coordinator: str | None) -> Outcome:
+    def run(self, checkout: Checkout, packed: bytes, rank: int, hosts: int, coordinator: str | None) -> Outcome:
         self._fraction = 0.0
-        step = RunningStep(self._advance, ClusterExecutor, rank=rank, hosts=hosts, coordinator=coordinator)
+        try:
+            checkout.enter()
+        except StepError as error:
+            return Failed(str(error), None)
+        executor = functools.partial(ClusterExecutor, checkout)
+        step = RunningStep(self._advance, executor, rank=rank, hosts=hosts, coordinator=coordinator)
         # Ray has put streams of its own here, which do not write to descriptors 1 and 2.
         with open(1, "w", 1, closefd=False) as out, contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
             return execute(pickle.loads(packed), step, capture_process, stop=lambda: os._exit(1))
@@ -80,7 +87,18 @@ class Gang(Worker):
                 return Failed(f"{self.resources} needed, but {lack}", None)
             return self._run(pickle.dumps(job), report)
         except RayError as error:
-            return Lost(f"a worker or its node was lost ({type(error).__name__})")
+            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+            return Lost(f"a worker or its node was lost ({': '.join([type(error).__name__, *lines[-1:]])[:300]})")
+
+    def has_died(self) -> bool:
+        try:
+            self._ping(_POLL_SECONDS)
+        except RayError as error:
+            return not isinstance(error, GetTimeoutError)
+        return False
+
+    def _ping(self, seconds: float) -> None:
+        ray.get([host.fraction.remote() for host in self._hosts], timeout=seconds)
 
     def _assemble(self) -> str | None:
         """Reserves all hosts at once, so that two gangs cannot each hold half of what the other needs."""
@@ -122,13 +140,14 @@ class Gang(Worker):
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, rank),
             "max_concurrency": 2,
         }
-        return ray.remote(_Host).options(**options).remote([os.path.abspath(entry) for entry in sys.path])
+        return ray.remote(_Host).options(**options).remote()
 
     def _run(self, packed: bytes, report: Callable[[float], None]) -> Outcome:
         hosts, first = self._hosts, self._hosts[0]
-        ray.get([host.fraction.remote() for host in hosts])  # No rank starts before all are up.
+        self._ping(_START_SECONDS)  # No rank starts before all are up.
+        checkout = Checkout.here(self.modules.values())
         coordinator = ray.get(first.free_address.remote()) if len(hosts) > 1 else None
-        calls = [host.run.remote(packed, rank, len(hosts), coordinator) for rank, host in enumerate(hosts)]
+        calls = [host.run.remote(checkout, packed, rank, len(hosts), coordinator) for rank, host in enumerate(hosts)]
         pending, fraction = calls, first.fraction.remote()
         while pending:
             finished, pending = ray.wait(pending, timeout=_POLL_SECONDS)
@@ -145,10 +164,10 @@ class Gang(Worker):
 
     def _blame(self, failed: Failed) -> Outcome:
         """A rank also fails when its peer dies. It is the step's own error only if every host is still there."""
-        if len(self._hosts) == 1:
+        if len(self._hosts) == 1 or failed.rank is None:
             return failed
         with contextlib.suppress(GetTimeoutError):  # A host that holds the GIL is slow to answer, but there.
-            ray.get([host.fraction.remote() for host in self._hosts], timeout=_ANSWER_SECONDS)
+            self._ping(_SILENCE_SECONDS)
         return dataclasses.replace(failed, message=f"on rank {failed.rank}: {failed.message}")
 
     def stop(self) -> None:

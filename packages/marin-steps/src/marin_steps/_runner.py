@@ -10,15 +10,15 @@ from typing import Any, Literal, TypeVar, cast, get_args
 
 from ._backend import Backend
 from ._code import Code, Sources
-from ._errors import StepError, describe, first_few
+from ._errors import StepError, describe, first_few, is_storage_error
 from ._files import resolve_prefix
 from ._graph import Graph, Node, as_steps, now, restamped
 from ._in_process import InProcess
 from ._lease import Leases
 from ._manifest import take_manifest
 from ._modules import library_version
+from ._prerequisites import refuse_if_lacking
 from ._progress import display
-from ._resources import Resources
 from ._scheduler import Scheduler
 from ._step import ArtifactStep
 from ._store import Record, Store
@@ -84,7 +84,7 @@ class StepRunner:
                     forced += [node for node, _ in stale]
                     handled |= stale
                 graph.plan(forced)
-                self._refuse_missing_hardware(graph)
+                refuse_if_lacking(graph, self._backend)
                 if self._on_stale == "rebuild":
                     graph.follow_rebuilds()
                 built |= {node: node.reasons for node in self._pin_adopted(graph)}
@@ -152,6 +152,7 @@ class StepRunner:
         return scheduler
 
     def _graph(self, steps: Iterable[ArtifactStep[Any]]) -> Graph:
+        self._sources.refresh()
         return Graph(steps, self._store, self._sources)
 
     @contextlib.contextmanager
@@ -159,46 +160,26 @@ class StepRunner:
         try:
             yield
         except Exception as error:
-            # Each cloud client has errors of its own, for missing credentials or a host that does not answer.
-            origin = type(error).__module__.partition(".")[0]
-            if isinstance(error, OSError) or origin in ("botocore", "aiohttp", "gcsfs", "google", "httpx", "httpx2"):
+            if is_storage_error(error):
                 raise StepError(f"Cannot use the store {self.prefix} or an input: {describe(error)}") from error
             raise
 
-    def _refuse_missing_hardware(self, graph: Graph) -> None:
-        wanting: defaultdict[Resources, list[str]] = defaultdict(list)
-        for node in graph:
-            if node.must_build and not node.is_adopted:
-                wanting[node.step.resources].append(str(node.step))
-        problems = [
-            f"{', '.join(first_few(names, 2))}: {resources} needed, but {lack}."
-            for resources, names in wanting.items()
-            if (lack := self._backend._lacks(resources))
-        ]
-        if problems:
-            raise StepError("\n  ".join(["Nothing was run, because hardware is missing:", *problems]))
-
     def _pin_adopted(self, graph: Graph) -> list[Node]:
         """Pins the outside data that is new, before anything runs."""
-        pinned, problems = [], []
+        pinned = []
         for node in graph:
             if node.is_adopted and node.must_build:
-                try:
-                    record = node.pinned()
-                except StepError as error:
-                    problems.append(str(error))
-                    continue
+                record = node.pinned()
                 self._store.files.make_folder(self._store.books(node.step.name))
                 if not self._store.create(record) and self._store.read(node.key) is None:
                     self._store.replace(record)
                 node.inspect()
-                node.refuse_if_changed()
+                if change := node.change_since_adoption():  # Another runner pinned it first.
+                    raise StepError(change)
                 node.must_build = False
                 pinned.append(node)
             elif node.is_adopted and node.difference.absent:
                 self._warn(f"Warning: {node.step} is not at {node.path}, so it was not checked. No step needs it now.")
-        if problems:
-            raise StepError("\n".join(first_few(problems, 20)))
         return pinned
 
     def _refresh_stamps(self, graph: Graph, leases: Leases) -> None:

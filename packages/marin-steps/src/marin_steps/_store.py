@@ -1,5 +1,6 @@
 """Where things lie under a prefix, and the record of a finished step. docs/step-format.md is the specification."""
 
+import functools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -36,13 +37,14 @@ class Record:
     def key(self) -> str:
         return f"{self.name}/{self.version}-{self.fingerprint[:12]}"
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         hashes = {name: entry["sha256"] for name, entry in self.files.items()}
         return sha256({"files": hashes, "result": self.result_digest})
 
     def to_json(self) -> dict[str, Json]:
-        return {**vars(self), "digest": self.digest, "code_digest": sha256(self.code)}
+        content = {name: getattr(self, name) for name in _RECORD_FIELDS}
+        return {**content, "digest": self.digest, "code_digest": sha256(self.code)}
 
 
 _RECORD_FIELDS = [entry.name for entry in fields(Record)]

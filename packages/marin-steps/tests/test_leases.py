@@ -1,0 +1,153 @@
+import json
+import os
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from marin_steps import StepRunner, step
+from marin_steps._lease import Leases
+from marin_steps._store import Store
+from toys import finish, held_step, is_running, read, start_runner, wait_until, write
+
+KEY = "name/1-0123456789ab"
+
+
+@given(st.lists(st.tuples(st.sampled_from(["acquire", "release", "renew", "wait"]), st.integers(0, 2)), max_size=25))
+def test_a_step_has_one_owner_who_keeps_it_until_it_expires_and_never_gets_it_back(actions):
+    with tempfile.TemporaryDirectory() as prefix, mock.patch("marin_steps._lease.time") as clock:
+        store, now = Store(prefix), 0
+        clock.time = lambda: now
+        runners = [Leases(store, seconds=10) for _ in range(3)]
+        owner, expires, granted = None, 0, []
+        for action, who in actions:
+            if action == "wait":
+                now += 6
+            elif action == "acquire":
+                lease = runners[who].acquire(KEY)
+                assert (lease is not None) == (owner in (None, who) or now >= expires)
+                if lease and owner != who:
+                    owner, expires = who, now + 10
+                    granted.append(lease)
+            elif action == "renew":
+                runners[who]._renew()
+                expires = now + 10 if owner == who else expires
+            else:
+                runners[who].release(KEY)
+                owner = None if owner == who else owner
+            assert [lease for lease in granted if lease.is_held(store)] == ([] if owner is None else granted[-1:])
+        for each in runners:
+            each.release(KEY)
+
+
+def test_of_many_contenders_one_gets_the_lease(any_prefix):
+    contenders = [Leases(Store(any_prefix), seconds=600) for _ in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(3):
+            assert sum(map(bool, pool.map(lambda each: each.acquire(KEY), contenders))) == 1
+            for each in contenders:
+                each.release(KEY)
+
+
+def test_of_two_runners_with_one_process_id_one_builds_and_the_other_waits(any_prefix, signals, capfd):
+    held, said = held_step(signals.folder), []
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(StepRunner(any_prefix).run, [held])]
+        signals.wait_for(1)
+        runs.append(pool.submit(StepRunner(any_prefix).run, [held]))
+        try:
+            wait_until(lambda: said.append(capfd.readouterr().err) or "by another runner; waiting" in "".join(said))
+        finally:
+            signals.go()
+        assert [(len(run.result().built), len(run.result().cached)) for run in runs] == [(1, 0), (0, 1)]
+    assert len(signals.started()) == 1
+
+
+@pytest.mark.parametrize(("resumable", "expected"), [(False, "x"), (True, "xx")])
+def test_after_kill_9_the_rerun_starts_at_once_and_clean_unless_it_resumes(any_prefix, signals, resumable, expected):
+    source = f"[held_step({str(signals.folder)!r}, with_child=False, resumable={resumable})]"
+    with start_runner(any_prefix, "InProcess()", source, lease_seconds=3600) as process:
+        signals.wait_for(1)
+        process.kill()
+    signals.go()
+    runner, held = StepRunner(any_prefix), held_step(signals.folder, with_child=False, resumable=resumable)
+    assert not runner.run([held]).stale
+    assert runner.result(held) == expected
+
+
+def test_a_runner_renews_its_leases(runner, signals):
+    held = held_step(signals.folder)
+    lease = Path(runner._store.sidecar(held._key, "lease1"))
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(StepRunner(runner.prefix, lease_seconds=0.2).run, [held])
+        signals.wait_for(1)
+        now = time.time()
+        try:
+            wait_until(lambda: json.loads(lease.read_text())["expires"] > now + 0.4)
+        finally:
+            signals.go()
+        assert run.result().built
+    assert lease.read_bytes() == b""
+
+
+@pytest.mark.parametrize("backend", ["InProcess()", "LocalWorkers(1)"])
+def test_a_worker_that_wakes_after_a_takeover_stops(runner, signals, backend):
+    source = f"[held_step({str(signals.folder)!r}, with_child=False)]"
+    sleeper = start_runner(runner.prefix, backend, source, lease_seconds=0.5)
+    try:
+        asleep = {sleeper.pid, *signals.wait_for(1)}
+        for pid in asleep:
+            os.kill(pid, signal.SIGSTOP)
+        with ThreadPoolExecutor(1) as pool:
+            takeover = pool.submit(runner.run, [held_step(signals.folder, with_child=False)])
+            try:
+                signals.wait_for(2)
+                for pid in asleep:
+                    os.kill(pid, signal.SIGCONT)
+                # Nobody has said "go", so the step was cut short.
+                assert any("waiting for it" in line for line in sleeper.stderr)
+                assert not any(map(is_running, asleep - {sleeper.pid}))
+            finally:
+                signals.go()
+            assert takeover.result().built
+        assert finish(sleeper) == "0 built, 1 cached"
+    finally:
+        sleeper.kill()
+
+
+def overtaken(marker, overwrites, output_path):
+    """The first attempt dozes off while another runner builds the step, and then goes on."""
+    if os.path.exists(marker):
+        write(f"{output_path}/out.txt", "right")
+        return "right"
+    Path(marker).touch()
+    same, store = step(overtaken)(marker, overwrites), Store(output_path.rsplit("/", 2)[0])
+    lease = store.sidecar(same._key, "lease1")
+    write(lease, json.dumps(json.loads(read(lease)) | {"expires": 0, "grace": 0}))
+    StepRunner(store.prefix, progress=False).run([same])
+    if overwrites:
+        write(f"{output_path}/out.txt", "wrong")
+    return "wrong"
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_an_overtaken_worker_cannot_publish_and_what_it_overwrote_is_rebuilt(any_prefix, tmp_path, overwrites):
+    runner, late = StepRunner(any_prefix, lease_seconds=3600), step(overtaken)(str(tmp_path / "marker"), overwrites)
+    assert len(runner.run([late]).built) == overwrites
+    assert runner.result(late) == read(f"{late.path(any_prefix)}/out.txt") == "right"
+
+
+def test_an_owner_on_another_machine_is_waited_for_until_its_lease_expires(runner):
+    began = step(lambda: time.time(), name="began")()
+    store, expires = runner._store, time.time() + 0.3
+    owner = {"token": "t", "host": "elsewhere", "pid": os.getpid(), "presence": __file__, "remote_workers": False}
+    lease = {"format": "marin-steps/lease", "format_version": 1, **owner, "expires": expires, "grace": 0.2}
+    store.files.make_folder(store.books("began"))
+    write(store.sidecar(began._key, "lease1"), json.dumps(lease))
+    runner.run([began])
+    assert runner.result(began) >= expires + 0.2

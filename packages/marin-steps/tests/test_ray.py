@@ -1,0 +1,197 @@
+"""The Ray backend on a real cluster of two nodes. Only the second has the label SPOT, and it is the one to be killed."""
+
+import dataclasses
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import services
+from marin_steps import ArtifactStep, Ray, Resources, StepError, StepRunner, current_step, step
+from marin_steps._checkout import Checkout
+from marin_steps._modules import Module
+from test_workers import complain, die
+from toys import Signals, finish, held_step, is_running, names, read, start_runner, wait_until, write
+
+SPOT = {"ray.io/accelerator-type": "spot"}
+on_ray = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def cluster(bucket):
+    pytest.importorskip("ray")
+    with services.ray_cluster(nodes=1) as cluster:
+        cluster.add_node(labels=SPOT)
+        yield cluster
+
+
+@pytest.fixture
+def backend(cluster):
+    with Ray(cluster.address, env={"GREETING": "hello"}, retries=2) as backend:
+        yield backend
+
+
+@pytest.fixture
+def on_cluster(backend, tmp_path):
+    return StepRunner(tmp_path / "store", backend, lease_seconds=15)
+
+
+def node_id(*_):
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def meet(output_path):
+    """Rank 1 can finish only while rank 0 listens at the coordinator's address."""
+    here = current_step()
+    host, port = here.coordinator.rsplit(":", 1)
+    print("hello from rank", here.rank)
+    write(f"{output_path}/rank{here.rank}.txt", node_id())
+    if here.rank == 0:
+        with socket.create_server((host, int(port))) as server, server.accept()[0] as peer:
+            return here.hosts, peer.makefile().read(), os.environ["GREETING"]
+
+    def call():
+        with socket.socket() as peer:
+            return not peer.connect_ex((host, int(port))) and peer.send(b"rank %d" % here.rank)
+
+    return wait_until(call)
+
+
+@on_ray
+def test_a_step_starts_on_all_its_hosts_with_ranks_and_a_coordinator(backend, s3_prefix):
+    runner, gang = StepRunner(s3_prefix, backend), step(meet, resources=Resources(hosts=2))()
+    runner.run([gang])
+    assert runner.result(gang) == (2, "rank 1", "hello")
+    assert len({read(f"{gang.path(s3_prefix)}/rank{rank}.txt") for rank in (0, 1)}) == 2
+    assert list(runner._store.read(gang._key).files) == ["rank0.txt", "rank1.txt"]
+    assert "hello from rank 1" in read(runner._store.log_path(gang._key, 1))
+    assert not runner.run([gang]).built
+
+
+def fail_on_rank_1(folder):
+    if current_step().rank == 0:
+        Signals(folder).hold()
+    Signals(folder).wait_for(1)
+    raise ValueError("bad shard")
+
+
+@on_ray
+def test_an_error_on_one_rank_ends_the_others_and_is_not_retried(on_cluster, signals):
+    with pytest.raises(StepError, match=r"on rank 1: ValueError: bad shard\n.*rank1\.log"):
+        on_cluster.run([step(fail_on_rank_1, resources=Resources(hosts=2))(str(signals.folder))])
+    assert len(signals.started()) == 1
+    wait_until(lambda: not any(map(is_running, signals.wait_for(1))))
+
+
+@on_ray
+def test_a_lost_worker_is_retried_and_an_error_is_not(on_cluster, tmp_path, capsys):
+    lost, error = tmp_path / "lost", tmp_path / "error"
+    with pytest.raises(StepError, match="ValueError: bad input") as caught:
+        on_cluster.run([step(die)(lost, 1), step(complain)(error)])
+    assert (lost.read_text(), error.read_text(), names(caught.value.summary.built)) == ("xx", "x", ["die"])
+    assert "die@1: a worker or its node was lost" in capsys.readouterr().err
+    assert all(text in read(caught.value.summary.failed[0].log) for text in ("from C", "from a child", "Traceback"))
+
+
+def spread(tally):
+    @dataclasses.dataclass
+    class Found:
+        node: str
+        greeting: str
+
+    executor = current_step().executor()
+    found = list(executor.map(lambda _: Found(node_id(), os.environ["GREETING"]), range(4)))
+    executor.submit(die, tally, 1).result()
+    error = executor.submit(int, "x").exception()
+    return len({each.node for each in found}), {(type(each) is Found, each.greeting) for each in found}, repr(error)
+
+
+@on_ray
+def test_the_executor_spreads_over_the_nodes_and_retries_a_lost_task(on_cluster, tmp_path):
+    wide = step(spread)(tmp_path / "tally")
+    on_cluster.run([wide])
+    assert on_cluster.result(wide) == (
+        2,
+        {(True, "hello")},
+        """ValueError("invalid literal for int() with base 10: 'x'")""",
+    )
+    assert (tmp_path / "tally").read_text() == "xx"
+
+
+@on_ray
+def test_a_node_is_killed_in_mid_step_and_the_step_resumes_when_another_joins(cluster, on_cluster, signals, capsys):
+    gang = held_step(signals.folder, with_child=False, resources=Resources(hosts=2), resumable=True)
+    first = step(node_id, resources=Resources(accelerator="spot"))()
+
+    def replace_node():
+        try:
+            held = signals.wait_for(2)
+            cluster.kill_node()
+            wait_until(lambda: not any(map(is_running, held)))
+            cluster.add_node(labels=SPOT)
+        finally:
+            signals.go()
+
+    on_cluster.run([first])
+    with ThreadPoolExecutor(1) as background:
+        replaced = background.submit(replace_node)
+        on_cluster.run([gang])
+        replaced.result()
+    assert "held@1: a worker or its node was lost" in capsys.readouterr().err
+    assert [read(f"{gang.path(on_cluster.prefix)}/rank{rank}.txt") for rank in (0, 1)] == ["xx", "xx"]
+
+
+@on_ray
+def test_what_the_cluster_lacks_is_named_beside_missing_data(on_cluster, tmp_path):
+    big = step(node_id, resources=Resources(gpus=8))(ArtifactStep.adopt("raw", "1", tmp_path / "absent"))
+    with pytest.raises(StepError, match=r"8 GPUs needed, but the cluster has 1 node with 1 CPU; .*\n  raw@1 adopts"):
+        on_cluster.run([big])
+
+
+def hold_with_a_task(folder):
+    task = current_step().executor().submit(Signals(folder).hold, with_child=False)
+    Signals(folder).hold()
+    task.result()
+
+
+@on_ray
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_workers_tasks_and_children_end_with_the_runner(cluster, tmp_path, signals, how):
+    source = f"[step(__import__('test_ray').hold_with_a_task)({str(signals.folder)!r})]"
+    with start_runner(tmp_path / "store", f"Ray({cluster.address!r})", source) as process:
+        held = signals.wait_for(2)
+        process.send_signal(how)
+    assert len(held) == 3
+    wait_until(lambda: not any(map(is_running, held)), 60)
+
+
+@on_ray
+def test_without_an_address_it_starts_a_cluster_and_ends_it(tmp_path, signals):
+    pytest.importorskip("ray")
+    signals.go()
+    with services.ray_on_loopback():
+        summary = finish(start_runner(tmp_path / "store", "Ray()", f"[held_step({str(signals.folder)!r})]"))
+    assert summary == "1 built, 0 cached"
+    wait_until(lambda: not any(map(is_running, signals.wait_for(1))))
+
+
+def test_a_node_with_other_source_is_refused(tmp_path, monkeypatch):
+    for machine in "runner", "node":
+        write(f"{tmp_path}/{machine}/shared_module.py", "RATE = 1")
+    checkout = Checkout.here([Module("shared_module", f"{tmp_path}/runner/shared_module.py", b"RATE = 1")])
+    monkeypatch.syspath_prepend(tmp_path / "node")
+    checkout.enter()
+    Path(tmp_path, "node/shared_module.py").write_text("RATE = 2")
+    with pytest.raises(StepError, match=r"node/shared_module\.py on .* differs from the runner's copy"):
+        checkout.enter()
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(StepError, match=r"marin-steps\[ray\]"):
+        Ray()

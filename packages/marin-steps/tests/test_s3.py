@@ -1,0 +1,64 @@
+"""What is particular to an object store. Tests that take `any_prefix` run on S3 as well."""
+
+import shutil
+
+import pytest
+from marin_steps import ArtifactStep, LocalWorkers, StepError, StepRunner, step
+from marin_steps._files import RemoteFiles
+from toys import names, output, read, text_step, write
+
+pytestmark = pytest.mark.full
+
+
+def test_create_is_conditional_and_reads_are_fresh(s3_prefix):
+    import s3fs
+
+    files, other, path = RemoteFiles(s3_prefix), s3fs.S3FileSystem(skip_instance_cache=True), f"{s3_prefix}/file"
+    assert (files.read(path), files.children(s3_prefix), files.tree(s3_prefix)) == (None, [], None)
+    other.pipe_file(path, b"first")
+    assert (files.read(path), files.children(s3_prefix), list(files.tree(s3_prefix))) == (b"first", ["file"], ["file"])
+    assert not files.create(path, b"second")
+    assert files.read(path) == b"first"
+    other.rm_file(path)
+    assert files.create(path, b"second")
+
+
+def chatter(previous):
+    print("said in a worker")
+    return previous + 1
+
+
+def test_workers_keep_their_logs_in_the_bucket_and_a_step_needs_no_files(s3_prefix):
+    tip = step(chatter)(step(chatter)(0))
+    with LocalWorkers(1) as backend:
+        runner = StepRunner(s3_prefix, backend)
+        assert len(runner.run([tip]).built) == 2
+        assert len(runner.run([tip]).cached) == 2
+    assert runner.result(tip) == 2
+    assert "said in a worker" in read(runner._store.log_path(tip._key))
+
+
+def test_a_cached_check_downloads_no_output(s3_prefix, monkeypatch):
+    write(f"{s3_prefix}/outside/in.txt", "in")
+    top = text_step("top", ArtifactStep.adopt("raw", "1", f"{s3_prefix}/outside/in.txt"))
+    StepRunner(s3_prefix).run([top])
+    monkeypatch.delattr(RemoteFiles, "open")
+    assert names(StepRunner(s3_prefix).run([top]).cached) == ["raw", "top"]
+
+
+def test_a_store_moves_from_a_disk_to_a_bucket(runner, s3_prefix):
+    import s3fs
+
+    top = text_step("top", text_step("base"))
+    runner.run([top])
+    s3fs.S3FileSystem().put(runner.prefix + "/", s3_prefix, recursive=True)
+    shutil.rmtree(runner.prefix)
+    moved = StepRunner(s3_prefix, on_stale="error")
+    assert not moved.run([top]).built
+    assert output(top, moved) == "basetop"
+
+
+def test_a_missing_bucket_is_one_clear_error(bucket):
+    with pytest.raises(StepError, match=r"s3://absent/store.*bucket does not exist") as caught:
+        StepRunner("s3://absent/store").run([text_step("a"), text_step("b")])
+    assert str(caught.value).count("does not exist") == 1
