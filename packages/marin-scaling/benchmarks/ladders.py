@@ -66,12 +66,16 @@ class Ladder:
     tokens: float
 
 
-def simulate(family: Callable[[np.random.Generator], Law], seed: int) -> Ladder:
-    """3 to 8 budgets of 4 to 8 sizes, off centre, with 0.1% to 1% noise, and a target 3 to 100 times further."""
+def simulate(family: Callable[[np.random.Generator], Law], seed: int, shape: tuple[int, int] | None = None) -> Ladder:
+    """3 to 8 budgets of 4 to 8 sizes, off centre, with 0.1% to 1% noise, and a target 3 to 100 times further.
+
+    `shape` fixes the numbers of budgets and sizes. A `stepped` ladder is a laptop's: 4 or 5 of each, 10 times out.
+    """
     rng = np.random.default_rng(seed)
     law = family(rng)
     budgets, sizes = (rng.integers(4, 6), rng.integers(4, 6)) if family is stepped else rng.integers((3, 4), 9)
-    noise = 0.01 if family is stepped else 10 ** rng.uniform(-3, -2)
+    budgets, sizes = shape or (budgets, sizes)
+    noise = rng.uniform(0.005, 0.01) if family is stepped else 10 ** rng.uniform(-3, -2)
     growths = rng.uniform(2, 3.2) ** np.arange(budgets)
     width = rng.uniform(0.9, 1.6)
 

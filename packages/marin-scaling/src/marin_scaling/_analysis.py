@@ -2,12 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from marin_scaling._compare import Comparison, compare, usual_budgets
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast import Forecast, Forecaster, fit_forecaster
 from marin_scaling._isoflop import ScalingFit, Sweep, fit_sweep, sweep_warnings
 from marin_scaling._records import IsoFlopRecord, by_label
+
+_NEXT_BUDGET = 3
+
+
+class NextRun(NamedTuple):
+    flops: float
+    params: float
+    tokens: float
+    purpose: str
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,18 @@ class Analysis:
     @property
     def law(self) -> ScalingFit | None:
         return self.forecaster.law if self.forecaster else self.sweep.law
+
+    @property
+    def next_run(self) -> NextRun | None:
+        """The cheapest step towards bracketing a budget that was swept, or else a test of the forecast."""
+        for budget in self.sweep.budgets if self.sweep.is_isoflop else ():
+            swept = self.sweep.law is None or len({run.params for run in budget.tried}) > 1
+            if swept and budget.next_params and budget.next_tokens:
+                return NextRun(budget.flops, budget.next_params, budget.next_tokens, "to bracket that budget")
+        if self.forecaster is None:
+            return None
+        (forecast,) = self.forecaster.predict([float(f"{_NEXT_BUDGET * self.forecaster.flops_range[1]:.0e}")])
+        return NextRun(forecast.flops, forecast.params, forecast.tokens, "to test the forecast")
 
 
 def analyse(records: Iterable[IsoFlopRecord], predict: Sequence[float]) -> list[Analysis]:

@@ -136,6 +136,7 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
             for budget in analysis.sweep.budgets
             if analysis.sweep.is_isoflop
         ],
+        "next_run": run._asdict() if (run := analysis.next_run) else None,
         "left_out": [{**finite(asdict(left.record)), "reason": left.reason} for left in analysis.sweep.left_out],
         "comparisons": [asdict(row) for row in compared if row.worse == analysis.label],
     }
@@ -147,7 +148,7 @@ def _as_text(analyses: list[Analysis], compared: list[Comparison], notes: list[s
         blocks.append(f"{click.style(_tables.printable(analysis.label), bold=True)}\n{_tables.summary(analysis)}")
         for rows in (_tables.budget_rows, _tables.method_rows, _tables.forecast_rows):
             blocks.append(_aligned(rows(analysis)))
-        blocks.append(_warnings(analysis.warnings))
+        blocks += [_tables.advice(analysis), _warnings(analysis.warnings)]
     blocks.append(_aligned(_tables.comparison_rows(compared)))
     return "\n\n".join(filter(None, blocks))
 

@@ -22,7 +22,7 @@ _LEAST_RANGE = 1.5
 # A good forecast misses by about this share of the fall in log loss that it forecasts.
 _GOOD_MISS = 0.05
 # Trials overlap and reach less far than forecasts do, so the intervals as they stand count as this many more.
-_NOTIONAL_TRIALS = 2
+_NOTIONAL_TRIALS = 1
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,9 @@ def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> En
 
     for name in weights:
         miss = np.mean([np.mean((t.forecasts[name] - t.observed) ** 2 / t.yardstick) for t in trials])
-        # The likelihood of one error a trial, of unknown scale. The 1 keeps luck below the yardstick from counting.
-        weights[name] *= float(1 + miss) ** (-len(trials) / 2)
+        # The likelihood of errors of unknown scale. Trials share their runs, so n of them count as sqrt(n).
+        # The 1 keeps luck below the yardstick from counting.
+        weights[name] *= float(1 + miss) ** (-math.sqrt(len(trials)) / 2)
     weights = _normalised(weights)
     surprise = []
     for trial in trials:

@@ -140,7 +140,7 @@ def fit_forecaster(sweep: Sweep) -> Forecaster:
 
 def _in_budget_units(sweep: Sweep) -> Sweep:
     """Where the runs' FLOPs are counted otherwise than their declared budgets, the budgets win."""
-    if all(run.budget is None or 0.8 < run.flops / run.budget < 1.25 for run in sweep.usable):
+    if sweep.flops_match_budgets:
         return sweep
 
     def converted(runs: Sequence[IsoFlopRecord]) -> tuple[IsoFlopRecord, ...]:

@@ -66,6 +66,10 @@ class Sweep:
         grouped = sum(len(budget.tried) for budget in self.budgets if len(budget.tried) >= 3)
         return declared or self.law is not None or len(self.budgets) < 3 or 2 * grouped > len(self.usable)
 
+    @property
+    def flops_match_budgets(self) -> bool:
+        return all(run.budget is None or 0.8 < run.flops / run.budget < 1.25 for run in self.usable)
+
 
 def fit_scaling_laws(records: Iterable[IsoFlopRecord]) -> ScalingLaws:
     """Per label: a parabola in log10(tokens) for each budget, then a least-squares line through their vertices."""
@@ -130,6 +134,8 @@ def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
         notes.append(f"The grid is wide: the parabolas leave out {walls} of its runs, far above their budget's best.")
     if ungrouped := len(sweep.usable) - grouped:
         notes.append(f"The parabolas leave out {ungrouped} of the runs, for lack of a declared budget.")
+    if not sweep.flops_match_budgets:
+        notes.append("Some runs' FLOPs are over a fifth away from their declared budget. The laws follow the budgets.")
     bracketed = sum(budget.bracketed for budget in sweep.budgets)
     if sweep.law is None:
         notes.append(

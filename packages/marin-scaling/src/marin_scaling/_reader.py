@@ -18,6 +18,8 @@ _ONLY_LABEL = "runs"
 _SIZES = ("tokens", "params", "flops")
 # Ways of counting FLOPs differ from 6ND by less than this factor, and units by more.
 _PLAUSIBLE_COST = 30
+_PLAUSIBLE_COUNT = 5000
+_UNFINISHED = {"running", "crashed", "failed", "killed", "preempted"}
 
 
 def read_runs(
@@ -70,7 +72,7 @@ def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> tu
         raise ScalingError("No run matches the filter." if where else "The table holds no runs.")
 
     numbers = _numbers(rows, columns)
-    notes += _complete_sizes(numbers)
+    notes += _complete_sizes(numbers) + _doubtful_units(numbers) + _unfinished(header, rows)
     labels = _labels(rows, columns.get("label"))
     spellings = Counter(label.casefold() for label in set(labels))
     if alike := sorted({label for label in labels if spellings[label.casefold()] > 1}):
@@ -114,7 +116,6 @@ def _numbers(rows: list[Row], columns: Mapping[str, str]) -> dict[str, list[floa
 def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
     """Fill in whichever of a run's three sizes is absent, by FLOPs = 6ND."""
     tokens, params, flops = (numbers[field] for field in _SIZES)
-    costs = [c / (6 * n) / d for d, n, c in zip(tokens, params, flops, strict=True) if d > 0 and n > 0 and c > 0]
     filled: Counter[str] = Counter()
     for index, (d, n, c) in enumerate(zip(tokens, params, flops, strict=True)):
         if math.isnan(c) and n > 0 and d > 0:
@@ -126,13 +127,39 @@ def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
         elif math.isnan(d) and c > 0 and n > 0:
             tokens[index] = c / (6 * n)
             filled["Tokens"] += 1
-    notes = [
+    return [
         f"{name} are absent for {runs} of {len(flops)} runs, and are taken from FLOPs = 6ND (6 × parameters × tokens)."
         for name, runs in filled.items()
     ]
-    if costs and not 1 / _PLAUSIBLE_COST < (cost := statistics.median(costs)) < _PLAUSIBLE_COST:
-        notes.append(f"FLOPs are {cost:.2g} times 6 × parameters × tokens. Check the three columns' units.")
-    return notes
+
+
+def _doubtful_units(numbers: dict[str, list[float]]) -> list[str]:
+    sizes = [run for run in zip(*(numbers[field] for field in _SIZES), strict=True) if all(size > 0 for size in run)]
+    if not sizes:
+        return []
+    cost = statistics.median(c / (6 * n) / d for d, n, c in sizes)
+    if not 1 / _PLAUSIBLE_COST < cost < _PLAUSIBLE_COST:
+        return [f"FLOPs are {cost:.2g} times 6 × parameters × tokens. Check the three columns' units."]
+    return [
+        f"The median run has only {median:.3g} {name}. If that means millions or billions, write 125M or 1.25e8."
+        for name, column in (("tokens", 0), ("parameters", 1))
+        if (median := statistics.median(run[column] for run in sizes)) < _PLAUSIBLE_COUNT
+    ]
+
+
+def _unfinished(header: list[str], rows: list[Row]) -> list[str]:
+    """W&B also calls a run crashed that only failed to sign off, so its state alone does not rule a run out."""
+    counts = {
+        name: sum(row.cells.get(name, "").casefold() in _UNFINISHED for row in rows)
+        for name in header
+        if key(name) == "state"
+    }
+    return [
+        f"Column {name!r} says that {count} of the runs did not finish. A run cut short misleads the fit: "
+        f"leave them out with --where {name}=finished, or in Python where=."
+        for name, count in counts.items()
+        if count
+    ]
 
 
 def _labels(rows: list[Row], column: str | None) -> list[str]:

@@ -43,6 +43,13 @@ def summary(analysis: Analysis) -> str:
     return text
 
 
+def advice(analysis: Analysis) -> str:
+    if (run := analysis.next_run) is None:
+        return ""
+    size = f"{count(run.params)} parameters on {count(run.tokens)} tokens"
+    return f"The run to add next: {size}, at {flops(run.flops)} FLOPs, {run.purpose}."
+
+
 def forecast_rows(analysis: Analysis) -> Rows:
     return [
         {

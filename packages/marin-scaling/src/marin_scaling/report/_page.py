@@ -89,6 +89,7 @@ def render(
             {
                 "name": _tables.printable(analysis.label),
                 "summary": _tables.summary(analysis),
+                "advice": _tables.advice(analysis),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],
                 "tables": [(caption, _grid(rows)) for caption, rows in tables.items()],
                 "warnings": [_tables.printable(note) for note in analysis.warnings],

@@ -1,0 +1,3 @@
+from marin_scaling._cli import main
+
+main(prog_name="marin-scaling")
