@@ -148,12 +148,18 @@ def open_array(folder: Folder, name: str, dtype: str, length: int) -> Any:
         return tensorstore.open(spec, open=True, assume_metadata=True, read=True, context=context).result()
 
 
-def read_ranges(folder: Folder, ranges: Iterable[tuple[Any, int, int]]) -> list[NDArray[Any]]:
-    """Reads each `array[start:stop]`, all at once, so that neighbouring chunks come in one request."""
+def read_into(folder: Folder, reads: Iterable[tuple[Any, int, NDArray[Any]]]) -> None:
+    """Fills each target from an array's `start` on, all at once, so that neighbouring chunks come in one request."""
     import tensorstore
 
-    ranges = list(ranges)
+    reads = list(reads)
     with _using_tensorstore(folder):
         with tensorstore.Batch() as batch:
-            pending = [array[start:stop].read(batch=batch) for array, start, stop in ranges]
-        return [future.result() for future in pending]
+            pending = [
+                tensorstore.array(target, copy=False, write=True).write(
+                    array[start : start + len(target)].translate_to[0], batch=batch
+                )
+                for array, start, target in reads
+            ]
+        for future in pending:
+            future.result()

@@ -81,7 +81,7 @@ class Cache:
                 self._checked(f"{name}/zarr.json", xxhash.xxh3_128_hexdigest(metadata_file(dtype, length)))
                 found = xxhash.xxh3_128()
                 for start in range(0, length, _READ_TOKENS):
-                    found.update(stream.read_part(part, array, start, min(start + _READ_TOKENS, length)).data)
+                    found.update(stream.read_part(part, array, start, start + _READ_TOKENS).data)
                 if found.hexdigest() != expected:
                     raise self._damaged(name, "does not match its hash")
 
@@ -171,11 +171,12 @@ def _documents(stream: Stream) -> Iterator[NDArray[np.int32]]:
 
 def _segments(stream: Stream, row_length: int) -> Iterator[NDArray[np.int32]]:
     step = max(1, _READ_TOKENS // row_length) * row_length
-    for start in range(0, stream.num_tokens, step):
-        tokens, segments = (stream.read(array, [(start, start + step)]) for array in ("tokens", "segment_ids"))
-        starts = segment_starts(segments.reshape(-1, row_length)).reshape(-1)
-        real = segments >= 0
-        yield from np.split(tokens[real].astype(np.int32), np.flatnonzero(starts[real]))[1:]
+    for part in stream.parts:
+        for start in range(0, part.record["tokens"], step):
+            tokens, segments = (stream.read_part(part, name, start, start + step) for name in ("tokens", "segment_ids"))
+            starts = segment_starts(segments.reshape(-1, row_length)).reshape(-1)
+            real = segments >= 0
+            yield from np.split(tokens[real].astype(np.int32), np.flatnonzero(starts[real]))[1:]
 
 
 def segment_starts(segment_ids: NDArray[np.int32]) -> NDArray[np.bool_]:

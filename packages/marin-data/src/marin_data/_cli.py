@@ -3,7 +3,7 @@
 import json
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, get_args
@@ -34,7 +34,10 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except DataError as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(_printable(str(error))) from error
+        except BrokenExecutor as error:
+            message = "A worker died, perhaps for lack of memory. Run this again, with fewer --workers, to resume."
+            raise click.ClickException(message) from error
 
 
 @click.group(cls=_Commands)

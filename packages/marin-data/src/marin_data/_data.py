@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from marin_data._cache import Cache
-from marin_data._encoder import encoder_for
+from marin_data._encoder import decoder_for
 from marin_data._errors import DataError, whole_number
 from marin_data._hashing import hash_json
 from marin_data._interleave import Interleave, Positions, Stage
@@ -135,7 +135,7 @@ class MixtureData:
         """What the first `rows` rows draw from each of `sources`. It reads no tokens."""
         rows = whole_number("rows", rows)
         drawn, span = self._interleave.rows_drawn(rows), max(rows, 1)
-        shares = dict.fromkeys(self.sources, 0.0)
+        shares = dict.fromkeys(self._config.components, 0.0)
         stages = [(0, self._config.train_weights), *self._config.schedule.items()]
         for (start, weights), end in zip(stages, [*self._config.schedule, span], strict=True):
             for name, weight in weights.items():
@@ -167,7 +167,7 @@ class MixtureData:
         (source,), (source_row,) = self._order.between(row, row + 1)
         name, batch = self.sources[source], self.rows(row, row + 1)
         reader, segment_ids = self._readers[name], batch.segment_ids[0]
-        decoder = encoder_for(reader.cache.tokenizer.files[SPEC_FILE])
+        decode = decoder_for(reader.cache.tokenizer.files[SPEC_FILE])
         segments = []
         for segment in np.unique(segment_ids[segment_ids >= 0]):
             places = np.flatnonzero(segment_ids == segment)
@@ -177,7 +177,7 @@ class MixtureData:
                 ((part, offset, _),) = reader.stream.overlaps(token, token + 1)
                 document = int(reader.stream.offsets(part).searchsorted(offset, side="right")) - 1
                 file, line = reader.cache.origin(part, document)
-            segments.append(RowSegment(name, start, stop, decoder.decode(batch.tokens[0, start:stop]), file, line))
+            segments.append(RowSegment(name, start, stop, decode(batch.tokens[0, start:stop].tolist()), file, line))
         return tuple(segments)
 
     def _share_out_memory(self, memory_bytes: int) -> None:

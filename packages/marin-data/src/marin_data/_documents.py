@@ -197,6 +197,8 @@ def row_group_sizes(file: InputFile) -> list[int]:
 
 def _parse_line(line: bytes) -> str | None:
     text = _parse_text(line).removesuffix("\n")
+    if "\n" in text and not line.endswith(b"\n"):
+        raise _BadRecord("the lines end in CR alone; save the file with LF or CRLF")
     return text if text.strip() else None
 
 

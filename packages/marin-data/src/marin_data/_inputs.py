@@ -1,5 +1,7 @@
 """Finds the input files, and groups and cuts them into shards by their sizes alone."""
 
+import glob
+import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -39,25 +41,27 @@ class Shard:
 
 def find_files(paths: Sequence[str], forced: Format | None, cache: Folder) -> list[InputFile]:
     """Each file once: the paths in the order given, and what each matches in order of name."""
-    files: dict[str, InputFile] = {}
+    files: dict[tuple[str, str], InputFile] = {}
     names: set[str] = set()
     for number, pattern in enumerate(paths, 1):
-        fs, path = filesystem(pattern)
+        (fs, path), is_local = filesystem(pattern), scheme_of(pattern) == "file"
         with reaching(pattern):
-            root, infos = _expand(fs, path)
+            root, infos = _expand(fs, path, is_local)
         found = False
         for info in sorted(infos, key=lambda info: str(info["name"])):
-            location = info["name"] if scheme_of(pattern) == "file" else fs.unstrip_protocol(info["name"])
+            location = info["name"] if is_local else fs.unstrip_protocol(info["name"])
             if location.startswith(f"{cache.location}/"):
                 continue
             found = True
             name = info["name"].removeprefix(root).lstrip("/")
             name = f"{name} (path {number})" if name in names else name
-            if location not in files:
+            folder, base = posixpath.split(location)
+            entry = (os.path.realpath(folder) if is_local else folder, base)  # Links may lead to one folder twice.
+            if entry not in files:
                 names.add(name)
                 kind, compression = _format_of(location, forced)
                 size, changed = info["size"] or 0, changed_at(info)
-                files[location] = InputFile(fs, info["name"], location, name, size, changed, kind, compression)
+                files[entry] = InputFile(fs, info["name"], location, name, size, changed, kind, compression)
         if not found:
             raise DataError(f"No input file matches {pattern}.")
     return list(files.values())
@@ -76,7 +80,7 @@ def plan_shards(role: Role, files: Sequence[InputFile], shard_bytes: int) -> lis
     return [Shard(role, tuple(group)) for group in groups]
 
 
-def _expand(fs: Any, path: str) -> tuple[str, list[dict[str, Any]]]:
+def _expand(fs: Any, path: str, is_local: bool) -> tuple[str, list[dict[str, Any]]]:
     """The folder that names are relative to, and the files that `path` stands for."""
     if fs.isfile(path):
         return posixpath.dirname(path), [fs.info(path) | {"name": path}]
@@ -85,12 +89,13 @@ def _expand(fs: Any, path: str) -> tuple[str, list[dict[str, Any]]]:
     if not (wildcard := re.search(r"[*?[]", path)):
         return path, []
     root = posixpath.dirname(path[: wildcard.start()])
-    wants_hidden = "/." in path[len(root) :]
-    infos: list[dict[str, Any]] = []
-    for match, info in fs.glob(path, detail=True).items():
-        if wants_hidden or "/." not in match[len(root) :]:
-            infos += _files_at(fs, info)
-    return root, infos
+    if is_local:  # fsspec's glob passes over linked folders.
+        matches = [fs.info(match) for match in glob.glob(path, recursive=True)]
+    else:
+        wants_hidden = "/." in path[len(root) :]
+        found = fs.glob(path, detail=True).items()
+        matches = [info for match, info in found if wants_hidden or "/." not in match[len(root) :]]
+    return root, [file for info in matches for file in _files_at(fs, info)]
 
 
 def _walk(fs: Any, folder: str) -> Iterator[dict[str, Any]]:

@@ -14,7 +14,7 @@ from marin_data._interleave import Positions
 Columns = dict[str, NDArray[Any]]
 
 PAGE_TOKENS = 2**20
-_FETCH_TOKENS = 2**23
+_FETCH_TOKENS = 2**25
 
 
 class Batch(NamedTuple):
@@ -55,7 +55,7 @@ class RowReader:
         self._pages = _Pages(self, page_rows, count)
 
     def read(self, rows: Positions) -> Columns:
-        columns = self._pages.read(rows) if self._pages else self.fetch(rows)
+        columns = self._pages.read(rows) if self._pages else self._fetch(rows)
         if len(columns) == 1:  # EOS stands at the documents' ends and nowhere else, so their offsets are not needed.
             tokens = columns["tokens"]
             starts = columns["starts"] = np.empty(tokens.shape, np.bool_)
@@ -63,19 +63,18 @@ class RowReader:
         return columns
 
     def allocate(self, rows: int) -> Columns:
-        return {name: np.empty((rows, self.row_length), dtype) for name, dtype in self._dtypes.items()}
+        return {name: np.zeros((rows, self.row_length), dtype) for name, dtype in self._dtypes.items()}
 
-    def fetch(self, rows: Positions) -> Columns:
-        """Reads from storage, neighbouring rows together. What lies past the last token reads as zeros."""
-        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
-        firsts, lasts = rows[np.r_[0, breaks]], rows[np.r_[breaks, len(rows)] - 1]
-        ranges = (np.stack([firsts, lasts + 1], axis=1) * self.row_length).tolist()
-        columns = {}
-        for name in self._dtypes:
-            values = self.stream.document_starts(ranges) if name == "starts" else self.stream.read(name, ranges)
-            if missing := len(rows) * self.row_length - len(values):
-                values = np.pad(values, (0, missing))
-            columns[name] = values.reshape(len(rows), self.row_length)
+    def fill(self, columns: Columns, runs: list[tuple[int, int, int]]) -> None:
+        """Reads from storage. A run is a first row, how many rows, and their place in `columns`."""
+        for name, values in columns.items():
+            targets = ((row * self.row_length, values[place : place + count].reshape(-1)) for row, count, place in runs)
+            self.stream.fill(name, targets)
+
+    def _fetch(self, rows: Positions) -> Columns:
+        places = np.r_[0, np.flatnonzero(np.diff(rows) != 1) + 1]
+        columns = self.allocate(len(rows))
+        self.fill(columns, np.stack([rows[places], np.diff(places, append=len(rows)), places], axis=1).tolist())
         return columns
 
 
@@ -109,19 +108,20 @@ class _Pages:
 
     def _load(self, pages: list[int]) -> None:
         size = self._page_rows
-        rows = [np.arange(page * size, min((page + 1) * size, self._reader.whole_rows)) for page in pages]
-        fetched = self._reader.fetch(np.concatenate(rows))
-        for number, page in enumerate(pages):  # Only the source's last page is short, and it comes last.
+        for page in pages:
             is_full = len(self._slots) == self._count
-            slot = self._slots.pop(next(iter(self._slots))) if is_full else len(self._slots)
-            for name, values in fetched.items():
-                self._memory[name][slot * size :][: len(rows[number])] = values[number * size : (number + 1) * size]
-            self._slots[page] = slot
+            self._slots[page] = self._slots.pop(next(iter(self._slots))) if is_full else len(self._slots)
+        try:
+            self._reader.fill(self._memory, [(page * size, size, self._slots[page] * size) for page in pages])
+        except BaseException:
+            self._memory, self._slots = {}, {}  # Reads that are still under way may yet write to it.
+            raise
 
 
 def assemble(sources: NDArray[Any], seq_len: int, reads: Iterable[tuple[Positions, Columns]]) -> Batch:
     """A batch from what each source's reader gave, and the places of those rows."""
-    tokens = np.empty((len(sources), seq_len), np.int32)
+    # malloc gives three separate arrays back to the system after each batch, and touching new pages is slow.
+    tokens, loss_weight, segment_ids = np.empty((3, len(sources), seq_len), np.int32)
     starts = np.zeros(tokens.shape, np.bool_)
     packed = []
     for places, columns in reads:
@@ -130,7 +130,8 @@ def assemble(sources: NDArray[Any], seq_len: int, reads: Iterable[tuple[Position
         else:
             packed.append((places, columns))
     starts[:, 0] = True
-    batch = Batch(tokens, (~starts).astype(np.float32), _number_segments(starts), sources.astype(np.int32))
+    batch = Batch(tokens, loss_weight.view(np.float32), segment_ids, sources.astype(np.int32))
+    batch.segment_ids[:], batch.loss_weight[:] = _number_segments(starts), ~starts
     for places, columns in packed:
         for name, padding in [("tokens", 0), ("loss_weight", 0), ("segment_ids", -1)]:
             array, length = getattr(batch, name), columns[name].shape[1]

@@ -23,6 +23,7 @@ from marin_data._tokenizer import SPEC_FILE
 
 _BATCH_DOCUMENTS = 4096
 _CLOCK_SLACK_SECONDS = 2
+_ALWAYS_CHECKED_BYTES = 2**20  # Small files can have the same name and size by chance, and are cheap to read.
 
 _Batch = list[tuple[int, Document]]  # Each with the number of its piece.
 
@@ -106,7 +107,9 @@ def build_shard(task: ShardTask) -> Json:
 
 
 def may_have_changed(shard: Shard, since: float) -> list[int]:
-    """The pieces whose files were touched after `since`. The others need not be read to know that they stand."""
+    """The pieces that must be read to know that they stand: in a large shard, those touched after `since`."""
+    if sum(piece.size for piece in shard.pieces) <= _ALWAYS_CHECKED_BYTES:
+        return list(range(len(shard.pieces)))
     times = [piece.file.changed_at for piece in shard.pieces]
     return [number for number, time in enumerate(times) if time is not None and time > since - _CLOCK_SLACK_SECONDS]
 

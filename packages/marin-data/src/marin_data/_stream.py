@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_data._arrays import open_array, read_ranges
+from marin_data._arrays import open_array, read_into
 from marin_data._hashing import hash_json
 from marin_data._layout import Part
 from marin_data._storage import Folder
@@ -34,21 +34,25 @@ class Stream:
             yield self.parts[index], max(start, base) - base, min(stop, self._starts[index + 1]) - base
             index += 1
 
-    def read(self, array: str, ranges: Iterable[tuple[int, int]]) -> NDArray[Any]:
-        """These ranges of an array that has one value for each token, joined."""
-        overlaps = (overlap for start, stop in ranges for overlap in self.overlaps(start, stop))
-        return np.concatenate(read_ranges(self.folder, ((self._open(p, array), a, b) for p, a, b in overlaps)))
+    def fill(self, array: str, targets: Iterable[tuple[int, NDArray[Any]]]) -> None:
+        """Fills each target from token `start` on. Its cells past the end of the stream are left as they are.
+
+        `array` is one that has a value for each token, or "starts": whether a document starts with the token.
+        """
+        reads = []
+        for start, target in targets:
+            for part, low, high in self.overlaps(start, start + len(target)):
+                view, target = target[: high - low], target[high - low :]
+                if array == "starts":
+                    offsets = self.offsets(part)
+                    view[:] = False
+                    view[offsets[offsets.searchsorted(low) : offsets.searchsorted(high)] - low] = True
+                else:
+                    reads.append((self._open(part, array), low, view))
+        read_into(self.folder, reads)
 
     def read_part(self, part: Part, array: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        stop = part.array(array)[2] if stop is None else stop
-        return read_ranges(self.folder, [(self._open(part, array), start, stop)])[0]
-
-    def document_starts(self, ranges: Iterable[tuple[int, int]]) -> NDArray[np.bool_]:
-        """For each token in these ranges, whether a document starts with it."""
-        flags = []
-        for start, stop in ranges:
-            for part, low, high in self.overlaps(start, stop):
-                offsets = self.offsets(part)
-                flags.append(np.zeros(high - low, np.bool_))
-                flags[-1][offsets[offsets.searchsorted(low) : offsets.searchsorted(high)] - low] = True
-        return np.concatenate(flags)
+        _, dtype, length = part.array(array)
+        values = np.empty((length if stop is None else min(stop, length)) - start, dtype)
+        read_into(self.folder, [(self._open(part, array), start, values)])
+        return values

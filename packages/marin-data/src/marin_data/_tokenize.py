@@ -96,9 +96,16 @@ def build_cache(
         validation_share=None if config.validation_paths else config.validation_share,
         skip_bad_records=bool(config.skip_bad_records),
     )
-    shards = _plan(config, folder)
+    is_finished = folder.read(MANIFEST) is not None
+    try:
+        shards = _plan(config, folder)
+    except DataError as error:
+        if is_finished:
+            advice = f"To use the finished cache at {config.cache_path} without its input, give its path instead."
+            raise DataError(f"{error} {advice}") from error
+        raise
     inputs = hash_json([shard.describe() for shard in shards])
-    if folder.read(MANIFEST) is not None:
+    if is_finished:
         if difference := _difference(Cache(folder.location), tokenizer, settings, shards, inputs):
             raise DataError(
                 f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another cache_path."
@@ -147,7 +154,7 @@ def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: 
         if may_have_changed(shard, started_at) and (
             file := changed_input(shard, cache.shard_record(number), settings, started_at)
         ):
-            return f"before {file} was edited"
+            return f"from other text than {file} now holds"
     return None
 
 
