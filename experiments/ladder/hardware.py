@@ -12,12 +12,18 @@ _FLOPS_PER_SECOND = {"cpu": 2e10, "gpu": 4e14, "v4": 1.1e14, "v5p": 1.8e14, "v5e
 
 
 def backend_for(hardware: Hardware, targets: list[Target]) -> LocalWorkers | Ray:
-    uses_accelerator = any(each.gpus or each.tpu for each in (hardware, *targets))
+    sweep = _platforms(hardware) or "cpu"
+    wanted = {sweep, *(_platforms(target) or sweep for target in targets)}
     # Left to itself JAX starts every plugin that is installed, and libtpu then looks for a cloud's metadata server.
-    env = {} if uses_accelerator else {"JAX_PLATFORMS": "cpu"}
+    # It would also train on the CPU, with only a warning, where the plugin for the hardware is missing.
+    env = {"JAX_PLATFORMS": sweep} if len(wanted) == 1 else {}
     if hardware.ray:
         return Ray(None if hardware.ray == "local" else hardware.ray, env=env)
-    return LocalWorkers(hardware.workers, pin=not uses_accelerator, env=env)
+    return LocalWorkers(hardware.workers, pin=wanted == {"cpu"}, env=env)
+
+
+def _platforms(settings: Hardware | Target) -> str | None:
+    return "tpu,cpu" if settings.tpu else "cuda,cpu" if settings.gpus else None
 
 
 def local_cores(hardware: Hardware) -> int:

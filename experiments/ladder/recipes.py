@@ -56,7 +56,7 @@ LAPTOP = Recipe(
     seq_len=64,
     # With Delphi's theta, a head of 8 has one plane that turns within a row, and losses vary more with the seed.
     numerics=Numerics(compute_dtype="float32", rope_theta=300.0),
-    expected=ScalingFit(alpha=0.5, A=2.5),
+    expected=ScalingFit(alpha=0.52, A=1.2),
 )
 
 # Interpolated, not tuned: Delphi's formulas and law, carried down to narrower models and shorter rows.
