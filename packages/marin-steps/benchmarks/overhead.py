@@ -91,13 +91,14 @@ def main():
             row(f"marin-steps, chain of {size:,}", figures, "target: under 5 s and 0.5 s" if size == 1_000 else "")
             if importlib.util.find_spec("joblib"):
                 row(f"joblib.Memory, chain of {size:,}", cold_and_cached("joblib_chain", size))
+        if not importlib.util.find_spec("joblib"):
+            print("joblib is not installed, so there is no baseline.")
         row(f"marin-steps, chain of {sizes[0]:,}, LocalWorkers(2)", cold_and_cached("chain", sizes[0], 2))
         row("marin-steps, one file of 256 MiB", cold_and_cached("large_file"), "target: not read again")
         if len(sizes) > 1:
             cold, cached = (last / first for first, last in zip(per_step[0], per_step[-1], strict=True))
-            print(
-                f"\ntime per step, {sizes[-1]:,} over {sizes[0]:,}: {cold:.2f} cold, {cached:.2f} cached   target: about 1"
-            )
+            label = f"time per step, {sizes[-1]:,} over {sizes[0]:,}"
+            print(f"{label:<44}{cold:>8.2f} x{cached:>8.2f} x   target: about 1")
 
 
 if __name__ == "__main__":

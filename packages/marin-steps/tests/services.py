@@ -56,8 +56,11 @@ def ray_on_loopback():
             # Workers that nobody asked for only cost time.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_health_check_period_ms": "1000",
         }
-        with mock.patch.dict(os.environ, env):
+        with mock.patch.dict(os.environ, env), contextlib.ExitStack() as stack:
+            if "ray" in sys.modules:  # It reads this switch on import, and otherwise looks for a route to the internet.
+                stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             yield
 
 
@@ -73,6 +76,7 @@ class RayCluster:
         return self._cluster.address
 
     def add_node(self, **options):
+        """Ray allows this only in the main thread."""
         head = {} if self.nodes else {"include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
         node = self._cluster.add_node(num_cpus=self._cpus, node_ip_address="127.0.0.1", **head, **options)
         self.nodes.append(node)

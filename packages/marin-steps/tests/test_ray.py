@@ -1,6 +1,7 @@
-"""The Ray backend on a real cluster of two nodes. Only the second has the label SPOT, and it is the one to be killed."""
+"""The Ray backend on a real cluster of two nodes. The second has the label SPOT, and is the one to be killed."""
 
 import dataclasses
+import importlib.util
 import os
 import signal
 import socket
@@ -20,9 +21,14 @@ SPOT = {"ray.io/accelerator-type": "spot"}
 on_ray = pytest.mark.full
 
 
+def need_ray():
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed.")
+
+
 @pytest.fixture(scope="module")
 def cluster(bucket):
-    pytest.importorskip("ray")
+    need_ray()
     with services.ray_cluster(nodes=1) as cluster:
         cluster.add_node(labels=SPOT)
         yield cluster
@@ -30,7 +36,7 @@ def cluster(bucket):
 
 @pytest.fixture
 def backend(cluster):
-    with Ray(cluster.address, env={"GREETING": "hello"}, retries=2) as backend:
+    with Ray(cluster.address, env={"GREETING": "hello"}, retries=2, wait_seconds=300) as backend:
         yield backend
 
 
@@ -126,24 +132,36 @@ def test_the_executor_spreads_over_the_nodes_and_retries_a_lost_task(on_cluster,
 @on_ray
 def test_a_node_is_killed_in_mid_step_and_the_step_resumes_when_another_joins(cluster, on_cluster, signals, capsys):
     gang = held_step(signals.folder, with_child=False, resources=Resources(hosts=2), resumable=True)
-    first = step(node_id, resources=Resources(accelerator="spot"))()
+    said = []
 
-    def replace_node():
+    with ThreadPoolExecutor(1) as background:
+        run = background.submit(on_cluster.run, [gang])
         try:
             held = signals.wait_for(2)
             cluster.kill_node()
-            wait_until(lambda: not any(map(is_running, held)))
-            cluster.add_node(labels=SPOT)
+            wait_until(lambda: said.append(capsys.readouterr().err) or "Waiting up to" in "".join(said))
+            assert not any(map(is_running, held))
         finally:
             signals.go()
-
-    on_cluster.run([first])
-    with ThreadPoolExecutor(1) as background:
-        replaced = background.submit(replace_node)
-        on_cluster.run([gang])
-        replaced.result()
-    assert "held@1: a worker or its node was lost" in capsys.readouterr().err
+            cluster.add_node(labels=SPOT)
+        run.result()
+    assert "held@1: a worker or its node was lost" in "".join(said)
     assert [read(f"{gang.path(on_cluster.prefix)}/rank{rank}.txt") for rank in (0, 1)] == ["xx", "xx"]
+
+
+@on_ray
+def test_a_step_goes_where_its_accelerator_is_and_fails_if_that_does_not_come_back(cluster, tmp_path, signals):
+    pinned = held_step(signals.folder, with_child=False, resources=Resources(accelerator="spot"))
+    with Ray(cluster.address, wait_seconds=0) as backend, ThreadPoolExecutor(1) as background:
+        run = background.submit(StepRunner(tmp_path / "store", backend, lease_seconds=15).run, [pinned])
+        signals.wait_for(1)
+        cluster.kill_node()
+        try:
+            with pytest.raises(StepError, match=r"1 CPU \(spot\) needed, but the cluster has 1 node with 1 CPU"):
+                run.result(240)
+        finally:
+            signals.go()
+            cluster.add_node(labels=SPOT)
 
 
 @on_ray
@@ -172,7 +190,7 @@ def test_workers_tasks_and_children_end_with_the_runner(cluster, tmp_path, signa
 
 @on_ray
 def test_without_an_address_it_starts_a_cluster_and_ends_it(tmp_path, signals):
-    pytest.importorskip("ray")
+    need_ray()
     signals.go()
     with services.ray_on_loopback():
         summary = finish(start_runner(tmp_path / "store", "Ray()", f"[held_step({str(signals.folder)!r})]"))

@@ -29,14 +29,15 @@ Steps = list[ArtifactStep[Any]]
 
 def load(pipeline: str) -> Steps:
     """The steps of `module:function` or `path/to/file.py:function`, hashed."""
-    source, _, name = pipeline.rpartition(":")
+    source, _, name = pipeline.removesuffix("()").rpartition(":")
     if not source or not name.isidentifier():
         raise StepError(f"{pipeline!r} is not of the form module:function, as in pipeline:build.")
     folder = os.getcwd()
-    if source.endswith(".py"):
-        if not os.path.isfile(source):
-            raise StepError(f"There is no file {source}.")
-        folder, source = os.path.split(os.path.abspath(source).removesuffix(".py"))
+    if source.endswith(".py") or os.sep in source:
+        file = source.removesuffix(".py") + ".py"
+        if not os.path.isfile(file):
+            raise StepError(f"There is no file {file}.")
+        folder, source = os.path.split(os.path.abspath(file).removesuffix(".py"))
     sys.path.insert(0, folder)
     try:
         module = importlib.import_module(source)

@@ -111,6 +111,7 @@ class Leases(contextlib.ExitStack):
         self._lock = threading.Lock()
         self._watch_seconds = seconds / 30
         self.grace = 2 * self._watch_seconds
+        self.has_held_any = False
 
     def __enter__(self) -> "Leases":
         self.callback(self._release_all)
@@ -133,6 +134,7 @@ class Leases(contextlib.ExitStack):
         _unreleased.add(lease.token)
         self._held[key] = lease
         if self._store.files.create(self._path(lease), self._content(lease)) and lease.is_held(self._store):
+            self.has_held_any = True
             return lease
         self.release(key)
         return None

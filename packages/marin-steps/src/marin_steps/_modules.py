@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -37,8 +38,20 @@ class Module:
 
     def reading(self, node: ast.AST) -> Reading:
         if node not in self._readings:
-            self._readings[node] = Reading(node, self.package)
+            self._readings[node] = Reading(self._without_step_options(node), self.package)
         return self._readings[node]
+
+    def _without_step_options(self, node: ast.AST) -> ast.AST:
+        """`@step(resources=...)` says how to run a function, and other hardware must not make it stale."""
+        if isinstance(node, ast.FunctionDef):
+            node = copy.copy(node)
+            node.decorator_list = [each for each in node.decorator_list if not self._is_step(each)]
+        return node
+
+    def _is_step(self, decorator: ast.expr) -> bool:
+        first, *rest = dotted(decorator.func if isinstance(decorator, ast.Call) else decorator) or ("",)
+        targets = [*self.imports.get(first, ()), *((*star[:-1], first) for star in self.imports.get("*", ()))]
+        return any((*target, *rest) == ("marin_steps", "step") for target in targets)
 
     def value_in_memory(self, name: str) -> list[str]:
         """What a constant holds, if the source says otherwise: it was patched, or edited since the import."""

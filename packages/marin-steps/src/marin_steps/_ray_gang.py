@@ -7,6 +7,7 @@ import itertools
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from ._errors import StepError, describe
 from ._job import Failed, Job, Lost, Outcome, Produced, execute
 from ._logs import capture_process
 from ._placement import Cluster, bundle
+from ._progress import duration
 from ._ray_executor import ClusterExecutor
 from ._resources import Resources
 
@@ -102,12 +104,16 @@ class Gang(Worker):
 
     def _assemble(self) -> str | None:
         """Reserves all hosts at once, so that two gangs cannot each hold half of what the other needs."""
-        wanted, last_possible = self.resources, time.monotonic()
+        wanted, last_possible, has_warned = self.resources, time.monotonic(), False
         for turn in itertools.count():
             cluster = Cluster(ray.nodes())
             if not (placements := cluster.placements(wanted)):
                 if self._is_stopped or time.monotonic() - last_possible > self._wait_seconds:
                     return cluster.lacks(wanted)
+                if not has_warned:
+                    patience = duration(self._wait_seconds)
+                    print(f"Waiting up to {patience} for {wanted}: {cluster.lacks(wanted)}.", file=sys.stderr)
+                    has_warned = True
                 time.sleep(_POLL_SECONDS)
                 continue
             last_possible = time.monotonic()

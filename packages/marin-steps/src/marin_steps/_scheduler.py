@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 
 from ._attempt import Attempt
 from ._backend import Backend
-from ._errors import describe
+from ._errors import StepError, describe, is_storage_error
 from ._graph import Node
 from ._job import Failed, Lost, Outcome, Produced
 from ._lease import Leases
@@ -90,6 +90,8 @@ class Scheduler:
             attempt = Attempt(node, lease)
             job = attempt.prepare(self._resume_other_code)
         except Exception as error:
+            if is_storage_error(error) and not self._leases.has_held_any:  # Every other step would say the same.
+                raise StepError(f"Cannot write to the store {node.store.prefix}: {describe(error)}") from error
             return self._fail(node, Failed(describe(error), None, error))
         self._running[node] = attempt
         self._display.started(node)
