@@ -125,7 +125,7 @@ def benchmark_read(scratch, corpus, tokenizer):
     weights = dict.fromkeys(caches, 1)
     data = lm_mixture_data_config(caches, weights).open(SEQ_LEN)
     report("first epoch, every token decompressed", tokens_per_second(data.rows, rows), "at least 60M")
-    report("second epoch, from memory", tokens_per_second(data.rows, rows))
+    report("the same rows again, from memory", tokens_per_second(data.rows, rows))
     data = lm_mixture_data_config(caches, weights, shuffle=BlockShuffleConfig(256, 16)).open(SEQ_LEN)
     report("windows of 16 blocks, so the sources exceed what is kept", tokens_per_second(data.rows, rows))
     data = lm_mixture_data_config(caches, weights).open(SEQ_LEN, memory_bytes=0)
