@@ -102,7 +102,7 @@ def chinchilla_epoch(path: Path) -> None:
     values = {"objective": "0.00101827", "E": "1.8172", "alpha": "0.3473", "beta": "0.3672"}
     for name, published in values.items():
         reproduce(f"surface: {name}", getattr(surface, name), published)
-    # The objective is so flat along A and B that its nine published digits fix only three of theirs.
+    # The objective is so flat along A and B that its published digits fix only three of theirs.
     for name, value, published in (("A", surface.A, 477.8), ("B", surface.B, 2143.9)):
         show(f"surface: {name}", f"{value:.1f}", f"{published} within 0.1%", abs(value / published - 1) <= 1e-3)
 

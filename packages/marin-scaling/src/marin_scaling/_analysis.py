@@ -37,7 +37,7 @@ class Analysis:
     @property
     def next_run(self) -> NextRun | None:
         """The cheapest step towards bracketing a budget that was swept, or else a test of the forecast."""
-        for budget in self.sweep.budgets if self.sweep.is_isoflop else ():
+        for budget in self.sweep.budgets:
             swept = self.sweep.law is None or len({run.params for run in budget.tried}) > 1
             if swept and budget.next_params and budget.next_tokens:
                 return NextRun(budget.flops, budget.next_params, budget.next_tokens, "to bracket that budget")

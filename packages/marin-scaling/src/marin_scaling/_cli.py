@@ -131,11 +131,7 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
         "predictions": [{k: v for k, v in asdict(f).items() if k != "warnings"} for f in analysis.forecasts],
         "surface_law": forecaster.surface_law._asdict() if forecaster and forecaster.surface_law else None,
         "methods": {name: {"weight": weights[name], "backtest_error": errors[name]} for name in weights},
-        "budgets": [
-            {field: getattr(budget, field) for field in _BUDGET_FIELDS}
-            for budget in analysis.sweep.budgets
-            if analysis.sweep.is_isoflop
-        ],
+        "budgets": [{field: getattr(budget, field) for field in _BUDGET_FIELDS} for budget in analysis.sweep.budgets],
         "next_run": run._asdict() if (run := analysis.next_run) else None,
         "left_out": [{**finite(asdict(left.record)), "reason": left.reason} for left in analysis.sweep.left_out],
         "comparisons": [asdict(row) for row in compared if row.worse == analysis.label],

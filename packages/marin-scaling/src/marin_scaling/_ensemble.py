@@ -19,6 +19,8 @@ _PRIOR = {"trend": 8.0, "coupled": 2.0, "additive": 1.0}
 _FORMS: tuple[Form, ...] = ("coupled", "additive")
 _MOST_CUTS = 4
 _LEAST_RANGE = 1.5
+# In log loss per e-fold of compute. Real sweeps fall hundreds of times as fast.
+_LEAST_FALL = 1e-4
 # A good forecast misses by about this share of the fall in log loss that it forecasts.
 _GOOD_MISS = 0.05
 # Trials overlap and reach less far than forecasts do, so the intervals as they stand count as this many more.
@@ -113,7 +115,7 @@ def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> Me
     wide = len(frontier.flops) > 1 and np.ptp(frontier.flops) > math.log(_LEAST_RANGE) - 1e-9
     if not wide and max(run.flops for run in runs) < 2 * min(run.flops for run in runs):
         raise too_narrow
-    if not wide or np.polyfit(frontier.flops, frontier.loss, 1)[0] > -1e-6:
+    if not wide or np.polyfit(frontier.flops, frontier.loss, 1)[0] > -_LEAST_FALL:
         raise ScalingError(
             "The best loss does not fall as compute grows, so there is no trend to extend. "
             "Check that the metric is better when lower, or add larger budgets."

@@ -9,6 +9,7 @@ import numpy as np
 from marin_scaling._arrays import Floats, log_column
 from marin_scaling._ensemble import Ensemble, fit_ensemble
 from marin_scaling._errors import ScalingError
+from marin_scaling._grouping import group_by_budget
 from marin_scaling._isoflop import ScalingFit, Sweep, fit_sweep, line_through
 from marin_scaling._records import IsoFlopRecord, only_label, positive
 from marin_scaling._surface import LossSurface
@@ -162,7 +163,7 @@ def _law_of(surface: LossSurface) -> ScalingFit:
 
 
 def _law_of_best_runs(sweep: Sweep) -> ScalingFit:
-    best = [min(budget.runs, key=lambda run: run.metric) for budget in sweep.budgets if budget.runs]
+    best = [min(group, key=lambda run: run.metric) for group in group_by_budget(sweep.usable).values()]
     for runs in (best, sweep.usable):
         if law := line_through([(run.flops, run.tokens) for run in runs]):
             return law

@@ -24,6 +24,19 @@ def group_by_budget(runs: Sequence[IsoFlopRecord]) -> dict[float, list[IsoFlopRe
     return {_nominal_flops(cluster): cluster for cluster in _clusters(sorted(runs, key=lambda run: run.flops))}
 
 
+def is_sweep(groups: dict[float, list[IsoFlopRecord]]) -> bool:
+    """Whether the groups were meant as budgets. In a grid or a scatter, a few runs share their compute by chance."""
+    clusters = list(groups.values())
+    if len(clusters) < 3 or clusters[0][0].budget is not None:
+        return True
+    first, last = np.log([(cluster[0].flops, cluster[-1].flops) for cluster in clusters]).T
+    gaps = np.concatenate([[np.inf], first[1:] - last[:-1], [np.inf]])
+    stands_apart = last - first < np.minimum(gaps[:-1], gaps[1:])
+    runs, sizes = np.array([(len(cluster), len({run.params for run in cluster})) for cluster in clusters]).T
+    share = runs * stands_apart / runs.sum()
+    return bool(share[sizes >= 3].sum() >= 1 / 3 or share[sizes >= 2].sum() >= 3 / 4)
+
+
 def _clusters(runs: list[IsoFlopRecord]) -> list[list[IsoFlopRecord]]:
     position = np.log(column(runs, "flops"))
     gaps = np.diff(position)

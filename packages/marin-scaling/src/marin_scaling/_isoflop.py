@@ -62,9 +62,7 @@ class Sweep:
     @property
     def is_isoflop(self) -> bool:
         """Whether the runs were meant as a sweep, so that advice on each budget makes sense."""
-        declared = any(run.budget is not None for budget in self.budgets for run in budget.tried)
-        grouped = sum(len(budget.tried) for budget in self.budgets if len(budget.tried) >= 3)
-        return declared or self.law is not None or len(self.budgets) < 3 or 2 * grouped > len(self.usable)
+        return bool(self.budgets) or not self.usable
 
     @property
     def flops_match_budgets(self) -> bool:
@@ -119,7 +117,7 @@ def line_through(optima: Sequence[tuple[float, float]]) -> ScalingFit | None:
 def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
     notes = _first_few([f"Left out {describe(left.record)}: {left.reason}." for left in sweep.left_out], "runs")
     if not sweep.is_isoflop:
-        return (*notes, "The runs are not an IsoFLOP sweep: few of them share a budget.")
+        return (*notes, "The runs are not an IsoFLOP sweep: few share a budget. If they do, add a budget column.")
 
     unbracketed = [
         f"Budget {b.flops:.3g} is left out of the law: {b.reason}. Extend it to {b.extend} models: "

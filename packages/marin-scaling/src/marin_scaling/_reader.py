@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ _SIZES = ("tokens", "params", "flops")
 # Ways of counting FLOPs differ from 6ND by less than this factor, and units by more.
 _PLAUSIBLE_COST = 30
 _PLAUSIBLE_COUNT = 5000
+_TOTALS = {"total", "totals", "sum", "average", "mean"}
 _UNFINISHED = {"running", "crashed", "failed", "killed", "preempted"}
 
 
@@ -64,19 +66,17 @@ def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> tu
         column = find_column(header, name)
         rows = [row for row in rows if row.cells.get(column, "") == str(text)]
 
-    remarks = [row.place for row in rows if _is_remark(row, columns)]
+    remarks = dict.fromkeys([row.place for row in rows if _is_remark(row, columns)] + _total_row(rows))
     if remarks:
-        notes.append(f"Skipped {len(remarks)} of the rows, which hold no run (the first: {remarks[0].lower()}).")
-    rows = [row for row in rows if not _is_remark(row, columns)]
+        notes.append(f"Skipped {len(remarks)} of the rows, which hold no run (such as {next(iter(remarks)).lower()}).")
+    rows = [row for row in rows if row.place not in remarks]
     if not rows:
         raise ScalingError("No run matches the filter." if where else "The table holds no runs.")
 
     numbers = _numbers(rows, columns)
     notes += _complete_sizes(numbers) + _doubtful_units(numbers) + _unfinished(header, rows)
     labels = _labels(rows, columns.get("label"))
-    spellings = Counter(label.casefold() for label in set(labels))
-    if alike := sorted({label for label in labels if spellings[label.casefold()] > 1}):
-        notes.append(f"The labels {', '.join(map(repr, alike))} differ only in case, and are fitted apart.")
+    notes += _alike(labels)
     runs = [
         IsoFlopRecord(
             tokens=numbers["tokens"][index],
@@ -96,6 +96,12 @@ def _is_remark(row: Row, columns: Mapping[str, str]) -> bool:
     """A footnote or a subheading: a row with one cell, or with none of a run's numbers."""
     numbers = [row.cells.get(columns[field]) for field in (*_SIZES, "metric") if field in columns]
     return not any(numbers) or sum(map(bool, row.cells.values())) == 1
+
+
+def _total_row(rows: list[Row]) -> list[str]:
+    """A spreadsheet's last row, if its first cell says Total and no other row's does."""
+    starts = [next(iter(row.cells.values()), "").casefold().rstrip(":") for row in rows]
+    return [rows[-1].place] if rows and starts[-1] in _TOTALS and starts.count(starts[-1]) == 1 else []
 
 
 def _numbers(rows: list[Row], columns: Mapping[str, str]) -> dict[str, list[float]]:
@@ -163,9 +169,20 @@ def _unfinished(header: list[str], rows: list[Row]) -> list[str]:
 
 
 def _labels(rows: list[Row], column: str | None) -> list[str]:
-    labels = [row.cells.get(column, "") if column else "" for row in rows]
+    labels = [unicodedata.normalize("NFC", row.cells.get(column, "")) if column else "" for row in rows]
     if not any(labels):
         return [_ONLY_LABEL] * len(rows)
     if "" in labels:
         raise ScalingError(f"{rows[labels.index('')].place} has no {column!r}, though other runs do. Fill it in.")
     return labels
+
+
+def _alike(labels: list[str]) -> list[str]:
+    spellings: dict[str, list[str]] = {}
+    for label in sorted(set(labels)):
+        spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), []).append(label)
+    return [
+        f"The labels {' and '.join(map(repr, group))} differ only in case or form, and are fitted apart."
+        for group in spellings.values()
+        if len(group) > 1
+    ]

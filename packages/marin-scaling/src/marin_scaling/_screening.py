@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats, log_column
-from marin_scaling._grouping import group_by_budget
+from marin_scaling._grouping import group_by_budget, is_sweep
 from marin_scaling._records import IsoFlopRecord, LeftOut, describe
 
 # In log loss. Seeds differ by about 0.01 on the smallest models, and by less on all others.
@@ -19,7 +19,7 @@ _SHARPEST_BEND = 1 / 3
 
 @dataclass(frozen=True)
 class Screened:
-    """The runs of one label. `budgets` holds every run that was tried there, usable or not."""
+    """The runs of one label. `budgets` holds every run that was tried there, usable or not; only a sweep has any."""
 
     usable: list[IsoFlopRecord]
     left_out: list[LeftOut]
@@ -28,7 +28,8 @@ class Screened:
 
 def screen(runs: Sequence[IsoFlopRecord]) -> Screened:
     reasons = {run: reason for run in runs if (reason := _bad_size(run))}
-    budgets = group_by_budget([run for run in runs if run not in reasons])
+    groups = group_by_budget([run for run in runs if run not in reasons])
+    budgets = groups if is_sweep(groups) else {}
     reasons |= {run: reason for run in runs if (reason := _bad_metric(run))}
     for group in budgets.values():
         reasons |= _off_the_curve([run for run in group if run not in reasons])

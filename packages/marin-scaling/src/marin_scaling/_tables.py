@@ -20,7 +20,9 @@ def count(value: float) -> str:
     """46.3B for 4.63e10."""
     value = float(f"{value:.3g}")
     thousands = math.floor(math.log10(value) / 3)
-    return f"{value / 1000**thousands:.3g}{'kMBT'[thousands - 1]}" if 1 <= thousands <= 4 else flops(value)
+    if not 1 <= thousands <= 4:
+        return flops(value)
+    return f"{value / 1000**thousands:#.3g}".rstrip(".") + "kMBT"[thousands - 1]
 
 
 def flops(value: float) -> str:
@@ -57,8 +59,8 @@ def forecast_rows(analysis: Analysis) -> Rows:
             "Parameters": count(forecast.params),
             "Tokens": count(forecast.tokens),
             "Tokens, 95%": f"{count(forecast.tokens_low)} to {count(forecast.tokens_high)}",
-            "Forecast": f"{forecast.loss:#.4g}",
-            "95% interval": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
+            "Loss": f"{forecast.loss:#.4g}",
+            "Loss, 95%": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
         }
         for forecast in analysis.forecasts
     ]
@@ -93,7 +95,6 @@ def budget_rows(analysis: Analysis) -> Rows:
             "Bracketed": "yes" if budget.bracketed else f"no: add {budget.extend} models",
         }
         for budget in analysis.sweep.budgets
-        if analysis.sweep.is_isoflop
     ]
 
 

@@ -60,6 +60,8 @@ def draw_isoflop(ax: Axes, sweep: Sweep, metric_name: str) -> Figure:
                 tokens = np.geomspace(budget.curve.token_min, budget.curve.token_max, 48)
                 ax.plot(tokens, np.polyval(budget.curve[:3], np.log10(tokens)), color=colour, linewidth=1.2)
                 ax.plot(budget.optimal_tokens, budget.optimal_loss, "D", color="white", mec=INK, ms=5, zorder=3)
+            else:
+                _join(ax, budget.runs, colour)
     else:
         sizes = sorted({run.params for run in sweep.usable})
         if len(sizes) > _MOST_CURVES:
@@ -68,6 +70,7 @@ def draw_isoflop(ax: Axes, sweep: Sweep, metric_name: str) -> Figure:
             for size, colour in zip(sizes, _shades(len(sizes)), strict=True):
                 runs = [run for run in sweep.usable if run.params == size]
                 entries.append((_scatter(ax, runs, "tokens", colour), count(size)))
+                _join(ax, runs, colour)
     if entries:
         # Room on the right, where the curves' ends would otherwise run under the legend.
         ax.set_xscale("log")
@@ -89,7 +92,11 @@ def draw_law(ax: Axes, analyses: Sequence[Analysis], observed: Sequence[IsoFlopR
             line, band = _line_and_band(ax, curve, ("loss", "low", "high"), colour)
             frontier = analysis.forecaster.ensemble.methods.frontier
             (dots,) = ax.plot(np.exp(frontier.flops), np.exp(frontier.loss), "D", color="white", mec=colour, ms=5)
-            marks += [(dots, "Lowest reached"), (line, "Forecast" if alone else analysis.label), (band, "95% interval")]
+            marks += [
+                (dots, "Estimated from runs"),
+                (line, "Forecast" if alone else analysis.label),
+                (band, "95% interval"),
+            ]
             for forecast in analysis.forecasts:
                 ax.plot([forecast.flops] * 2, [forecast.low, forecast.high], "-_", color=colour, linewidth=1)
         if own:
@@ -159,6 +166,12 @@ def _scatter(ax: Axes, runs: Sequence[IsoFlopRecord], x: str, colour: str, **mar
     (dots,) = ax.plot(column(runs, x), column(runs, "metric"), color=colour)
     dots.set(**{**_DOTS, **marker})
     return dots
+
+
+def _join(ax: Axes, runs: Sequence[IsoFlopRecord], colour: str) -> None:
+    """Dotted, since it is no fit."""
+    runs = _thinned(sorted(runs, key=lambda run: run.tokens))
+    ax.plot(column(runs, "tokens"), column(runs, "metric"), ":", color=colour, linewidth=1)
 
 
 def _thinned(runs: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:

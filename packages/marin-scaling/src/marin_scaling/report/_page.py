@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 
 import jinja2
@@ -20,7 +21,7 @@ from marin_scaling.report._figures import draw_isoflop, draw_law, draw_residuals
 from marin_scaling.report._style import as_svg, new_axes
 
 _CAPTIONS = {
-    "isoflop": "Runs of equal compute, each budget's parabola, and its minimum (◇).",
+    "isoflop": "Runs of equal compute, each budget's parabola, and its minimum (◇). A dotted budget has none.",
     "law": "The lowest loss at each level of compute, and the 95% interval for one optimal run.",
     "tokens": "How the optimal number of tokens grows with compute.",
     "residuals": "Each run against the fit. A pattern, rather than scatter, is a fault of the fitted form.",
@@ -88,7 +89,7 @@ def render(
         labels.append(
             {
                 "name": _tables.printable(analysis.label),
-                "summary": _tables.summary(analysis),
+                "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(_tables.summary(analysis))),
                 "advice": _tables.advice(analysis),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],
                 "tables": [(caption, _grid(rows)) for caption, rows in tables.items()],

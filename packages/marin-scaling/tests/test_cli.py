@@ -1,0 +1,98 @@
+import json
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+from marin_scaling import fit_scaling_laws, forecast_loss
+from marin_scaling._cli import main
+from sweeps import BUDGETS, sweep, table
+
+RUNS = sweep(BUDGETS[:3], noise=0.001)
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def fit(text, *arguments):
+        (tmp_path / "runs.csv").write_text(text, encoding="utf-8")
+        return CliRunner().invoke(main, ["fit", *arguments, "runs.csv"], catch_exceptions=False)
+
+    return fit
+
+
+def test_json_holds_the_librarys_numbers(fit):
+    result = json.loads(fit(table(RUNS), "--json", "--predict", "1e20", "1e21").stdout)["runs"]
+    assert (result["alpha"], result["A"]) == fit_scaling_laws(RUNS).scaling_fits["runs"]
+    for printed, forecast in zip(result["predictions"], forecast_loss(RUNS, [1e20, 1e21]), strict=True):
+        assert printed.keys() >= {"flops", "tokens", "params", "loss", "low", "high"}
+        assert printed == {name: getattr(forecast, name) for name in printed}
+    assert result["warnings"] == []
+    assert (result["next_run"]["flops"], result["next_run"]["purpose"]) == (3e19, "to test the forecast")
+    assert list(result) == [
+        *("alpha", "A", "warnings", "predictions", "surface_law", "methods"),
+        *("budgets", "next_run", "left_out", "comparisons"),
+    ]
+
+
+def test_too_few_runs_give_reasons_and_valid_json(fit):
+    result = fit("params,tokens,loss\n1e8,2e9,3.1\n2e8,1e9,nan\n", "--json", "--predict", "1e21")
+    (label,) = json.loads(result.stdout, parse_constant=pytest.fail).values()
+    assert (result.exit_code, label["alpha"], label["predictions"]) == (0, None, [])
+    assert label["left_out"][0]["metric"] is None
+    assert "6ND" in label["warnings"][0]
+    assert "There is no forecast" in label["warnings"][-1]
+
+
+def test_the_table_gives_the_law_the_forecast_and_the_advice(fit):
+    runs = [replace(RUNS[0], metric=math.nan), *RUNS[1:], *sweep([3e19], (0.1, 0.2, 0.4))]
+    text = " ".join(fit(table(runs), "--predict=1e21").stdout.split())
+    assert f"FLOPs^{fit_scaling_laws(runs).scaling_fits['runs'].alpha:.4f}" in text
+    assert f" {forecast_loss(runs, 1e21)[0].loss:.3f} " in text
+    for part in ("no: add larger models", "at 3e19 FLOPs, to bracket that budget", "no finite loss"):
+        assert part in text
+
+
+def test_a_label_cannot_drive_the_terminal(fit):
+    label = "\x1b]0;title\x07[b]é"
+    text = table([replace(run, label=label) for run in RUNS] + RUNS)
+    printed = fit(text).stdout
+    assert "\x1b" not in printed
+    assert printed.count(r"\x1b]0;title\x07[b]é") > 1
+    assert label in json.loads(fit(text, "--json").stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--metric", "bpb"], "no column 'bpb'"),
+        (["--predict", "-1"], "above zero"),
+        (["--predict", "nan"], "above zero"),
+        (["--predict", "21"], "too far from the runs"),
+        (["--column", "params"], "FIELD=COLUMN"),
+        (["--report", "runs.csv"], "would overwrite the runs"),
+    ],
+)
+def test_a_mistake_gives_one_message(fit, tmp_path, arguments, message):
+    result = fit(table(RUNS), *arguments)
+    assert result.exit_code != 0
+    assert result.output.count("Error:") == 1
+    assert message in result.output
+    assert (tmp_path / "runs.csv").read_text() == table(RUNS)
+
+
+def test_only_a_report_needs_the_plots_extra(tmp_path):
+    (tmp_path / "runs.csv").write_text(table(RUNS))
+    script = (
+        "import sys; sys.modules.update(matplotlib=None, jinja2=None, scipy=None)\n"
+        "from marin_scaling._cli import main\n"
+        "main(['fit', 'runs.csv'], standalone_mode=False)\n"
+        "main(['fit', 'runs.csv', '--report', 'report.html'])"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "Optimal tokens" in result.stdout
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: Figures and reports need the plots extra")

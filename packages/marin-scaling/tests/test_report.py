@@ -1,0 +1,93 @@
+import math
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from click.testing import CliRunner
+from marin_scaling import ScalingError, fit_scaling_laws, forecast_loss
+from marin_scaling._cli import main
+from sweeps import BUDGETS, LAW, run, sweep, table
+
+pytest.importorskip("matplotlib", reason="needs the plots extra")
+report = pytest.importorskip("marin_scaling.report", reason="needs the plots extra")
+
+RUNS = sweep(BUDGETS[:3], noise=0.001)
+HOSTILE = "_</svg><script>$\\x^{$ {{7*7}} 語"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href", "xlink:href")]
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_the_report_is_self_contained_and_the_same_every_time(tmp_path):
+    observed = [run(1e20, LAW.optimal_split(1e20)[0]), replace(run(1e20, 1e9), metric=math.nan)]
+    html = report.write_report(tmp_path / "new/report.html", RUNS, [1e20], observed)
+    assert (tmp_path / "new/report.html").read_text(encoding="utf-8") == html
+    assert report.write_report(None, RUNS[::-1], [1e20], observed) == html
+    page = Page(html)
+    assert page.tags.count("svg") == 4
+    assert all(link.startswith("#") for link in page.links)
+    assert {f"{forecast_loss(RUNS, 1e20)[0].loss:.3f}", f"{observed[0].metric:.3f}", "diverged"} <= set(page.texts)
+
+
+def test_users_text_stays_text():
+    runs = [replace(r, label=HOSTILE, name=HOSTILE) for r in (*RUNS, replace(RUNS[0], metric=math.nan))]
+    section = report.Section(HOSTILE, HOSTILE, table=[{HOSTILE: HOSTILE}])
+    html = report.write_report(None, runs + RUNS[:10], title=HOSTILE, metric_name=HOSTILE, sections=[section])
+    assert "script" not in Page(html).tags
+    assert HOSTILE in Page(html[html.index("<h2>Comparison") : html.index("</figure>")]).texts
+    assert Page(html[html.rindex("<h2>") :]).texts.count(HOSTILE) == 4
+
+
+@pytest.mark.parametrize(
+    ("runs", "figures"),
+    [
+        ([], 0),
+        ([replace(RUNS[0], metric=math.nan)], 0),
+        (RUNS[:1], 1),
+        ([run(6 * n * n * ratio, n) for n in (1.1e7, 4.3e7, 1.5e8) for ratio in (5, 19, 83)], 4),
+    ],
+    ids=["nothing", "diverged", "one run", "no sweep"],
+)
+def test_any_table_gets_the_figures_that_it_supports(runs, figures):
+    assert Page(report.write_report(None, runs)).tags.count("svg") == figures
+
+
+def test_an_observed_run_of_an_unknown_label_is_refused():
+    with pytest.raises(ScalingError, match="label 'other'"):
+        report.write_report(None, RUNS[:1], observed=[replace(RUNS[0], label="other")])
+
+
+def test_figures_show_the_fitted_numbers():
+    def points(figure):
+        return {(x, y) for line in figure.axes[0].lines for x, y in line.get_xydata().tolist()}
+
+    minima, (forecast,) = fit_scaling_laws(RUNS).minima_records, forecast_loss(RUNS, 1e21)
+    expected = {(r.tokens, r.metric) for r in RUNS} | {(m.optimal_tokens, m.loss_at_optimal) for m in minima}
+    assert points(report.isoflop_figure(RUNS)) >= expected
+    assert points(report.law_figure(RUNS, [1e21])) >= {(1e21, forecast.low), (1e21, forecast.high)}
+    assert points(report.tokens_figure(RUNS)) >= {(m.flops, m.optimal_tokens) for m in minima}
+    assert 0.01 < max(abs(percent) for _, percent in points(report.residual_figure(RUNS))) < 0.3
+
+
+def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs.csv").write_text(table([replace(r, label="../a/b") for r in RUNS]))
+    result = CliRunner().invoke(main, ["fit", "runs.csv", "--report", "report.html", "--figures", "figures"])
+    assert result.exit_code == 0
+    assert re.search("<h2>../a/b</h2>", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    files = sorted((tmp_path / "figures").iterdir())
+    assert [file.name for file in files] == [f"1-a-b-{name}.svg" for name in ("isoflop", "law", "residuals", "tokens")]
+    assert all(ElementTree.parse(file).getroot().tag.endswith("svg") for file in files)
