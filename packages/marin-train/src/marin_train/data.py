@@ -1,13 +1,14 @@
 """What the trainer needs of its data, and how a host's rows become sharded batches."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
+from marin_train.batch import Batch
 from marin_train.errors import TrainError
 from marin_train.model import check_tokens
 from marin_train.plan import Plan
@@ -50,26 +51,12 @@ class TrainingData(RowSource, Protocol):
         """Equal for two data sets only if their first `rows` rows are the same."""
 
 
-class Batch(NamedTuple):
-    """Shifted: position t reads `tokens[t]` and predicts `labels[t]`, with `weights[t]`."""
-
-    tokens: Any
-    labels: Any
-    weights: Any
-    segment_ids: Any
-
-
 _DTYPES = Batch(np.int32, np.int32, np.float32, np.int32)
 
 
 def abstract_batches(plan: Plan) -> Batch:
     shape, sharding = (plan.steps_per_call, plan.batch_size, plan.seq_len), NamedSharding(plan.mesh, BATCHES)
     return Batch(*(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for dtype in _DTYPES))
-
-
-def item(index: Any, stacked: jax.Array) -> jax.Array:
-    """One step's part of an array that holds a whole call's."""
-    return jax.lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 
 def load_batches(source: RowSource, start: int, stop: int, plan: Plan) -> Batch:

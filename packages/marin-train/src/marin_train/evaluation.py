@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from marin_train.batch import Batch, item
 from marin_train.config import ComputeDtype, MeshConfig, TrainConfig
-from marin_train.data import Batch, ValidationSource, item, load_batches
+from marin_train.data import ValidationSource, load_batches
 from marin_train.errors import TrainError
 from marin_train.hardware import all_devices
 from marin_train.loss import summed_loss
@@ -96,4 +97,5 @@ def _compiled_sums(plan: Plan) -> Any:
 
         return lax.fori_loop(0, count, step, jnp.zeros((plan.steps_per_call, 2)))
 
-    return jax.jit(evaluation_steps, out_shardings=NamedSharding(plan.mesh, PartitionSpec()))
+    whole = NamedSharding(plan.mesh, PartitionSpec())
+    return jax.jit(evaluation_steps, out_shardings=whole, compiler_options=plan.compiler_options)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from marin_train.batch import Batch, fold_microbatches
 from marin_train.compute import Compute
-from marin_train.data import Batch
-from marin_train.kernels.cpu_decoder import cpu_gradient, cpu_losses
+from marin_train.kernels.cpu_decoder import cpu_gradient, cpu_nats
 from marin_train.kernels.cross_entropy import cross_entropy
 from marin_train.model import Transformer
 from marin_train.plan import Plan
@@ -25,7 +25,7 @@ def loss_and_gradient(model: Transformer, batch: Batch, z_loss: jax.Array, plan:
         # One division, by the whole batch's weight, however unevenly microbatches and devices share it.
         total = _sum_over(ROW_AXES, jnp.sum(batch.weights), plan)
         batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
-        grads, loss = _sum_over_microbatches(lambda rows: _gradient(model, rows, z_loss, plan.compute), batch, plan)
+        grads, loss = _gradient(model, batch, z_loss, plan)
         # Along an axis that splits a weight, its gradient is complete already.
         grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)
         return _sum_over(AXES, loss, plan), grads
@@ -38,29 +38,31 @@ def summed_loss(model: Transformer, batch: Batch, plan: Plan) -> jax.Array:
     """The weighted sum of the cross-entropies, and the sum of the weights."""
 
     def on_device(model: Transformer, batch: Batch) -> jax.Array:
-        nats = _sum_over_microbatches(lambda rows: _nats(model, rows, plan.compute), batch, plan)
+        nats = _nats(model, batch, plan)
         return jnp.stack([_sum_over(AXES, nats, plan), _sum_over(ROW_AXES, jnp.sum(batch.weights), plan)])
 
     specs = (weight_specs(plan.model), PartitionSpec(ROW_AXES))
     return _per_device(on_device, specs, PartitionSpec(), plan)(model, batch)
 
 
-def _gradient(model: Transformer, batch: Batch, z_loss: jax.Array, compute: Compute) -> tuple[Transformer, jax.Array]:
-    if not _suits_cpu_decoder(compute):
-        grads, nats = jax.grad(_objective, has_aux=True)(model, batch, z_loss, compute)
-        return grads, nats
-    grads, losses = cpu_gradient(
-        model, batch.tokens, batch.segment_ids, batch.labels, batch.weights, z_loss, compute.dtype
-    )
-    return grads, jnp.sum(batch.weights.ravel() * losses)
+def _gradient(model: Transformer, batch: Batch, z_loss: jax.Array, plan: Plan) -> tuple[Transformer, jax.Array]:
+    if _suits_cpu_decoder(plan.compute):
+        return cpu_gradient(model, batch, plan.microbatch_rows, z_loss, plan.compute.dtype)
+
+    def add(total: Any, rows: Batch) -> Any:
+        return jax.tree.map(jnp.add, total, jax.grad(_objective, has_aux=True)(model, rows, z_loss, plan.compute))
+
+    return fold_microbatches(add, (jax.tree.map(jnp.zeros_like, model), jnp.zeros(())), batch, plan.microbatch_rows)
 
 
-def _nats(model: Transformer, batch: Batch, compute: Compute) -> jax.Array:
-    if not _suits_cpu_decoder(compute):
-        return _objective(model, batch, jnp.zeros(()), compute)[1]
-    return jnp.sum(
-        batch.weights.ravel() * cpu_losses(model, batch.tokens, batch.segment_ids, batch.labels, compute.dtype)
-    )
+def _nats(model: Transformer, batch: Batch, plan: Plan) -> jax.Array:
+    if _suits_cpu_decoder(plan.compute):
+        return cpu_nats(model, batch, plan.microbatch_rows, plan.compute.dtype)
+
+    def add(total: jax.Array, rows: Batch) -> jax.Array:
+        return total + _objective(model, rows, jnp.zeros(()), plan.compute)[1]
+
+    return fold_microbatches(add, jnp.zeros(()), batch, plan.microbatch_rows)
 
 
 def _suits_cpu_decoder(compute: Compute) -> bool:
@@ -74,15 +76,6 @@ def _objective(model: Transformer, batch: Batch, z_loss: jax.Array, compute: Com
     head = compute.weight(model.output_head, 1)
     objective, losses = cross_entropy(hidden.reshape(len(labels), -1), head, labels, weights, z_loss, compute.platform)
     return objective, jnp.sum(weights * losses)
-
-
-def _sum_over_microbatches(function: Callable[[Batch], Any], batch: Batch, plan: Plan) -> Any:
-    if len(batch.tokens) == plan.microbatch_rows:
-        return function(batch)
-    function = jax.jit(function)  # Traced once, for its shapes and for the loop.
-    microbatches = jax.tree.map(lambda x: x.reshape(-1, plan.microbatch_rows, plan.seq_len), batch)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, jax.tree.map(lambda x: x[0], microbatches)))
-    return lax.scan(lambda total, rows: (jax.tree.map(jnp.add, total, function(rows)), None), zeros, microbatches)[0]
 
 
 def _sum_over(axes: tuple[str, ...] | list[str], x: jax.Array, plan: Plan) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -35,8 +36,10 @@ class MetricsLog:
         if step and self._fs.exists(self._path):
             *lines, _torn = self._fs.cat_file(self._path).split(b"\n")
             self._text += b"".join(line + b"\n" for line in lines if _precedes(line, step))
-        self._fs.pipe_file(f"{self._path}.new", bytes(self._text))
-        self._fs.mv(f"{self._path}.new", self._path)
+        if self._appendable:
+            self._fs.pipe_file(f"{self._path}.new", bytes(self._text))
+            os.replace(f"{self._path}.new", self._path)
+        self.flush()
 
     def __enter__(self) -> Self:
         return self

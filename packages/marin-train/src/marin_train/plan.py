@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -18,6 +19,8 @@ _CPU_MEMORY = 4 << 30  # What a CPU device aims to stay within.
 _MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
 _MAX_STEPS_PER_CALL = 256
+# LLVM's higher levels take longer and gain nothing on these loops. A CPU with narrower vectors ignores the width.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,10 @@ class Plan:
     seq_len: int
     microbatch_rows: int
     steps_per_call: int
+
+    @property
+    def compiler_options(self) -> dict[str, Any] | None:
+        return _CPU_OPTIONS if self.compute.platform == "cpu" else None
 
     def summary(self) -> dict[str, str | int]:
         return {
@@ -60,7 +67,9 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     rows = config.batch_size // (data * fsdp)
     if config.microbatch_size is not None and rows % config.microbatch_size:
         raise TrainError(f"microbatch_size ({config.microbatch_size}) must divide the {rows} rows that a device takes.")
-    most = max(1, _MICROBATCH_TOKENS[platform] * tensor // seq_len)
+    # Where a CPU's products are faster, more tokens must share the cost of adding up the gradients.
+    tokens = _MICROBATCH_TOKENS[platform] * (2 if (platform, dtype) == ("cpu", "bfloat16") else 1)
+    most = max(1, tokens * tensor // seq_len)
     sizes = [config.microbatch_size] if config.microbatch_size else [n for n in _divisors(rows)[::-1] if n <= most]
     remats: list[Remat] = ["matmuls", "full"]
     options = [

@@ -12,8 +12,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from marin_train.batch import Batch, item
 from marin_train.config import TrainConfig
-from marin_train.data import Batch, abstract_batches, item
+from marin_train.data import abstract_batches
 from marin_train.hardware import Device
 from marin_train.initialization import init_sharded
 from marin_train.loss import loss_and_gradient
@@ -65,7 +66,7 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
         return step(0, carry) if plan.steps_per_call == 1 else lax.fori_loop(0, count, step, carry)
 
     out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
-    return jax.jit(train_steps, out_shardings=out_shardings, donate_argnums=0)
+    return jax.jit(train_steps, out_shardings=out_shardings, donate_argnums=0, compiler_options=plan.compiler_options)
 
 
 def abstract_state(plan: Plan, rule: Rule) -> State:

@@ -97,7 +97,7 @@ def train(
                 _stop_if_diverged(step, report)
                 step = stop
                 bar.update(task, completed=step, loss=f"loss {report[:, 0].mean():.3f}")
-                checkpoints.after_step(step, state)
+                checkpoints.after_step(step, state, before_save=log.flush)
 
 
 def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, continue_from: Location | None) -> None:
@@ -121,8 +121,10 @@ def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, c
 def _recorded_settings(config: TrainConfig) -> dict[str, Any]:
     """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
     optimizer = config.optimizer
-    numbers = dataclasses.asdict(optimizer) if isinstance(optimizer, AdamH | AdamW) else {}
-    return {"optimizer": {"kind": type(optimizer).__name__, **numbers}, "seed": config.seed, "z_loss": config.z_loss}
+    recorded = {"kind": type(optimizer).__name__}
+    if isinstance(optimizer, AdamH | AdamW):
+        recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
+    return {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
 
 
 def _totals(plan: Plan, step: int) -> Metrics:

@@ -7,7 +7,7 @@ far fewer kernels than automatic differentiation gives, and compiling them is mo
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -15,42 +15,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from marin_train.kernels.matmul import product
+from marin_train.batch import Batch, fold_microbatches
+from marin_train.kernels.matmul import product, transposed
 from marin_train.kernels.xla_attention import Softmax, attention_backward, attention_forward
 from marin_train.kernels.xla_cross_entropy import head_gradients, head_losses
-from marin_train.model import Layer, Transformer
+from marin_train.model import Layer, Transformer, role
 from marin_train.model_config import ModelConfig
 
 _UNROLLED_LAYERS = 4  # Up to here, longer compiling costs less than the copies that a loop over layers makes.
 
 
-def cpu_losses(
-    model: Transformer, tokens: jax.Array, segment_ids: jax.Array, labels: jax.Array, dtype: str
-) -> jax.Array:
-    """The cross-entropy at each position of [batch, seq], flattened."""
-    hidden, _, _ = _Pass(model.config, segment_ids, dtype).forward(model, tokens)
-    return head_losses(hidden, model.output_head.astype(dtype), labels.ravel(), "cpu")[0]
+class _Weights(NamedTuple):
+    """A model's weights, or their gradients. The layers are a list where they are unrolled, and stacked otherwise."""
+
+    embedding: jax.Array
+    layers: Any
+    final_norm: jax.Array
+    head: jax.Array
+
+
+def cpu_nats(model: Transformer, batch: Batch, microbatch_rows: int, dtype: str) -> jax.Array:
+    """The weighted sum of the cross-entropies."""
+    weights = _operands(model, dtype, backward=False)
+
+    def add(nats: jax.Array, rows: Batch) -> jax.Array:
+        hidden, _, _ = _Pass(model.config, rows.segment_ids, dtype).forward(weights, rows.tokens)
+        return nats + jnp.sum(rows.weights.ravel() * head_losses(hidden, weights.head, rows.labels.ravel(), "cpu")[0])
+
+    return fold_microbatches(add, jnp.zeros(()), batch, microbatch_rows)
 
 
 def cpu_gradient(
-    model: Transformer,
-    tokens: jax.Array,
-    segment_ids: jax.Array,
-    labels: jax.Array,
-    weights: jax.Array,
-    z_loss: jax.Array,
-    dtype: str,
+    model: Transformer, batch: Batch, microbatch_rows: int, z_loss: jax.Array, dtype: str
 ) -> tuple[Transformer, jax.Array]:
-    """The gradient of the objective of `reference_cross_entropy`, and what `cpu_losses` gives."""
-    run = _Pass(model.config, segment_ids, dtype)
-    hidden, x, saved = run.forward(model, tokens)
-    head = model.output_head.astype(dtype)
-    losses, _, d_hidden, d_head = head_gradients(hidden, head, labels.ravel(), weights.ravel(), z_loss, "cpu")
-    d_x, d_final_norm = run.norm_backward(x, model.final_norm, d_hidden)
-    d_x, d_layers = _over_layers(run.layer_backward, d_x, (model.layers, saved), model.config.num_layers, reverse=True)
-    tied = model.head is None
-    d_embedding = (d_head if tied else jnp.zeros_like(d_head)).at[tokens.ravel()].add(d_x.T, mode="promise_in_bounds")
-    return Transformer(model.config, d_embedding, d_layers, d_final_norm, None if tied else d_head), losses
+    """The gradient of the objective of `reference_cross_entropy`, and what `cpu_nats` gives."""
+    # Made once for all the microbatches. XLA does not move such work out of a loop on a CPU.
+    forward, backward = (_operands(model, dtype, backward) for backward in (False, True))
+
+    def add(sums: tuple[_Weights, jax.Array], rows: Batch) -> tuple[_Weights, jax.Array]:
+        (total, nats), run = sums, _Pass(model.config, rows.segment_ids, dtype)
+        hidden, x, saved = run.forward(forward, rows.tokens)
+        losses, _, d_hidden, d_head = head_gradients(
+            hidden, forward.head, run.turned(backward.head), rows.labels.ravel(), rows.weights.ravel(), z_loss, "cpu"
+        )
+        d_x, d_final_norm = run.norm_backward(x, model.final_norm, d_hidden)
+        d_x, d_layers = _over_layers(run.layer_backward, d_x, backward.layers, saved, reverse=True)
+        d_embedding = total.embedding.at[rows.tokens.ravel()].add(d_x.T, mode="promise_in_bounds")
+        others = jax.tree.map(jnp.add, (total.layers, total.final_norm, total.head), (d_layers, d_final_norm, d_head))
+        return _Weights(d_embedding, *others), nats + jnp.sum(rows.weights.ravel() * losses)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), backward._replace(head=model.output_head))
+    grads, nats = fold_microbatches(add, (zeros, jnp.zeros(())), batch, microbatch_rows)
+    layers = jax.tree.map(lambda *x: jnp.stack(x), *grads.layers) if isinstance(grads.layers, list) else grads.layers
+    embedding, head = (grads.embedding + grads.head, None) if model.head is None else (grads.embedding, grads.head)
+    return Transformer(model.config, embedding, layers, grads.final_norm, head), nats
+
+
+def _operands(model: Transformer, dtype: str, backward: bool) -> _Weights:
+    """The weights for one pass. A matrix that the pass needs transposed must still go through `_Pass.turned`."""
+
+    def operand(matrix: jax.Array, turn: bool) -> jax.Array:
+        return transposed(matrix.astype(dtype), "cpu") if turn and dtype != "float32" else matrix.astype(dtype)
+
+    def operands(layer: Layer) -> Layer:
+        matrices = {name: operand(x, not backward) for name, x in vars(layer).items() if role(name) == "matrix"}
+        return Layer(**vars(layer) | matrices)
+
+    count = model.config.num_layers
+    layers: Any
+    if count <= _UNROLLED_LAYERS:
+        layers = [operands(jax.tree.map(itemgetter(index), model.layers)) for index in range(count)]
+    else:
+        layers = operands(model.layers)
+    return _Weights(model.embedding, layers, model.final_norm, operand(model.output_head, backward))
 
 
 class _Saved(NamedTuple):
@@ -73,10 +110,10 @@ class _Pass:
     segment_ids: jax.Array
     dtype: str
 
-    def forward(self, model: Transformer, tokens: jax.Array) -> tuple[jax.Array, jax.Array, _Saved]:
-        x = model.embedding.at[tokens.ravel()].get(mode="promise_in_bounds").T
-        x, saved = _over_layers(self.layer, x, model.layers, self.config.num_layers)
-        return self.norm(x, model.final_norm).astype(self.dtype), x, saved
+    def forward(self, weights: _Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+        x = weights.embedding.at[tokens.ravel()].get(mode="promise_in_bounds").T
+        x, saved = _over_layers(self.layer, x, weights.layers)
+        return self.norm(x, weights.final_norm).astype(self.dtype), x, saved
 
     def layer(self, x: jax.Array, layer: Layer) -> tuple[jax.Array, _Saved]:
         normed = self.norm(x, layer.attention_norm)
@@ -88,8 +125,8 @@ class _Pass:
         result = middle + self.project(layer.down, gate * lax.logistic(gate) * up)
         return result, _Saved(x, q, k, v, attended, softmax, middle, gate, up)
 
-    def layer_backward(self, d_result: jax.Array, inputs: tuple[Layer, _Saved]) -> tuple[jax.Array, Layer]:
-        layer, (x, q, k, v, attended, softmax, middle, gate, up) = inputs
+    def layer_backward(self, d_result: jax.Array, layer: Layer, saved: _Saved) -> tuple[jax.Array, Layer]:
+        x, q, k, v, attended, softmax, middle, gate, up = saved
         sigmoid = lax.logistic(gate)
         d_inner, (d_down,) = self.project_backward(gate * sigmoid * up, (layer.down, d_result))
         d_normed, (d_gate, d_up) = self.project_backward(
@@ -128,8 +165,12 @@ class _Pass:
             d_down,
         )
 
+    def turned(self, operand: jax.Array) -> jax.Array:
+        """In float32 a product reads a transposed operand as fast as a copy, so `_operands` made none."""
+        return operand.T if self.dtype == "float32" else operand
+
     def project(self, weight: jax.Array, x: jax.Array) -> jax.Array:
-        return product("oi,it->ot", weight.T.astype(self.dtype), x.astype(self.dtype), "cpu")
+        return product("oi,it->ot", self.turned(weight), x.astype(self.dtype), "cpu")
 
     def project_backward(self, x: jax.Array, *uses: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         """From each (weight, gradient of its projection of `x`) to the gradients of `x` and of the weights."""
@@ -178,11 +219,12 @@ def _along_features(weight: jax.Array, x: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(weight, x.shape, [x.ndim - 2])
 
 
-def _over_layers(body: Callable[..., Any], x: jax.Array, inputs: Any, count: int, reverse: bool = False) -> Any:
-    """A scan. Even one of a single turn would keep XLA from reusing the forward pass's values in the backward pass."""
-    if count > _UNROLLED_LAYERS:
-        return lax.scan(body, x, inputs, reverse=reverse)
-    body, outputs = jax.jit(body), {}
-    for index in sorted(range(count), reverse=reverse):
-        x, outputs[index] = body(x, jax.tree.map(partial(lax.index_in_dim, index=index, keepdims=False), inputs))
-    return x, jax.tree.map(lambda *parts: jnp.stack(parts), *(outputs[index] for index in range(count)))
+def _over_layers(body: Callable[..., Any], x: jax.Array, *inputs: Any, reverse: bool = False) -> Any:
+    """A scan, or its like over lists. Even a scan of one turn would keep the backward pass from reusing values."""
+    if not isinstance(inputs[0], list):
+        return lax.scan(lambda x, parts: body(x, *parts), x, inputs, reverse=reverse)
+    body, order, outputs = jax.jit(body), -1 if reverse else 1, []
+    for parts in list(zip(*inputs, strict=True))[::order]:
+        x, output = body(x, *parts)
+        outputs.append(output)
+    return x, outputs[::order]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from marin_train.kernels.matmul import product
+from marin_train.kernels.matmul import product, transposed
 
 
 def xla_cross_entropy(
@@ -34,7 +34,9 @@ def xla_cross_entropy(
         return results(*head_losses(hidden, head, labels, platform, chunk), weights, z_loss)
 
     def forward(hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array) -> Any:
-        losses, log_total, *grads = head_gradients(hidden, head, labels, weights, z_loss, platform, chunk)
+        losses, log_total, *grads = head_gradients(
+            hidden, head, transposed(head, platform), labels, weights, z_loss, platform, chunk
+        )
         return results(losses, log_total, weights, z_loss), grads
 
     fused.defvjp(forward, lambda grads, d: (*((d[0] * grad).astype(dtype) for grad in grads), None, None, None))
@@ -57,6 +59,7 @@ def head_losses(
 def head_gradients(
     hidden: jax.Array,
     head: jax.Array,
+    transposed_head: jax.Array,
     labels: jax.Array,
     weights: jax.Array,
     z_loss: jax.Array,
@@ -70,7 +73,7 @@ def head_gradients(
         is_label = lax.broadcasted_iota(labels.dtype, shares.shape, 0) == labels[None]
         scale = weights * (1 + 2 * z_loss * log_total) / total
         d_logits = (shares * scale[None] - jnp.where(is_label, weights[None], 0)).astype(head.dtype)
-        d_hidden = product("dv,vt->dt", head.T, d_logits, platform)
+        d_hidden = product("dv,vt->dt", transposed_head, d_logits, platform)
         return product("vt,dt->vd", d_logits, hidden, platform), (losses, log_total, d_hidden)
 
     size = chunk or _chunk(len(head), platform)
