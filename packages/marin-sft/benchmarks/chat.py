@@ -34,8 +34,10 @@ def documented_functions():
                 yield f"{path.stem}.{node.name}", docstring, "\n".join(lines[node.body[0].end_lineno : node.end_lineno])
 
 
-def make_conversations(count):
-    functions, draw = list(documented_functions()), random.Random(0)
+def make_conversations(count, special_tokens):
+    # The sides differ on purpose where text quotes a special token, such as SmolLM2's <filename>.
+    functions = [texts for texts in documented_functions() if not any(t in "".join(texts) for t in special_tokens)]
+    draw = random.Random(0)
     schema = {"type": "object", "properties": {"name": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "source", "description": "Get code", "parameters": schema}}]
     for _ in range(count):
@@ -102,7 +104,9 @@ def compare_encoding(source, count):
 
     with tempfile.TemporaryDirectory() as folder:
         prepare_tokenizer(source, folder)
-        Path(folder, "chats.json").write_text(json.dumps(list(make_conversations(count + WARM_UP))))
+        added = json.loads(Path(folder, "tokenizer.json").read_bytes())["added_tokens"]
+        chats = make_conversations(count + WARM_UP, [token["content"] for token in added if token["special"]])
+        Path(folder, "chats.json").write_text(json.dumps(list(chats)))
         results = {side: run_side(side, folder) for side in SIDES}
     if len({result["digest"] for result in results.values()}) > 1:
         sys.exit("The sides gave different ids or masks.")

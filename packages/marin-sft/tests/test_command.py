@@ -61,6 +61,13 @@ def test_the_summary_agrees_with_packing(chats, folders, encoder):
     assert {key: figures[key] for key in expected} == expected
 
 
+def test_the_summary_counts_calls_that_could_not_be_parsed_back(tmp_path):
+    calls = [call("f", arguments) for arguments in ({"a": 1}, '{"a": 1}', "{'a': 1}", json.dumps('{"a": 1}'))]
+    (tmp_path / "calls.jsonl").write_text(json.dumps({"messages": [assistant("", tool_calls=calls)]}))
+    figures = json.loads(run("summary", tmp_path, "--json").stdout)
+    assert (figures["tool_calls"], figures["malformed_tool_calls"]) == (4, 2)
+
+
 def test_a_bad_row_stops_the_summary_unless_skipped(chats):
     chats.write_text(chats.read_text() + "{}\n")
     stopped, skipped = run("summary", chats), run("summary", chats, "--skip-bad-rows")

@@ -78,6 +78,19 @@ def test_alpaca():
     ]
 
 
+@pytest.mark.parametrize(("call_ids", "result_ids", "expected"), [("abc", "cab", "120"), ("aba", "baa", "012")])
+def test_results_are_put_in_the_order_of_their_calls_where_ids_tell_it(call_ids, result_ids, expected):
+    calls = [call("f", {}) | {"id": id_} for id_ in call_ids]
+    results = [{"role": "tool", "tool_call_id": id_, "content": str(place)} for place, id_ in enumerate(result_ids)]
+    (conversation,) = read(json.dumps({"messages": [user("x"), assistant("", tool_calls=calls), *results]}))
+    assert "".join(message["content"] for message in conversation.messages[2:]) == expected
+
+
+def test_an_empty_string_of_arguments_is_an_empty_object():
+    (conversation,) = read(json.dumps({"messages": [assistant("", tool_calls=[call("now", "")])]}))
+    assert '{"name": "now", "arguments": {}}' in render(conversation.messages)
+
+
 def test_reasoning_and_weights_are_kept():
     row = {"conversations": [{"from": "gpt", "value": "b", "reasoning": "a", "weight": 0}]}
     assert read(json.dumps(row)) == [Conversation([assistant("b", reasoning_content="a", weight=0)])]

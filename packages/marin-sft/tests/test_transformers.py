@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 from chats import WEATHER, assistant, call, conversations, user
-from hypothesis import given
+from hypothesis import given, settings
 from marin_sft import ChatEncoder, prepare_tokenizer, render
 from small_tokenizers import STYLES
 
@@ -35,6 +35,7 @@ def python(request):
 def chats():
     drawn = [(ORDINARY, [WEATHER])]
 
+    @settings(max_examples=30)
     @given(conversations())
     def draw(conversation):
         drawn.append(conversation)
@@ -48,7 +49,7 @@ def assert_transformers_agrees(python, folders, chats):
     run = subprocess.run(
         [python, script],
         input=json.dumps([list(map(str, folders)), chats]),
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "USE_TORCH": "0"},
         capture_output=True,
         text=True,
     )

@@ -1,5 +1,6 @@
 """Reads a row in the OpenAI, ShareGPT or Alpaca layout as messages and tools in the OpenAI shape."""
 
+from itertools import groupby
 from typing import Any
 
 from marin_sft._errors import ChatError
@@ -25,6 +26,7 @@ def read_row(value: object) -> tuple[list[Object], list[Object] | None]:
                 messages.append(_message(turn))
             except ChatError as error:
                 raise ChatError(f"message {number}: {error}") from None
+        messages = _with_results_in_call_order(messages)
     elif "instruction" in row:
         messages = _alpaca(row)
     else:
@@ -52,13 +54,37 @@ def _message(value: object) -> Object:
     calls = _one_of(fields, "tool_calls", "function_call")
     if role in ("function_call", "tool_call") and not calls:
         role, content, calls = "assistant", None, content
-    calls = [_decoded(call, "a tool call") for call in _list(calls, "tool_calls")]
+    calls = list(map(_call, _list(calls, "tool_calls")))
     reasoning = _one_of(fields, "reasoning_content", "reasoning", "thinking")
     if content is None and not calls and not reasoning:
         raise ChatError(f'there is no "content" or "value" in {describe(value)}')
-    optional = {"reasoning_content": reasoning, "tool_calls": calls or None, "weight": fields.get("weight")}
+    optional = {"reasoning_content": reasoning, "tool_calls": calls or None}
+    optional |= {key: fields.get(key) for key in ("tool_call_id", "weight")}
     message = {"role": _ROLE_ALIASES.get(role, role), "content": "" if content is None else content}
     return message | {key: field for key, field in optional.items() if field is not None}
+
+
+def _call(value: object) -> Any:
+    call = _decoded(value, "a tool call")
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    # Servers log a call without arguments so, and written as it is, it would not be JSON.
+    if isinstance(function, dict) and function.get("arguments") == "":
+        function["arguments"] = {}
+    return call
+
+
+def _with_results_in_call_order(messages: list[Object]) -> list[Object]:
+    """The format has no ids, so only its position ties a result to a call."""
+    ordered: list[Object] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "tool" and ordered:
+            calls = ordered[-1].get("tool_calls", [])
+            places = {str(call.get("id")): place for place, call in enumerate(calls) if isinstance(call, dict)}
+            if len(places) == len(calls) and all(str(result.get("tool_call_id")) in places for result in run):
+                run.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += run
+    return ordered
 
 
 def _alpaca(row: Object) -> list[Object]:

@@ -75,7 +75,7 @@ def _take_calls(pieces: list[Piece], problems: list[str]) -> tuple[str, list[dic
             if Marker.CALL_END not in section:
                 raise ValueError(f"it does not end with {Marker.CALL_END.value}")
             end = section.index(Marker.CALL_END)
-            calls.append(_call(_plain_text(section[1:end], problems)))
+            calls.append(parse_call(_plain_text(section[1:end], problems)))
         except ValueError as error:
             problems.append(f"tool call {number}: {error}")
             content.append(join_pieces(section))
@@ -88,7 +88,8 @@ def _take_calls(pieces: list[Piece], problems: list[str]) -> tuple[str, list[dic
     return "".join(content), calls
 
 
-def _call(text: str) -> dict[str, Any]:
+def parse_call(text: str) -> dict[str, Any]:
+    """Raises a `ValueError` that says what is malformed."""
     try:
         call = json.loads(text)
     except (ValueError, RecursionError) as error:

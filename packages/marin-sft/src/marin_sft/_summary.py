@@ -12,6 +12,7 @@ from marin_sft._encoder import ChatEncoder
 from marin_sft._format import TrainOn
 from marin_sft._markers import Marker, split_pieces
 from marin_sft._messages import ROLES, check_conversation
+from marin_sft._reply import parse_call
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
 
@@ -49,7 +50,17 @@ def _counts(conversation: Conversation) -> dict[str, int]:
         **{f"{role}_messages": sum(turn.role == role for turn in turns) for role in ROLES},
         "replies_with_reasoning": sum(bool(turn.reasoning) for turn in turns),
         "tool_calls": sum(len(turn.calls) for turn in turns),
+        "malformed_tool_calls": sum(_is_malformed(call) for turn in turns for call in turn.calls),
     }
+
+
+def _is_malformed(call: str) -> bool:
+    """Arguments that are a string are written as they are, so a data set can teach calls that nothing can parse."""
+    try:
+        parse_call(call)
+    except ValueError:
+        return True
+    return False
 
 
 def _packing(lengths: list[int], seq_len: int) -> dict[str, float]:
