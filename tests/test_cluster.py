@@ -5,19 +5,22 @@ import re
 import runpy
 import subprocess
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import fsspec
 import pytest
 from miniature import DELPHI
 
-pytestmark = pytest.mark.full
+# Not importorskip, since Ray reads its switches on import.
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(not find_spec("ray") or not find_spec("moto"), reason="needs Ray and moto"),
+]
 
 
 @pytest.fixture
 def services():
-    pytest.importorskip("ray")
-    pytest.importorskip("moto")
     shared = runpy.run_path(str(Path(__file__).parents[1] / "packages/marin-steps/tests/services.py"))
     with shared["s3_bucket"]() as bucket, shared["ray_cluster"](nodes=2, cpus=1) as cluster:
         yield fsspec.filesystem("s3", use_listings_cache=False), f"{bucket}/store", cluster

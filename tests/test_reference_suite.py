@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -69,8 +70,8 @@ def test_the_published_sweep_selects_delphis_three_models(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.skipif(not find_spec("libtpu"), reason="needs the tpu extra")
 def test_plan_compiles_a_target_for_its_slice(fresh):
-    pytest.importorskip("libtpu")
     fresh.edit("targets = [5e9]", 'targets = [{ flops = 1e14, tpu = "v4-8" }]')
     fresh.edit("[4e8, 1e9, 2.5e9]", "[1e12, 2e12, 4e12]")
     fresh.edit("seq_len = 16", "seq_len = 128")
