@@ -171,7 +171,7 @@ def real_coverage(sweeps: dict[str, Runs]) -> None:
 
 
 def simulated_coverage(seeds: Iterable[int]) -> None:
-    tokens_covered = []
+    every, tokens_covered = [], []
     for kind, families in (("laws of a fitted form", FITTED_LAWS), ("laws of no fitted form", OTHER_LAWS)):
         outcomes = []
         for family in families:
@@ -183,6 +183,8 @@ def simulated_coverage(seeds: Iterable[int]) -> None:
             coverage(family.__name__, own)
             outcomes += own
         coverage(f"all {kind}", outcomes, judged=True)
+        every += outcomes
+    coverage("all", every, judged=True)
     show("the interval for the optimal tokens", f"{statistics.fmean(tokens_covered):.1%} of {len(tokens_covered)}")
 
 

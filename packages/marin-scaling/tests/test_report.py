@@ -1,5 +1,4 @@
 import math
-import re
 from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -87,7 +86,7 @@ def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, m
     (tmp_path / "runs.csv").write_text(table([replace(r, label="../a/b") for r in RUNS]))
     result = CliRunner().invoke(main, ["fit", "runs.csv", "--report", "report.html", "--figures", "figures"])
     assert result.exit_code == 0
-    assert re.search("<h2>../a/b</h2>", (tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert "<h2>Scaling law</h2>" in (tmp_path / "report.html").read_text(encoding="utf-8")
     files = sorted((tmp_path / "figures").iterdir())
     assert [file.name for file in files] == [f"1-a-b-{name}.svg" for name in ("isoflop", "law", "residuals", "tokens")]
     assert all(ElementTree.parse(file).getroot().tag.endswith("svg") for file in files)

@@ -88,7 +88,7 @@ def render(
         captions = _CAPTIONS | ({} if analysis.sweep.is_isoflop else {"isoflop": "The runs."})
         labels.append(
             {
-                "name": _tables.printable(analysis.label),
+                "name": _tables.printable(analysis.label) if len(analyses) > 1 else "Scaling law",
                 "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(_tables.summary(analysis))),
                 "advice": _tables.advice(analysis),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],

@@ -24,8 +24,8 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 def new_axes(width: float = 5.2, height: float = 3.7) -> Axes:
     """Axes in the report's style, on a figure of that many inches that pyplot does not track."""
     figure = Figure(figsize=(width, height))
-    # Fixed margins: a layout engine would draw the figure twice more.
-    ax = figure.add_axes((0.66 / width, 0.52 / height, 1 - 0.8 / width, 1 - 0.64 / height))
+    # Fixed margins: a layout engine would draw the figure twice more. The left one fits a tick like 3×10¹¹.
+    ax = figure.add_axes((0.84 / width, 0.52 / height, 1 - 1.02 / width, 1 - 0.64 / height))
     style(ax)
     return ax
 
