@@ -57,6 +57,7 @@ def ray_on_loopback():
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
             "RAY_health_check_period_ms": "1000",
+            "RAY_raylet_start_wait_time_s": "120",
         }
         with mock.patch.dict(os.environ, env), contextlib.ExitStack() as stack:
             if "ray" in sys.modules:  # It reads this switch on import, and otherwise looks for a route to the internet.

@@ -139,3 +139,12 @@ def test_a_web_url(runner, corpus):
                 runner.run([raw])
         finally:
             server.shutdown()
+
+
+@pytest.mark.full
+def test_a_repository_on_the_hub(runner):
+    pytest.importorskip("huggingface_hub")
+    model = ArtifactStep.adopt("models/smol", "1", "hf://HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert runner.run([model]).built
+    assert runner.run([model]).cached
+    assert {"tokenizer.json", "model.safetensors"} <= runner._store.read(model._key).files.keys()

@@ -14,18 +14,20 @@ from marin_steps._cli import main
 from toys import TESTS, held_step, is_running, read, save, start_runner, wait_until, write
 
 PIPELINE = """
-    from pathlib import Path
+    import fsspec
     from marin_steps import ArtifactStep, step
 
     @step(name="text/words")
     def words(corpus, output_path):
-        Path(output_path, "words.txt").write_text("\\n".join(Path(corpus).read_text().split()))
+        with open(corpus) as text, fsspec.open(f"{output_path}/words.txt", "w") as file:
+            file.write("\\n".join(text.read().split()))
 
     @step
     def count(words, shortest):
         if shortest < 0:
             raise ValueError("shortest is negative")
-        return sum(len(word) >= shortest for word in Path(words, "words.txt").read_text().split())
+        with fsspec.open(f"{words.path}/words.txt", "r") as file:
+            return sum(len(word) >= shortest for word in file.read().split())
 
     def build():
         return [count(words(ArtifactStep.adopt("corpus", "1", "corpus.txt")), shortest=3)]
@@ -187,7 +189,7 @@ def test_gc_spares_a_step_that_is_running(cli, signals):
         ("run absent:build", "No module named 'absent'"),
         ("run absent.py:build", "There is no file absent.py"),
         ("run recipe:absent", "has nothing called absent"),
-        ("run recipe:broken", "recipe.py, line 19"),
+        ("run recipe:broken", "recipe.py, line 21"),
         ("run recipe:numbers", "Expected steps, and got 1"),
         ("run recipe:count", "missing a required argument"),
         ("run recipe:build cuont", "Did you mean count?"),

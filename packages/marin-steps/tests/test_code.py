@@ -228,7 +228,7 @@ def test_other_pythons_give_the_same_digest(project, tmp_path):
     # A step that reaches all of a real package, this one, covers far more syntax than the toy project.
     shutil.copytree(Path(marin_steps.__file__).parent, tmp_path / "lib" / "marin_steps")
     shutil.copytree(Path(marin_steps.__file__).parent, project.folder / "specimen")
-    edit(project.folder, "import lazy\n", "import lazy, specimen\n            print(specimen)\n")
+    edit(project.folder, "import lazy\n", "import lazy, specimen\n        print(specimen)\n")
     path = str(tmp_path / "lib")
     assert finish(start_python(project.folder, "pipe.py", PYTHONPATH=path)) == "6"
     for python in pythons:

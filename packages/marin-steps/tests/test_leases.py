@@ -18,7 +18,10 @@ from toys import finish, held_step, is_running, read, start_runner, wait_until, 
 KEY = "name/1-0123456789ab"
 
 
-@given(st.lists(st.tuples(st.sampled_from(["acquire", "release", "renew", "wait"]), st.integers(0, 2)), max_size=25))
+turns = st.tuples(st.sampled_from(["acquire", "wait", "renew", "release"]), st.integers(0, 2))
+
+
+@given(st.lists(turns, min_size=12, max_size=25))
 def test_a_step_has_one_owner_who_keeps_it_until_it_expires_and_never_gets_it_back(actions):
     with tempfile.TemporaryDirectory() as prefix, mock.patch("marin_steps._lease.time") as clock:
         store, now = Store(prefix), 0
@@ -27,7 +30,7 @@ def test_a_step_has_one_owner_who_keeps_it_until_it_expires_and_never_gets_it_ba
         owner, expires, granted = None, 0, []
         for action, who in actions:
             if action == "wait":
-                now += 6
+                now += (11, 6, 1)[who]
             elif action == "acquire":
                 lease = runners[who].acquire(KEY)
                 assert (lease is not None) == (owner in (None, who) or now >= expires)

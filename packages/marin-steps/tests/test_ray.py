@@ -198,6 +198,16 @@ def test_without_an_address_it_starts_a_cluster_and_ends_it(tmp_path, signals):
     wait_until(lambda: not any(map(is_running, signals.wait_for(1))))
 
 
+@on_ray
+def test_an_address_where_nothing_listens_is_named_beside_missing_data(tmp_path):
+    need_ray()
+    with services.ray_on_loopback(), socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        runner = StepRunner(tmp_path, Ray(f"127.0.0.1:{silent.getsockname()[1]}"))
+        with pytest.raises(StepError, match=r"Cannot use Ray at .*ConnectionRefusedError.*\n  raw@1 adopts"):
+            runner.run([step(node_id)(ArtifactStep.adopt("raw", "1", tmp_path / "absent"))])
+
+
 def test_a_node_with_other_source_is_refused(tmp_path, monkeypatch):
     for machine in "runner", "node":
         write(f"{tmp_path}/{machine}/shared_module.py", "RATE = 1")

@@ -6,8 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
@@ -139,7 +141,10 @@ def test_after_any_damage_a_run_gives_the_right_output_and_rebuilds_only_what_it
     targets = data.draw(st.sets(indices, min_size=1))
     with tempfile.TemporaryDirectory() as prefix:
         runner = StepRunner(prefix, progress=False, on_stale="error")
-        runner.run(steps)
+        # A file that is younger than a tick of the clock gets no stamp, and is read at every check.
+        with mock.patch("marin_steps._manifest._CLOCK_TICK", data.draw(st.sampled_from([0, 60]))):
+            runner.run(steps)
+        time.sleep(0.02)
         expected = [output(each, runner) for each in steps]
         for index, harm in harms.items():
             file = Path(steps[index].path(prefix), "out.txt")

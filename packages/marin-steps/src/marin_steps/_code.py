@@ -347,8 +347,10 @@ def _refuse_if_edited_since_import(module: Module, namespace: dict[str, Any]) ->
     values = [namespace[name] for name in module.statements if name in namespace]
     values += [member for value in values if isinstance(value, type) for member in vars(value).values()]
     for value in values:
-        with contextlib.suppress(ValueError):
-            value = inspect.unwrap(value) if isinstance(value, FunctionType | staticmethod | classmethod) else value
+        if isinstance(value, staticmethod | classmethod):
+            value = value.__func__
+        if isinstance(value, FunctionType):
+            value = inspect.unwrap(value)
         is_own = isinstance(value, FunctionType) and value.__code__.co_filename == module.path
         if is_own and _bytecode(value.__code__) not in on_disk:
             raise StepError(f"{module.path} was edited after it was imported. Reload it, or start Python again.")

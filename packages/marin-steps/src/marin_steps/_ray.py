@@ -4,6 +4,8 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
+import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -51,6 +53,7 @@ class Ray(WorkerPool):
                 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
                 options = {"address": "local", "include_dashboard": False}
             try:
+                _knock(self._address)
                 ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:
                 raise StepError(f"Cannot use Ray at {self._address or 'this machine'}: {describe(error)}") from error
@@ -76,3 +79,9 @@ class Ray(WorkerPool):
     def _retire_idle(self) -> None:
         with self._lock:
             self._retire(self._idle())
+
+
+def _knock(address: str | None) -> None:
+    """Ray itself tries a mistyped address for many minutes."""
+    if match := re.fullmatch(r"\[?([^/]+?)\]?:(\d+)", address or ""):
+        socket.create_connection((match[1], int(match[2])), timeout=20).close()
