@@ -49,6 +49,8 @@ def write_corpus(folder, megabytes, files=3):
                 text = next(texts)
                 size += len(text.encode())
                 file.write(json.dumps({"text": text}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # Otherwise the disk is still writing the corpus while a build is timed.
     return folder
 
 
@@ -81,6 +83,15 @@ def timed_tokenize(corpus, cache, tokenizer):
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def memory_label(corpus, megabytes):
+    """The peak follows the largest document, which is encoded whole."""
+    largest = 0
+    for path in corpus.iterdir():
+        with path.open("rb") as lines:
+            largest = max(largest, *map(len, lines))
+    return f"peak memory, {megabytes:g} MB of text, longest line {largest / 1e6:.1f} MB"
+
+
 def benchmark_tokenize(scratch, corpus, tokenizer, megabytes):
     print(f"Tokenizing {megabytes} MB with GPT-2")
     bare = in_new_process(bare_seconds, corpus, tokenizer)
@@ -92,8 +103,8 @@ def benchmark_tokenize(scratch, corpus, tokenizer, megabytes):
     report("bare encode_batch", f"{megabytes / bare:.1f} MB/s")
     report("tokenize, from loading the tokenizer to the manifest", f"{megabytes / seconds:.1f} MB/s")
     report("share of the bare rate", f"{bare / seconds:.0%}", "at least 50%" if IS_COMPILED else "at least 85%")
-    report(f"peak memory, {megabytes / 10:g} MB of text", f"{small_peak / 1e6:.0f} MB")
-    report(f"peak memory, {megabytes} MB of text", f"{peak / 1e6:.0f} MB", "under 500 MB, and flat")
+    report(memory_label(small, megabytes / 10), f"{small_peak / 1e6:.0f} MB")
+    report(memory_label(corpus, megabytes), f"{peak / 1e6:.0f} MB", "under 500 MB, and flat")
     tokens = cache.num_tokens() + cache.num_tokens("validation")
     report("on disk", f"{stored / tokens:.2f} bytes/token", "at most 1")
 

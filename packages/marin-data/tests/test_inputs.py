@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from corpora import jsonl, numbered, texts_of, write
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from marin_data import DataError, TokenizeConfig, TokenizedCache, _documents, tokenize
 from marin_data._compression import zstd
@@ -61,6 +61,9 @@ def test_lines_that_end_in_cr_alone_are_not_taken_for_one_line(tmp_path, read):
 
 @settings(max_examples=25)
 @given(st.lists(st.text(max_size=30), min_size=1, max_size=8).filter(any), st.integers(20, 300), st.booleans())
+@example(["a", "b", "c"], 13, False)  # Each line is 14 bytes, so these cut before, at and after its end.
+@example(["a", "b", "c"], 14, False)
+@example(["a", "b", "c"], 15, False)
 def test_any_text_comes_back_with_its_line_wherever_shards_cut(tmp_path_factory, tokenizer, texts, size, is_crlf):
     folder = tmp_path_factory.mktemp("cut")
     path = write(folder / "a.jsonl", jsonl(texts).replace(b"\n", b"\r\n" if is_crlf else b"\n"))

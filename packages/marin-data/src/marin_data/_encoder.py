@@ -1,6 +1,6 @@
 """Text to ids and back. This is the only module that runs `tokenizers`, whose 0.23 and 1.0 differ."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -31,13 +31,14 @@ class Encoder:
         # 1.0 keeps its threads busy only on large batches, and 0.23 takes some 100 bytes of memory for each byte.
         self.batch_bytes = 2**22 if self._is_compiled else 2**20
 
-    def encode(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+    def encode(self, texts: Sequence[str]) -> Iterator[NDArray[Any]]:
+        """Encodes now. The arrays are made as they are taken, since that needs the GIL and encoding does not."""
         try:
             if self._is_compiled:
                 encodings = self._backend.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
-                return [np.from_dlpack(encoding.ids_dlpack).astype(np.uint32) for encoding in encodings]
+                return (np.from_dlpack(encoding.ids_dlpack) for encoding in encodings)
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-            return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+            return (np.array(encoding.ids, np.uint32) for encoding in encodings)
         except Exception as error:
             raise DataError(f"the tokenizer cannot encode this text ({error})") from error
 

@@ -81,10 +81,9 @@ def build_shard(task: ShardTask) -> Json:
     encoder = encoder_for(spec_file, task.settings.separators)
     writers = {split: _PartWriter(folder, task, split) for split in SPLITS}
     skipped: Counter[str] = Counter()
-    for batch, encoded in map_ahead(
-        partial(_encode, encoder, readers), _batches(readers, encoder.batch_bytes), ahead=2
-    ):
-        destinations = _destinations(task, batch)
+    batches = _batches(readers, encoder.batch_bytes)
+    for batch, ids in map_ahead(partial(_encode, encoder, readers), batches, ahead=2):
+        destinations, encoded = _destinations(task, batch), list(ids)
         for split, writer in writers.items():
             chosen = np.flatnonzero(destinations == split).tolist()
             writer.append([batch[index] for index in chosen], [encoded[index] for index in chosen])
@@ -139,7 +138,7 @@ def _batches(readers: Sequence[PieceReader], batch_bytes: int) -> Iterator[_Batc
         yield batch
 
 
-def _encode(encoder: Encoder, readers: Sequence[PieceReader], batch: _Batch) -> tuple[_Batch, list[NDArray[Any]]]:
+def _encode(encoder: Encoder, readers: Sequence[PieceReader], batch: _Batch) -> tuple[_Batch, Iterator[NDArray[Any]]]:
     try:
         return batch, encoder.encode([document.text for _, document in batch])
     except DataError:
