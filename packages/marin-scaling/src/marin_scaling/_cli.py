@@ -14,6 +14,7 @@ from marin_scaling._analysis import Analysis, analyse, comparisons
 from marin_scaling._compare import Comparison
 from marin_scaling._errors import ScalingError
 from marin_scaling._reader import read_runs_and_notes
+from marin_scaling._text import printable
 
 _OPTIMUM_FIELDS = ("optimal_tokens", "optimal_params", "optimal_loss")
 _BUDGET_FIELDS = ("flops", "bracketed", *_OPTIMUM_FIELDS, "reason", "extend", "next_params", "next_tokens")
@@ -89,7 +90,7 @@ def fit(
         if report or figures:
             _draw(analyses, compared, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
     except (ScalingError, ModuleNotFoundError, OSError) as error:
-        raise click.ClickException(_tables.printable(str(error))) from None
+        raise click.ClickException(printable(str(error))) from None
     if as_json:
         click.echo(json.dumps({a.label: _as_json(a, compared, notes) for a in analyses}, indent=2, allow_nan=False))
     else:
@@ -141,7 +142,7 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
 def _as_text(analyses: list[Analysis], compared: list[Comparison], notes: list[str]) -> str:
     blocks = [_warnings(notes)]
     for analysis in analyses:
-        blocks.append(f"{click.style(_tables.printable(analysis.label), bold=True)}\n{_tables.summary(analysis)}")
+        blocks.append(f"{click.style(printable(analysis.label), bold=True)}\n{_tables.summary(analysis)}")
         for rows in (_tables.budget_rows, _tables.method_rows, _tables.forecast_rows):
             blocks.append(_aligned(rows(analysis)))
         blocks += [_tables.advice(analysis), _warnings(analysis.warnings)]
@@ -150,7 +151,7 @@ def _as_text(analyses: list[Analysis], compared: list[Comparison], notes: list[s
 
 
 def _warnings(notes: Sequence[str]) -> str:
-    texts = (f"Warning: {_tables.printable(note)}" for note in notes)
+    texts = (f"Warning: {printable(note)}" for note in notes)
     return "\n".join(click.wrap_text(text, 100, subsequent_indent="  ") for text in texts)
 
 

@@ -13,6 +13,7 @@ from marin_scaling._candidate import CandidateConfig, ScalingHeuristic
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._records import IsoFlopRecord, LeftOut, by_label, describe, positive
 from marin_scaling._screening import screen
+from marin_scaling._text import count, scientific
 
 _MOST_LISTED = 10
 
@@ -120,10 +121,10 @@ def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
         return (*notes, "The runs are not an IsoFLOP sweep: few share a budget. If they do, add a budget column.")
 
     unbracketed = [
-        f"Budget {b.flops:.3g} is left out of the law: {b.reason}. Extend it to {b.extend} models: "
-        f"next, about {b.next_params:.3g} parameters on {b.next_tokens:.3g} tokens."
+        f"Budget {scientific(b.flops)} is left out of the law: {b.reason}. Extend it to {b.extend} models: "
+        f"next, about {count(b.next_params)} parameters on {count(b.next_tokens)} tokens."
         for b in sweep.budgets
-        if not b.bracketed
+        if b.next_params and b.next_tokens
     ]
     notes += _first_few(unbracketed, "budgets")
     usable = set(sweep.usable)

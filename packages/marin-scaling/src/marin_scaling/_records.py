@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from marin_scaling._errors import ScalingError
+from marin_scaling._text import count
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def positive(name: str, value: float) -> float:
 
 
 def describe(record: IsoFlopRecord) -> str:
-    return record.name or f"the run of {record.params:.3g} parameters and {record.tokens:.3g} tokens"
+    return record.name or f"the run of {count(record.params)} parameters and {count(record.tokens)} tokens"
 
 
 def by_label(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]:

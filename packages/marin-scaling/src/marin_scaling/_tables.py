@@ -1,11 +1,11 @@
 """An analysis as rows of text, for the terminal and the report alike."""
 
-import math
 from collections.abc import Sequence
 
 from marin_scaling._analysis import Analysis
 from marin_scaling._compare import LARGEST_MULTIPLE, Comparison
 from marin_scaling._records import IsoFlopRecord
+from marin_scaling._text import count, printable, scientific
 
 Rows = list[dict[str, str]]
 
@@ -14,25 +14,6 @@ METHOD_NAMES = {
     "coupled": "Coupled surface",
     "additive": "Additive surface",
 }
-
-
-def count(value: float) -> str:
-    """46.3B for 4.63e10."""
-    value = float(f"{value:.3g}")
-    thousands = math.floor(math.log10(value) / 3)
-    if not 1 <= thousands <= 4:
-        return flops(value)
-    return f"{value / 1000**thousands:#.3g}".rstrip(".") + "kMBT"[thousands - 1]
-
-
-def flops(value: float) -> str:
-    """1.8e19, as it would be typed."""
-    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
-
-
-def printable(text: str) -> str:
-    """Text from a table, with control characters spelt out so that a terminal or an SVG cannot act on them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def summary(analysis: Analysis) -> str:
@@ -49,13 +30,13 @@ def advice(analysis: Analysis) -> str:
     if (run := analysis.next_run) is None:
         return ""
     size = f"{count(run.params)} parameters on {count(run.tokens)} tokens"
-    return f"The run to add next: {size}, at {flops(run.flops)} FLOPs, {run.purpose}."
+    return f"The run to add next: {size}, at {scientific(run.flops)} FLOPs, {run.purpose}."
 
 
 def forecast_rows(analysis: Analysis) -> Rows:
     return [
         {
-            "FLOPs": flops(forecast.flops),
+            "FLOPs": scientific(forecast.flops),
             "Parameters": count(forecast.params),
             "Tokens": count(forecast.tokens),
             "Tokens, 95%": f"{count(forecast.tokens_low)} to {count(forecast.tokens_high)}",
@@ -72,7 +53,7 @@ def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows
     forecasts = analysis.forecaster.predict(run.budget or run.flops for run in observed)
     return [
         {
-            "FLOPs": flops(forecast.flops),
+            "FLOPs": scientific(forecast.flops),
             "Parameters": count(run.params),
             "Tokens": count(run.tokens),
             "Observed": f"{run.metric:#.4g}" if run.metric > 0 else "diverged",
@@ -87,7 +68,7 @@ def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows
 def budget_rows(analysis: Analysis) -> Rows:
     return [
         {
-            "Budget": flops(budget.flops),
+            "Budget": scientific(budget.flops),
             "Runs": str(len(budget.runs)) + f" of {len(budget.tried)}" * (len(budget.runs) < len(budget.tried)),
             "Optimal parameters": count(budget.optimal_params) if budget.optimal_params else "",
             "Optimal tokens": count(budget.optimal_tokens) if budget.optimal_tokens else "",
@@ -115,7 +96,7 @@ def method_rows(analysis: Analysis) -> Rows:
 def comparison_rows(comparisons: Sequence[Comparison]) -> Rows:
     return [
         {
-            "FLOPs": flops(row.flops),
+            "FLOPs": scientific(row.flops),
             "Best": printable(row.better),
             "Against": printable(row.worse),
             "Best's loss": f"{row.better_loss:#.4g}",

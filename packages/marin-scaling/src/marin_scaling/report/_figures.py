@@ -14,7 +14,7 @@ from marin_scaling._arrays import Floats, column, evenly_spread
 from marin_scaling._forecast import Forecast, Forecaster
 from marin_scaling._isoflop import Sweep, fit_sweep
 from marin_scaling._records import IsoFlopRecord, only_label
-from marin_scaling._tables import count
+from marin_scaling._text import count
 from marin_scaling.report._style import COLOURS, INK, MUTED, label_axes, legend, new_axes, power, power_ticks, style
 
 _MOST_POINTS = 2000

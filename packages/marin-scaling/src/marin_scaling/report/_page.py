@@ -17,6 +17,7 @@ from marin_scaling._analysis import Analysis, analyse, comparisons
 from marin_scaling._compare import Comparison
 from marin_scaling._errors import ScalingError
 from marin_scaling._records import IsoFlopRecord
+from marin_scaling._text import printable
 from marin_scaling.report._figures import draw_isoflop, draw_law, draw_residuals, draw_tokens
 from marin_scaling.report._style import as_svg, new_axes
 
@@ -88,12 +89,12 @@ def render(
         captions = _CAPTIONS | ({} if analysis.sweep.is_isoflop else {"isoflop": "The runs."})
         labels.append(
             {
-                "name": _tables.printable(analysis.label) if len(analyses) > 1 else "Scaling law",
+                "name": printable(analysis.label) if len(analyses) > 1 else "Scaling law",
                 "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(_tables.summary(analysis))),
                 "advice": _tables.advice(analysis),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],
                 "tables": [(caption, _grid(rows)) for caption, rows in tables.items()],
-                "warnings": [_tables.printable(note) for note in analysis.warnings],
+                "warnings": [printable(note) for note in analysis.warnings],
             }
         )
     overview = draw_law(new_axes(7.0, 4.0), analyses, observed, metric_name) if compared else None

@@ -12,7 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
-from marin_scaling._tables import printable
+from marin_scaling._text import printable
 
 INK = "#1f2933"
 MUTED = "#7b8794"
