@@ -45,6 +45,15 @@ def test_an_exact_law_is_forecast_and_intervals_widen_with_distance(law):
 
 
 @few
+@given(laws())
+def test_the_interval_allows_for_a_bend_that_no_run_shows(law):
+    (forecast,) = forecast_loss(sweep(law=law), 1e22)
+    fall = (lowest(1e22, law) - law.E) / (lowest(1e20, law) - law.E)
+    for change in (0.92, 1.08):
+        assert forecast.low < law.E + (lowest(1e20, law) - law.E) * fall**change < forecast.high
+
+
+@few
 @given(st.floats(0.01, 100), st.floats(1e-6, 1e3), st.permutations(sweep(noise=0.003)))
 def test_neither_units_nor_row_order_matter(loss_unit, flops_unit, runs):
     (plain,) = forecast_loss(sweep(noise=0.003), 1e21)

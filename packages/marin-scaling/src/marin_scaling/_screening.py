@@ -92,7 +92,7 @@ def _excess(size: Floats, loss: Floats) -> Floats:
             step = abs(x[end] - x[near])
             slope = max(0.0, (y[near] - y[far]) / abs(x[near] - x[far]))
             ceiling[end] = min(ceiling[end], y[near] + slope * step + _allowance(step))
-    return loss - ceiling[which]
+    return np.asarray(loss - ceiling[which])
 
 
 def _allowance(step: float) -> float:
