@@ -106,7 +106,10 @@ class Module:
         candidates = self._nested_functions.get((code.co_name, code.co_firstlineno), [])
         if len(candidates) > 1:
             spans = {(line, start) for line, _, start, end in code.co_positions() if line and (start or end)}
-            candidates = [node for node in candidates if all(_contains(node, *span) for span in spans)] or candidates
+            if spans:
+                candidates = [node for node in candidates if all(_contains(node, *span) for span in spans)]
+            else:  # Python 3.12 keeps no position for a lambda that returns a constant.
+                candidates = [node for node in candidates if _returns_same_constant(node, code)]
         return candidates[-1] if candidates else None  # The walk is breadth first, so the last is the innermost.
 
     def is_edited(self) -> bool:
@@ -135,6 +138,17 @@ def _heading(node: Function) -> tuple[str, int]:
 def _contains(function: Any, line: int, column: int | None) -> bool:
     body = function.body if isinstance(function, ast.Lambda) else function
     return (body.lineno, body.col_offset) <= (line, column or 0) <= (body.end_lineno or 0, body.end_col_offset or 0)
+
+
+def _returns_same_constant(function: Function, code: CodeType) -> bool:
+    if not isinstance(function, ast.Lambda):
+        return False
+    *_, own = (each for each in compile(ast.Expression(function), "", "eval").co_consts if isinstance(each, CodeType))
+    return (own.co_code, own.co_varnames, ascii(own.co_consts)) == (
+        code.co_code,
+        code.co_varnames,
+        ascii(code.co_consts),
+    )
 
 
 def _names_in(node: ast.AST) -> Iterator[ast.Name]:
