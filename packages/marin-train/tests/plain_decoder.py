@@ -5,8 +5,12 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-
 from marin_train import init_model
+
+
+def quick_jit(function):
+    """Compiling is most of what these tests cost, and optimising is half of that."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def random_model(config, seed=0):
@@ -67,7 +71,7 @@ def plain_sums(model, rows, z_loss=0.0):
     return (weights * (losses + z_loss * log_total**2)).sum(), (weights * losses).sum(), weights.sum()
 
 
-@jax.jit
+@quick_jit
 def plain_gradient(model, rows, z_loss):
     """The gradient of the mean objective, and the mean cross-entropy."""
 

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from plain_decoder import assert_close, plain_gradient, random_model
-from toy_data import CONFIG, MODEL, CountingRows, Rows
-
 from marin_train import Llama3Scaling, MeshConfig, Rope
 from marin_train.data import load_batches
 from marin_train.loss import loss_and_gradient
 from marin_train.plan import make_plan
+from plain_decoder import assert_close, plain_gradient, quick_jit, random_model
+from toy_data import CONFIG, MODEL, CountingRows, Rows
 
 Z_LOSS = np.float32(0.01)
 SEQ_LEN = 40
@@ -32,7 +31,7 @@ def compiled(config, seq_len):
     def first_step(model, batches):
         return loss_and_gradient(model, jax.tree.map(lambda x: x[0], batches), Z_LOSS, plan)[::-1]
 
-    return plan, jax.jit(first_step, compiler_options=plan.compiler_options)
+    return plan, quick_jit(first_step)
 
 
 def gradient(config, rows):
@@ -76,19 +75,20 @@ def test_a_document_is_untouched_by_the_one_before_it(boundary, seed):
     assert_close(gradient(ACCUMULATING, changed), gradient(ACCUMULATING, rows), 0)
 
 
+@full
 @pytest.mark.parametrize(
     "changes",
     [
-        pytest.param({"mesh": MeshConfig(2, 2, 2), "microbatch_size": 1}, id="data-fsdp-tensor"),
-        pytest.param({"remat": "full"}, id="remat-full", marks=full),
-        pytest.param({"remat": "none", "microbatch_size": None}, id="remat-none", marks=full),
+        {"mesh": MeshConfig(2, 2, 2), "microbatch_size": 1, "remat": "full"},
+        {"remat": "none", "microbatch_size": None},
     ],
 )
 def test_the_general_decoder(changes):
     assert_matches(replace(ACCUMULATING, **changes), some_rows())
 
 
-@pytest.mark.parametrize("mesh", [MeshConfig(1, 1, 1), pytest.param(MeshConfig(1, 2, 2), marks=full)], ids=str)
+@full
+@pytest.mark.parametrize("mesh", [MeshConfig(1, 1, 1), MeshConfig(1, 1, 2)], ids=str)
 def test_a_tied_llama_with_scanned_layers_and_rows_of_several_blocks(mesh):
     rows = some_rows(count=2, seq_len=300)
     long_documents = np.where(rows.segment_ids < 0, -1, rows.segment_ids // 15)

@@ -15,7 +15,8 @@ from marin_train.model_config import ModelConfig
 from marin_train.sharding import AXES, make_mesh
 
 _STATE_BYTES = 20  # For each weight, in float32: itself, two moments, a gradient and the sum of gradients.
-_CPU_MEMORY = 4 << 30  # What a CPU device aims to stay within.
+_USABLE = 0.85  # Of a device's memory.
+_CPU_ACTIVATION_BYTES = 4 << 30
 _MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
 _MAX_STEPS_PER_CALL = 256
@@ -56,7 +57,9 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     model, platform = config.model, devices[0].platform
     if memory_bytes is None:
         local = next(device for device in devices if device.process_index == device.client.process_index())
-        memory_bytes = device_memory(local) or _CPU_MEMORY
+        # A CPU has no limit of its own. It must hold the state whatever the plan, so only the activations are bounded.
+        state = _bytes_needed(model, Compute(remat="full"), tokens=0)
+        memory_bytes = device_memory(local) or int((state + _CPU_ACTIVATION_BYTES) / _USABLE)
     data, fsdp, tensor = shape = _mesh_shape(config, seq_len, devices, memory_bytes)
 
     dtype: str = config.compute_dtype
@@ -77,10 +80,8 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
         for remat in (remats if config.remat == "auto" else [config.remat])
         for size in sizes
     ]
-    compute, size = next(
-        (option for option in options if _bytes_needed(model, option[0], option[1] * seq_len) < 0.85 * memory_bytes),
-        options[-1],
-    )
+    fitting = [(c, size) for c, size in options if _bytes_needed(model, c, size * seq_len) < _USABLE * memory_bytes]
+    compute, size = fitting[0] if fitting else options[-1]
 
     step_flops = model.flops_per_token(seq_len) * config.batch_size * seq_len / math.prod(shape)
     steps_per_call = max(1, min(_MAX_STEPS_PER_CALL, int(_CALL_FLOPS[platform] / step_flops)))

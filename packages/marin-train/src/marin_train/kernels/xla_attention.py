@@ -1,7 +1,7 @@
 """Attention in plain XLA, a block of queries against a block of keys at a time, so memory is linear in the length.
 
-Blocks above the diagonal are skipped. Inside, arrays are [heads, batch, head_dim, seq] and scores are [..., key, query]:
-with positions last, every elementwise loop and reduction fills a CPU's vectors, however small a head is.
+Blocks above the diagonal are skipped. Arrays are [heads, batch, head_dim, seq] and scores are [..., key, query].
+With positions last, every elementwise loop and reduction fills a CPU's vectors, however small a head is.
 """
 
 from collections.abc import Callable

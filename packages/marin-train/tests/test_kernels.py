@@ -1,0 +1,76 @@
+"""The XLA kernels against their references."""
+
+import logging
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from marin_train.kernels.attention import attention, reference_attention
+from marin_train.kernels.cross_entropy import cross_entropy, reference_cross_entropy
+from marin_train.kernels.xla_attention import xla_attention
+from marin_train.kernels.xla_cross_entropy import xla_cross_entropy
+from plain_decoder import assert_close, quick_jit
+
+DTYPES = [("float32", 2e-5), pytest.param("bfloat16", 0.03, marks=pytest.mark.full)]
+
+
+def assert_same_results(actual, expected, tolerance):
+    assert [x.dtype for x in jax.tree.leaves(actual)] == [x.dtype for x in jax.tree.leaves(expected)]
+    assert_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+def test_attention_in_blocks_that_do_not_divide_the_row(dtype, tolerance):
+    def results(kernel, q, k, v, segment_ids, d_out):
+        out, backward = jax.vjp(lambda *inputs: kernel(*inputs, segment_ids), q, k, v)
+        return out, backward(d_out)
+
+    kernels = partial(xla_attention, platform=jax.default_backend(), block=8), reference_attention
+    ours, reference = (quick_jit(partial(results, kernel)) for kernel in kernels)
+
+    @given(st.integers(0, 2**32), st.sampled_from([0, 0.1, 0.5]), st.sampled_from([1, 4]))
+    def check(seed, boundaries, sharpness):
+        rng = np.random.default_rng(seed)
+        q, k, v, d_out = (rng.standard_normal((2, 21, heads, 4)) for heads in (6, 2, 2, 6))
+        q, k, v, d_out = (x.astype(jnp.dtype(dtype)) for x in (sharpness * q, k, v, d_out))
+        inputs = q, k, v, np.cumsum(rng.random((2, 21)) < boundaries, axis=1, dtype=np.int32), d_out
+        assert_same_results(ours(*inputs), reference(*inputs), tolerance)
+
+    check()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), DTYPES)
+def test_cross_entropy_in_chunks_that_do_not_divide_the_tokens(dtype, tolerance):
+    def results(kernel, *inputs):
+        def scaled(*inputs):
+            objective, losses = kernel(*inputs)
+            return 3 * objective, losses
+
+        return kernel(*inputs), jax.value_and_grad(scaled, (0, 1), has_aux=True)(*inputs)
+
+    kernels = partial(xla_cross_entropy, platform=jax.default_backend(), chunk=16), reference_cross_entropy
+    ours, reference = (quick_jit(partial(results, kernel)) for kernel in kernels)
+
+    @given(st.integers(0, 2**32), st.sampled_from([0, 1e-2]), st.sampled_from([1, 30]))
+    def check(seed, z_loss, scale):  # At 30, a plain exponential of the logits overflows.
+        rng = np.random.default_rng(seed)
+        hidden, head = (
+            x.astype(jnp.dtype(dtype)) for x in (scale * rng.normal(size=(41, 8)), rng.normal(size=(67, 8)))
+        )
+        inputs = hidden, head, rng.integers(67, size=41), rng.choice(np.float32([0, 0.3, 1]), 41), np.float32(z_loss)
+        assert_same_results(ours(*inputs), reference(*inputs), tolerance)
+
+    check()
+
+
+def test_each_entry_point_logs_its_choice(caplog):
+    q, vector = np.zeros((1, 4, 1, 2), np.float32), np.zeros(4, np.int32)
+    with caplog.at_level(logging.INFO, "marin_train"):
+        jax.eval_shape(partial(attention, platform="cpu"), q, q, q, vector[None])
+        jax.eval_shape(partial(cross_entropy, platform="cpu"), q[0, :, 0], q[0, :, 0], vector, 1.0 * vector, 0.0)
+    assert "XLA in blocks" in caplog.text
+    assert "XLA in chunks" in caplog.text
