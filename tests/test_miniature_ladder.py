@@ -40,7 +40,7 @@ def test_the_forecast_is_stored_before_the_target_starts(undisturbed):
 def test_the_report_stands_alone_and_names_every_artifact(undisturbed):
     page = Path(undisturbed.outcome["report"]).read_text(encoding="utf-8")
     assert all(record["fingerprint"] in page for record in undisturbed.records().values() if record["name"] != "report")
-    assert all(heading in page for heading in ("IsoFLOP", "Training loss", "Epochs"))
+    assert all(words in page for words in ("Runs of equal compute", "Observed", "Training loss", "Epochs"))
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 

@@ -60,7 +60,7 @@ def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
         config = configure(candidate, *arguments)
         if candidate.model_config.hidden_dim != 48:
             return config
-        return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, adam_lr=1e30))
+        return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, adam_lr=3e38))
 
     monkeypatch.setattr(training, "train_config", reckless)
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")

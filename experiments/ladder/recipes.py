@@ -35,8 +35,8 @@ class Recipe:
 LAPTOP = Recipe(
     CompletedAdamH(
         head_dim=8,
-        widths=(8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512),
-        depth_base=32,
+        widths=(8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512),
+        depth_base=24,
         depth_slope=0,
         max_tokens_per_param=5000,
         min_steps=20,
@@ -56,7 +56,7 @@ LAPTOP = Recipe(
     seq_len=64,
     # With Delphi's theta, a head of 8 has one plane that turns within a row, and losses vary more with the seed.
     numerics=Numerics(compute_dtype="float32", rope_theta=300.0),
-    expected=ScalingFit(alpha=0.52, A=1.2),
+    expected=ScalingFit(alpha=0.45, A=7.2),
 )
 
 # Interpolated, not tuned: Delphi's formulas and law, carried down to narrower models and shorter rows.

@@ -27,7 +27,7 @@ class Settings:
 
 # A pretrained model needs a gentle rate. The laptop ladder's is tiny, and has seen neither a chat nor a long row.
 FOR_PRETRAINED = Settings(seq_len=2048, batch_size=8, epochs=1, learning_rate=1e-4)
-FOR_LAPTOP = Settings(seq_len=640, batch_size=4, epochs=1.5, learning_rate=4e-3, max_new_tokens=128)
+FOR_LAPTOP = Settings(seq_len=640, batch_size=4, epochs=0.6, learning_rate=4e-3, max_new_tokens=128)
 
 
 @dataclass(frozen=True)
