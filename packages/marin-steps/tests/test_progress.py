@@ -8,7 +8,7 @@ import sys
 import marin_steps
 import pytest
 from marin_steps import StepError, StepRunner, current_step, step
-from toys import text_step, wait_until
+from toys import read, text_step, wait_until
 
 
 def fail(config):
@@ -30,6 +30,14 @@ def test_progress_is_plain_in_a_log(tmp_path, capsys):
         "[3/4] b@1 started: never built",
         "[4/4] b@1 built in ",
     ]
+
+
+def test_a_line_gives_two_reasons_and_the_steps_log_all(tmp_path, capsys):
+    runner, make = StepRunner(tmp_path), step(lambda a, b, c: None, name="s")
+    runner.run([make(1, 1, 1)])
+    runner.run([changed := make(2, 2, 2)])
+    assert "s@1 started: a: 1 -> 2; b: 1 -> 2; and more, in its log\n" in capsys.readouterr().err
+    assert "c: 1 -> 2" in read(runner._store.log_path(changed._key))
 
 
 def test_a_log_hears_of_a_long_step(tmp_path, monkeypatch):

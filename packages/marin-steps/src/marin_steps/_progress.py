@@ -21,6 +21,10 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def _why(node: Node) -> str:
+    return "; ".join(node.reasons[:2]) + "; and more, in its log" * (len(node.reasons) > 2)
+
+
 class Silent(contextlib.ExitStack):
     """Shows warnings only. The other displays build on its accounts."""
 
@@ -78,7 +82,7 @@ class Lines(Silent):
 
     def started(self, node: Node) -> None:
         super().started(node)
-        self.note(f"{self._tally()} {node.step} started: {'; '.join(node.reasons)}")
+        self.note(f"{self._tally()} {node.step} started: {_why(node)}")
 
     def _remind(self) -> None:
         if running := [f"{node.step} {fraction:.0%}" for node, fraction in self._fractions.copy().items()]:
@@ -110,7 +114,7 @@ class Bars(Silent):
     def started(self, node: Node) -> None:
         super().started(node)
         if node.reasons != ["never built"]:
-            self.note(f"{node.step}: {'; '.join(node.reasons)}")
+            self.note(f"{node.step}: {_why(node)}")
 
     def _draw(self) -> None:
         # Rows come and go here only, so that a thousand quick steps do not mean a thousand repaints.

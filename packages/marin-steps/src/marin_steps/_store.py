@@ -57,7 +57,7 @@ def pack(kind: str, content: dict[str, Json]) -> bytes:
 def unpack(kind: str, data: bytes | None, path: str) -> dict[str, Any] | None:
     """None for a file that is absent, empty or cut short."""
     try:
-        content = json.loads(data or "null")
+        content = json.loads(data) if data else None
     except ValueError:
         return None
     if not isinstance(content, dict) or content.get("format") != f"marin-steps/{kind}":
