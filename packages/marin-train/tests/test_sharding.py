@@ -15,6 +15,7 @@ import pytest
 from marin_train import MeshConfig, ModelConfig, TrainError, init_model, initialize_distributed, train
 from marin_train.plan import make_plan
 from marin_train.step import abstract_state, abstract_step, initial_state
+from one_host import GENTLE
 from plain_decoder import assert_close
 from toy_data import CONFIG, MODEL, logged, toy_data
 
@@ -22,19 +23,25 @@ pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices,
 full = pytest.mark.full
 
 
+def assert_same_log(folder, expected):
+    """Clipping hides a gradient that is too large by a constant factor from the losses, but not from its norm."""
+    assert logged(folder) == pytest.approx(logged(expected), rel=1e-5)
+    assert logged(folder, "grad/norm/total") == pytest.approx(logged(expected, "grad/norm/total"), rel=1e-3)
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    result = train(CONFIG, toy_data(), folder, progress=False)
-    return logged(folder), result
+    result = train(GENTLE, toy_data(), folder, progress=False)
+    return folder, result
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), pytest.param((8, 1, 1), marks=full)])
 def test_eight_devices_match_one(alone, tmp_path, shape):
-    result = train(replace(CONFIG, mesh=MeshConfig(*shape)), toy_data(), tmp_path, progress=False)
-    assert logged(tmp_path) == pytest.approx(alone[0], rel=1e-4)
-    assert result.evaluation.loss == pytest.approx(alone[1].evaluation.loss, rel=1e-4)
-    assert_close(result.model, alone[1].model, 1e-3)
+    result = train(replace(GENTLE, mesh=MeshConfig(*shape)), toy_data(), tmp_path, progress=False)
+    assert_same_log(tmp_path, alone[0])
+    assert result.evaluation.loss == pytest.approx(alone[1].evaluation.loss, rel=1e-5)
+    assert_close(result.model, alone[1].model, 1e-4)
     shards = result.model.layers.gate.addressable_shards
     assert [shard.data.shape for shard in shards] == [(2, 16 // shape[1], 24 // shape[2])] * 8
 
@@ -52,11 +59,11 @@ def test_two_processes_match_one_device_and_each_reads_only_its_rows(alone, tmp_
             stack.callback(hosts[-1].kill)
         outputs = [host.communicate(timeout=600)[0] for host in hosts]
     assert [host.returncode for host in hosts] == [0, 0]
-    assert logged(tmp_path) == pytest.approx(alone[0], rel=1e-4)
+    assert_same_log(tmp_path, alone[0])
     for rank, output in enumerate(outputs):
         answer = json.loads(output.splitlines()[-1])
         assert answer["rows"] == [row for row in range(12 * 8) if row % 8 // 4 == rank]
-        assert answer["loss"] == pytest.approx(alone[1].evaluation.loss, rel=1e-4)
+        assert answer["loss"] == pytest.approx(alone[1].evaluation.loss, rel=1e-5)
         assert answer["callbacks"] == (0 if rank else 14)
 
 

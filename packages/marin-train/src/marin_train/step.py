@@ -41,7 +41,7 @@ def abstract_step(
 
 def step_settings(config: TrainConfig, plan: Plan, first: int) -> dict[str, NDArray[np.float32]]:
     """The numbers that each step of a call takes as data."""
-    step = np.arange(first, first + plan.steps_per_call)
+    step = np.minimum(np.arange(first, first + plan.steps_per_call), config.steps - 1)
     settings = settings_at(config.optimizer, step, config.steps) | {"z_loss": np.full(len(step), config.z_loss)}
     return {name: values.astype(np.float32) for name, values in settings.items()}
 
