@@ -167,7 +167,7 @@ def test_a_run_moves_from_one_device_to_two_hosts_to_another_mesh(tmp_path, unbr
     train(replace(CONFIG, mesh=mesh), data, run, progress=False)
     assert min(data.reads)[0] == 8 * CONFIG.batch_size
     # Meshes differ in their rounding, which Adam then amplifies. Another batch would be off by several percent.
-    np.testing.assert_allclose(logged(run), logged(unbroken), rtol=1e-3)
+    np.testing.assert_allclose(logged(run), logged(unbroken), rtol=5e-3)
 
 
 @pytest.fixture

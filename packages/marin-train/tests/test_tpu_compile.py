@@ -50,7 +50,7 @@ def test_a_missing_libtpu_names_the_extra(monkeypatch):
 
 
 def compile_on(slice_name, function, *shapes):
-    chip = jax.sharding.SingleDeviceSharding(TpuSlice.named(slice_name).devices()[0])
+    chip = jax.sharding.make_single_device_sharding(TpuSlice.named(slice_name).devices()[0])
     return jax.jit(function).lower(*(jax.ShapeDtypeStruct(*shape, sharding=chip) for shape in shapes)).compile()
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -126,7 +127,7 @@ class Checkpointer:
 
         restored, self._damaged = _read_newest(self._output_path, read)
         if restored is None and continue_from is not None:
-            restored, _ = _read_newest(os.fspath(continue_from), lambda *found: read(*found, own=False))
+            restored, _ = _read_newest(os.fspath(continue_from), partial(read, own=False))
             if restored is None:
                 raise TrainError(f"There is no checkpoint to continue from at {os.fspath(continue_from)}.")
             if restored[0] == self._run.steps:

@@ -234,7 +234,7 @@ def _chunk_shape(array: HostArray) -> list[int]:
 
 
 def _read_shards(store: ts.TensorStore, leaf: Any) -> jax.Array:
-    sharding = leaf.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    sharding = leaf.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     # Keyed by repr, since slices cannot be hashed before Python 3.12.
     distinct = {repr(at): at for at in sharding.addressable_devices_indices_map(leaf.shape).values()}
     reads = {key: store[at].read() for key, at in distinct.items()}

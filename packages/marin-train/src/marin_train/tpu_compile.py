@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 import jax
 
 from marin_train.config import TrainConfig
