@@ -35,6 +35,11 @@ def test_show_marks_what_is_supervised(chats, folders):
     assert run("show", chats, "--tokenizer", folders["llama-2"]).stdout == shown
 
 
+def test_show_writes_utf8_in_any_locale(chats):
+    result = CliRunner(charset="cp1252").invoke(main, ["show", str(chats)], catch_exceptions=False)
+    assert "⟦Hello".encode() in result.stdout_bytes
+
+
 def test_show_in_colour(chats):
     shown = run("show", chats, "--color", "--train-on", "last").stdout
     assert shown[shown.index("\x1b") :] == "\x1b[32m\x1b[1mSo↵\nlong<|eot_id|>\x1b[0m\n"

@@ -66,7 +66,8 @@ def show(files: tuple[str, ...], row: int, tokenizer: str | None, train_on: Trai
         laid_out = lay_out(conversation.messages, conversation.tools, train_on)
         spans, size = [(join_pieces(span.pieces), span.weight) for span in laid_out], ""
     click.echo(conversation.origin + size, err=True)
-    click.echo("".join(_highlight(text, weight, color) for text, weight in spans), color=color)
+    # As bytes, since the locale's encoding may lack the conversation's characters.
+    click.echo("".join(_highlight(text, weight, color) for text, weight in spans).encode())
 
 
 @main.command()

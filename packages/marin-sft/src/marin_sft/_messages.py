@@ -140,7 +140,7 @@ def _part_text(part: object) -> str:
 def _call_json(call: object) -> str:
     function = (call.get("function") or call) if isinstance(call, Mapping) else call
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
-        raise ChatError(f'a tool call needs a "name", but this is {describe(function)}')
+        raise ChatError(f'a tool call needs a "name" that is text and not empty, but this is {describe(function)}')
     arguments = function.get("arguments")
     if arguments is None and function.get("parameters") is not None:
         raise ChatError('a tool call has "parameters"; rename them to "arguments"')
