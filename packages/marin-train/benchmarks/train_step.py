@@ -191,7 +191,8 @@ def show(result):
     if result["mfu"] is not None:
         print(f"MFU: {result['mfu']:.1f}%.")
     if on_cpu:
-        print("Targets: a speedup of 1.25 over the faster compiled row, 60% of the ceiling, under 1 GB (small model).")
+        print("Targets: a speedup of 1.25 over compiled-bfloat16, 60% of the ceiling, under 1 GB (small model).")
+        print("A CPU without bfloat16 instructions emulates them, so there compiled-float32 is the row to compare.")
     else:
         print("Target: 50% MFU for the 1b model on an H100.")
     if not result["transformers"]:

@@ -20,7 +20,8 @@ class Batch(NamedTuple):
 
 def item(index: Any, stacked: jax.Array) -> jax.Array:
     """One step's part of an array that holds a whole call's."""
-    return lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+    part: jax.Array = lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+    return part
 
 
 def fold_microbatches(add: Callable[[Total, Batch], Total], total: Total, batch: Batch, rows: int) -> Total:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from marin_train.errors import TrainError
+from marin_train.hosts import on_any_host
 
 Device = Any  # JAX's device class has no stubs.
 
@@ -41,6 +42,8 @@ def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
             )
         except RuntimeError as error:
             raise TrainError(f"Could not join the run at {coordinator}: {error}") from error
+        # CPUs connect at their first collective and allow 30 s for it, less than hosts can differ by in compiling.
+        on_any_host(False)
 
 
 def all_devices() -> Sequence[Device]:

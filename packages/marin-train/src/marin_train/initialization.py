@@ -67,4 +67,4 @@ def _splitmix64(key: np.uint64, positions: NDArray[np.uint64]) -> NDArray[np.uin
     """The outputs at `positions` of Steele, Lea and Flood's generator, less a last step that spares the top bits."""
     state = key + positions * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray((state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB), np.uint64)

@@ -1,7 +1,7 @@
 """A batch's loss and gradient, summed over microbatches and devices."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from marin_train.kernels.cross_entropy import cross_entropy
 from marin_train.model import Transformer
 from marin_train.plan import Plan
 from marin_train.sharding import AXES, ROW_AXES, weight_specs
+
+Result = TypeVar("Result")
 
 
 def loss_and_gradient(model: Transformer, batch: Batch, z_loss: jax.Array, plan: Plan) -> tuple[jax.Array, Transformer]:
@@ -83,7 +85,7 @@ def _sum_over(axes: tuple[str, ...] | list[str], x: jax.Array, plan: Plan) -> ja
     return lax.psum(x, axes) if axes else x
 
 
-def _per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any, plan: Plan) -> Callable[..., Any]:
+def _per_device(function: Callable[..., Result], in_specs: Any, out_specs: Any, plan: Plan) -> Callable[..., Result]:
     if plan.mesh.size == 1:
         return function
     return jax.shard_map(function, mesh=plan.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

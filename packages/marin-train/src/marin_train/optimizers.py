@@ -6,7 +6,7 @@ So runs that differ only in rates, betas, epsilon, clipping or length share one 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -56,8 +56,8 @@ class AdamW:
         require_range(self, "weight_decay", interval="[0, inf)")
 
 
-Optimizer = AdamH | AdamW | optax.GradientTransformation
-Rule = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+Optimizer: TypeAlias = AdamH | AdamW | optax.GradientTransformation
+Rule: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
 """What of an optimizer is compiled in: a function from its settings to a transformation, or a transformation."""
 
 
@@ -77,7 +77,7 @@ def settings_at(optimizer: Optimizer, step: NDArray[np.integer], steps: int) -> 
     """The arguments of the optimizer's rule at each step of a run of `steps`."""
     if not isinstance(optimizer, AdamH | AdamW):
         return {}
-    numbers = vars(optimizer) | {"max_grad_norm": optimizer.max_grad_norm or math.inf}
+    numbers: dict[str, Any] = vars(optimizer) | {"max_grad_norm": optimizer.max_grad_norm or math.inf}
     share = numbers.pop("schedule")(step, steps)
     return {
         name: value * (share if name in ("learning_rate", "adam_lr") else np.ones_like(share))
@@ -92,7 +92,7 @@ def transformation(rule: Rule, settings: dict[str, Any]) -> optax.GradientTransf
 class AdamState(NamedTuple):
     """These names are stored in checkpoints. It starts as zeros."""
 
-    count: jax.Array
+    count: Any
     mean: Transformer
     square: Transformer
 

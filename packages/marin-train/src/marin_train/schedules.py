@@ -41,7 +41,7 @@ class Cosine:
         require_range(self, "warmup", "floor", interval="[0, 1]")
 
     def __call__(self, step: NDArray[np.integer], steps: int) -> NDArray[np.float64]:
-        left = (1 - np.cos(np.pi * _ramp(steps - step, (1 - self.warmup) * steps))) / 2
+        left: NDArray[np.float64] = (1 - np.cos(np.pi * _ramp(steps - step, (1 - self.warmup) * steps))) / 2
         return _ramp(step + 1, self.warmup * steps) * (self.floor + (1 - self.floor) * left)
 
 
