@@ -12,7 +12,7 @@ from statistics import NormalDist
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
 from marin_train.model import Transformer, build_model, role
@@ -24,7 +24,7 @@ _PIECE = 1 << 17  # Entries drawn at a time: they stay in cache, and threads sha
 
 def init_model(config: ModelConfig, seed: int = 0) -> Transformer:
     """Float32 weights from a normal truncated at ±3, times 1/sqrt(fan in), or 1/width for the embedding."""
-    device = SingleDeviceSharding(jax.local_devices()[0])
+    device = make_single_device_sharding(jax.local_devices()[0])
     return init_sharded(config, seed, build_model(config, lambda name, shape: device))
 
 
