@@ -435,6 +435,13 @@ def test_missing_hardware_and_missing_data_are_named_together_and_nothing_is_wri
     assert not os.path.exists(runner.prefix)
 
 
+def test_check_refuses_what_run_would_and_builds_nothing(runner):
+    runner.check([text_step("easy")])
+    with pytest.raises(StepError, match="99 GPUs needed"):
+        runner.check([text_step("easy"), text_step("hard", resources=Resources(gpus=99))])
+    assert not os.path.exists(runner.prefix)
+
+
 def test_hardware_is_not_needed_for_what_is_cached(runner):
     runner.run([text_step("a")])
     assert not runner.run([text_step("a", resources=Resources(gpus=99))]).built

@@ -69,6 +69,14 @@ class StepRunner:
         entries = ((node, node.status()) for node in graph)
         return [_with_upgrades(entry, node) for node, entry in entries if entry]
 
+    def check(self, steps: Iterable[ArtifactStep[Any]]) -> None:
+        """Raises as `run` would if what must be built lacks hardware or outside data. It writes nothing."""
+        with self._store_errors():
+            graph = self._graph(steps)
+            graph.inspect()
+            graph.plan()
+            refuse_if_lacking(graph, self._backend)
+
     def run(self, steps: Iterable[ArtifactStep[Any]], *, rebuild: Iterable[ArtifactStep[Any]] = ()) -> Summary:
         """Builds what is missing, and `rebuild` even if it is there. If a step fails, raises once the rest is done."""
         rebuild = as_steps(rebuild)
