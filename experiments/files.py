@@ -4,8 +4,21 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import fsspec
+
+from experiments.errors import LadderError
+
+
+def filesystem(location: str) -> tuple[Any, str]:
+    try:
+        fs, path = fsspec.url_to_fs(location, use_listings_cache=False)
+    except ImportError as error:
+        raise LadderError(f"{location}: {error}. s3:// needs the `s3` extra, and gs:// the `gcs` extra.") from error
+    except ValueError as error:
+        raise LadderError(f"{location}: {error}.") from error
+    return fs, path
 
 
 @contextlib.contextmanager
@@ -14,7 +27,7 @@ def local_copy(location: str) -> Iterator[str]:
     if "://" not in location:
         yield location
         return
-    fs, path = fsspec.url_to_fs(location, use_listings_cache=False)
+    fs, path = filesystem(location)
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, Path(path).name)
         # One by one, since a recursive `get` would read brackets in a name as a pattern.

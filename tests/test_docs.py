@@ -47,10 +47,11 @@ def test_every_delphi_command_in_the_manual_parses():
 
 
 def test_every_key_and_flag_is_in_the_manual():
-    text = "".join(page.read_text("utf-8") for page in PAGES)
+    code = " ".join(span for page in PAGES for span in re.findall(r"`+([^`]+)`+", page.read_text("utf-8")))
+    words = set(re.findall(r"[\w-]+", code))
     keys = {key for table in Table.__subclasses__() for key in table.model_fields}
     flags = {flag for command in main.commands.values() for parameter in command.params for flag in parameter.opts}
-    assert [word for word in keys | {flag for flag in flags if flag.startswith("-")} if word not in text] == []
+    assert (keys | {flag for flag in flags if flag.startswith("-")}) - words == set()
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("packages/*/README.md"))], ids=lambda page: page.name)

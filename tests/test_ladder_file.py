@@ -14,6 +14,7 @@ from experiments.ladder.file import MAX_FILE_BYTES, TEMPLATES, read_ladder
 from experiments.ladder.recipes import RECIPES
 from experiments.ladder.settings import Ladder
 from experiments.ladder.stages import Stages
+from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 
 
 def fingerprints(ladder):
@@ -43,6 +44,13 @@ def fingerprints(ladder):
         ("[4e8, 1e9, 2.5e9]", "[4, 1e9, 2.5e9]", "budgets: the laptop recipe has 0 model sizes for 4 FLOPs"),
         ("targets = [5e9]", "targets = [5e29]", "targets: the laptop recipe has 0 model sizes"),
         ("targets = [5e9]", "targets = [{ flops = 5e9, seed = 1 }]", "targets[0].seed: unknown key. Did you mean"),
+        ("targets = [5e9]", "targets = [{ flops = 5e9, batch_size = 524288 }]", "It counts rows of 16 tokens"),
+        ("targets = [5e9]", 'targets = [{ flops = 5e9, tpu = "v4-8", gpus = 1 }]', "targets[0]: a TPU slice fixes"),
+        ("targets = [5e9]", 'targets = [{ flops = 5e9, hosts = 2 }]\nhardware.tpu = "v4"', "a TPU slice fixes"),
+        ("targets = [5e9]", 'sweep.table.path = "runs.csv"', "metric: say which unit the table"),
+        ("max_layers = 1", "max_width = 16", "max_width: this recipe has a list of widths"),
+        ("max_layers = 1", "learning_rate = 0.5", "Raise `max_learning_rate` too"),
+        ("validation_share = 0.1", "validation_share = 0", "nothing is held out to score it on"),
         ("[sources.prose]", '[sources."../prose"]', "sources.../prose: use only letters, digits"),
         ("[recipe]", '[hardware]\ntpu = "v9"\n[recipe]', "hardware.tpu: expected v4, v5p, v5e or v6e"),
     ],
@@ -83,12 +91,41 @@ def test_a_file_that_cannot_be_read_says_why(fresh, content, message):
         read_ladder(fresh.file)
 
 
-def test_a_missing_source_is_named_before_anything_trains(fresh):
-    (fresh.folder / "code.jsonl").unlink()
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("code.jsonl", "absent.jsonl", "absent.jsonl, which is missing"),
+        ("targets = [5e9]", "targets = [{ flops = 5e9, gpus = 99 }]", "99 GPUs needed"),
+        ('path = "code.jsonl"', 'path = "."\nfiles = "code.*"', "sources.code.path: the store"),
+        ("[recipe]", '[tokenizer]\npath = "bytes"\nvocab_size = 256\n[recipe]', "less than the tokenizer's 267"),
+    ],
+)
+def test_what_would_fail_later_is_refused_before_anything_is_built(fresh, old, new, message):
+    write_byte_tokenizer(ByteTokenizer(str(fresh.folder / "bytes")))
+    fresh.edit(old, new)
     result = CliRunner().invoke(main, ["run", str(fresh.file)])
-    assert result.exit_code == 1
-    assert str(fresh.folder / "code.jsonl") in result.stderr
-    assert not fresh.records("runs")
+    assert (result.exit_code, message in result.stderr) == (1, True), result.output
+    assert not fresh.store.exists()
+
+
+def test_the_plan_names_a_missing_source(fresh):
+    (fresh.folder / "code.jsonl").unlink()
+    assert (
+        f"Not found:\n    {fresh.folder / 'code.jsonl'}\n" in CliRunner().invoke(main, ["plan", str(fresh.file)]).stdout
+    )
+
+
+def test_a_table_with_one_label_cannot_stand_for_two_mixtures(fresh):
+    runs = [(budget, size, budget / (6 * size)) for budget in (4e8, 1e9, 2.5e9) for size in (1e3, 3e3, 1e4, 3e4, 1e5)]
+    rows = [f"{flops},{size},{tokens},{2 + 60 / size**0.5 + 99 / tokens**0.5}" for flops, size, tokens in runs]
+    (fresh.folder / "runs.csv").write_text("\n".join(["flops,params,tokens,loss", *rows]))
+    fresh.edit("targets = [5e9]", 'metric = "loss"\nsweep.table.path = "runs.csv"')
+    assert fresh.run()["mixtures"]["mixture"]["alpha"] == pytest.approx(0.5, abs=0.02)
+
+    fresh.edit("weight = 0.7\n", "")
+    fresh.edit("weight = 0.3\n", "")
+    fresh.edit("[recipe]", "[mixtures]\na = { prose = 1 }\nb = { code = 1 }\n[recipe]")
+    assert "none called 'a'" in fresh.delphi("run", fresh.file, check=False).stderr
 
 
 @pytest.mark.parametrize("template", ["laptop", "gpu", "delphi"])

@@ -31,6 +31,10 @@ def test_it_brackets_each_budget_and_checks_its_forecast(undisturbed):
     assert 2 < target["observed"] < 4.5
 
 
+def test_the_forecasts_doubts_reach_the_user(undisturbed):
+    assert any("backtest" in warning for warning in undisturbed.outcome["mixtures"]["mixture"]["warnings"])
+
+
 def test_the_forecast_is_stored_before_the_target_starts(undisturbed):
     (forecast,) = undisturbed.records("forecasts")
     written = [path.stat().st_mtime_ns for path in Path(undisturbed.outcome["target"]["runs"][0]).rglob("*")]

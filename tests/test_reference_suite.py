@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from marin_steps import StepError
 
 from experiments.cli import main
-from experiments.ladder.file import TEMPLATES
+from experiments.ladder.file import TEMPLATES, read_ladder
 from experiments.references.reference_scaling_suite import StepRunner, build
 
 PUBLISHED_RUNS = Path(__file__).resolve().parents[2] / "shared/data/scaling/delphi.csv"
@@ -31,6 +31,16 @@ def test_the_graph_is_whole_without_data():
         ("runs/1e23-optimal-s0", "v4-1024", 128),
     ]
     assert len({step.fingerprint() for step in steps}) == 86
+
+
+def test_the_mixture_has_delphis_weights():
+    (weights,) = read_ladder(TEMPLATES / "delphi.toml").weights.values()
+    assert list(weights.values()) == [0.91351, 2.72, 0.82471, 3.38, 1.54, 0.70123, 0.62771, 0.25, 0.055]
+
+
+def test_its_fingerprints_are_those_of_the_first_release():
+    # The last step's covers the analysis, and through it every run of the sweep.
+    assert build()[-1].fingerprint()[:12] == "1cde33f273be"
 
 
 def test_locations_do_not_change_its_fingerprints():

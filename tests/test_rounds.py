@@ -1,6 +1,7 @@
 """What a ladder decides from its results. Steps run in this process, so each shape compiles once for all tests."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,7 @@ def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
 
     assert sum(name.startswith("runs/") for name in built) == 9, "The first mixture is the finished one, renamed."
     assert set(outcome.mixtures) == {"both", "only-code"}
+    assert any(re.search(r"read code \d+\.\d times", note) for note in outcome.mixtures["only-code"].warnings)
     largest = outcome.comparisons[-1]
     assert (largest.flops, largest.better, largest.worse) == (2.5e9, "both", "only-code")
     assert "Compute to match" in "\n".join(outcome_text(outcome))

@@ -49,7 +49,7 @@ def test_a_ladders_fingerprints_are_those_of_the_first_release(fresh):
     stages = Stages(read_ladder(fresh.file))
     sweep = stages.sweep()
     steps = [stages.corpus.caches["prose"], sweep[0].step, stages.analysis("mixture", sweep)]
-    assert [step.fingerprint()[:12] for step in steps] == ["", "", ""]
+    assert [step.fingerprint()[:12] for step in steps] == ["6b51061ca52e", "ca160c2eb155", "684c994a5eee"]
 
 
 @pytest.mark.full

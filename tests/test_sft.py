@@ -14,7 +14,7 @@ from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokeniz
 from experiments.offline.docstring_chats import DocstringChats, write_docstring_chats
 from experiments.offline.installed_text import InstalledText, write_installed_text
 from experiments.sft.rows import HELD_OUT_FILE, RowsConfig, TokenizerConfig, encode_and_pack, prepare
-from experiments.sft.stages import FOR_LAPTOP
+from experiments.sft.stages import FOR_BUILT_IN_CHATS
 
 SETTINGS = "--seq-len=64", "--batch-size=4", "--epochs=4", "--learning-rate=0.02", "--max-new-tokens=8"
 
@@ -95,7 +95,10 @@ def test_the_built_in_chats_call_a_tool_about_a_real_function(tmp_path, tokenize
     assert "swapaxes" in chats["swapaxes"].messages[0]["content"]
     assert "Interchange two axes" in chats["swapaxes"].messages[-1]["content"]
     encoder = ChatEncoder(tokenizer)
-    assert max(len(encoder.encode(chat.messages, chat.tools).tokens) for chat in chats.values()) <= FOR_LAPTOP.seq_len
+    assert (
+        max(len(encoder.encode(chat.messages, chat.tools).tokens) for chat in chats.values())
+        <= FOR_BUILT_IN_CHATS["seq_len"]
+    )
     assert "def swapaxes(" in (tmp_path / "code.jsonl").read_text()
     assert "Interchange two axes" not in (tmp_path / "code.jsonl").read_text().partition("def swapaxes(")[2][:500]
 
@@ -105,6 +108,8 @@ def test_the_built_in_chats_call_a_tool_about_a_real_function(tmp_path, tokenize
     [
         (["sft", "absent.jsonl"], "There is no file at absent.jsonl"),
         (["sft", "--model", "."], "is not a model"),
+        (["sft", "foo://chats"], "Protocol not known"),
+        (["sft", __file__], "line 1"),
         (["chat"], "has no chat model yet"),
         (["chat", "."], "tokenizer"),
     ],
@@ -113,4 +118,4 @@ def test_a_mistake_is_one_message(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(main, arguments)
     assert (result.exit_code, message in result.stderr) == (1, True), result.output
-    assert not Path("marin-store/sft").exists()
+    assert not Path("marin-store").exists()

@@ -1,8 +1,10 @@
 """`delphi sft` and `delphi chat`."""
 
+import collections
 import dataclasses
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,14 @@ from experiments.cli import options
 from experiments.errors import LadderError
 from experiments.ladder.file import default_ladder, read_ladder
 from experiments.ladder.hardware import backend_for, local_cores
-from experiments.ladder.rounds import Rounds
+from experiments.ladder.rounds import build_rounds
 from experiments.ladder.settings import Hardware, Ladder
 from experiments.ladder.stages import Stages
 from experiments.offline.docstring_chats import LOOKUP, docstring_chats_step
 from experiments.sft.chat import Chat
-from experiments.sft.inputs import BaseModel, adopt_by_content, base_model
-from experiments.sft.stages import FOR_LAPTOP, FOR_PRETRAINED, SftOutcome, run_sft
+from experiments.sft.inputs import TINY_PARAMS, BaseModel, adopt_by_content, base_model
+from experiments.sft.rows import read_chats
+from experiments.sft.stages import FOR_BUILT_IN_CHATS, FOR_TINY_MODEL, Settings, SftOutcome, run_sft
 
 # A note in the store of which model `delphi sft` gave last, so that `delphi chat` needs no argument.
 _LATEST = "sft/latest.json"
@@ -60,13 +63,17 @@ def sft(
     trained = [adopt_by_content("chats/own", path) for path in chats] or [docstring_chats_step()]
     held_out = [adopt_by_content("chats/own", path) for path in validation]
     if model and not model.lower().endswith(".toml"):
-        base, defaults = base_model(model), FOR_PRETRAINED
+        base = base_model(model)
     else:
         ladder = read_ladder(model) if model else default_ladder()
         store = store or ladder.store
+        # A bad row should be named now, and not after the ladder has trained.
+        collections.deque(read_chats([*chats, *validation]), maxlen=0)
         base = _largest_target(ladder, store, stale)
-        defaults = FOR_LAPTOP if ladder.recipe.name == "laptop" else FOR_PRETRAINED
-    settings = dataclasses.replace(defaults, **{key: value for key, value in chosen.items() if value is not None})
+    given = {key: value for key, value in chosen.items() if value is not None}
+    settings = Settings(
+        **{**(FOR_TINY_MODEL if base.is_tiny else {}), **({} if chats else FOR_BUILT_IN_CHATS), **given}
+    )
 
     hardware = Hardware(gpus=gpus)
     resources = Resources(cpus=local_cores(hardware), gpus=gpus)
@@ -77,7 +84,9 @@ def sft(
         json.dump(
             {"model": outcome.model.removeprefix(f"{runner.prefix}/"), "tools": None if chats else [LOOKUP]}, file
         )
-    click.echo(json.dumps(dataclasses.asdict(outcome), indent=2) if as_json else "\n".join(_text(outcome)))
+    click.echo(
+        json.dumps(dataclasses.asdict(outcome), indent=2) if as_json else "\n".join(_text(outcome, runner.prefix))
+    )
 
 
 @click.command()
@@ -110,6 +119,7 @@ def chat(
             offered = json.loads(tools.read_bytes())
         except ValueError as error:
             raise LadderError(f"{tools} is not JSON: {error}.") from error
+    click.echo(f"Model: {model}", err=True)
     Chat(model, system, offered, **sampling).converse()
 
 
@@ -119,16 +129,13 @@ def _largest_target(ladder: Ladder, store: str | None, stale: Any) -> BaseModel:
         raise LadderError("The ladder has no target to fine-tune. Add one, or give a run's folder as --model.")
     with backend_for(ladder.hardware, ladder.targets) as backend:
         builder = Builder(StepRunner(store, backend, on_stale=stale))
-        rounds = Rounds(Stages(ladder), builder.runner)
-        for title, steps in rounds:
-            builder.build(title, steps)
-    step = max(rounds.targets, key=lambda run: run.budget).step
-    if divergence := builder.runner.result(step).divergence:
-        raise LadderError(f"{step.name} left no model to fine-tune. {divergence}")
-    return BaseModel(step, is_run=True, has_chatted=False)
+        run = max(build_rounds(Stages(ladder), builder).targets, key=lambda run: run.budget)
+    if divergence := builder.runner.result(run.step).divergence:
+        raise LadderError(f"{run.step.name} left no model to fine-tune. {divergence}")
+    return BaseModel(run.step, is_run=True, has_chatted=False, is_tiny=run.candidate.params <= TINY_PARAMS)
 
 
-def _text(outcome: SftOutcome) -> Iterator[str]:
+def _text(outcome: SftOutcome, store: str) -> Iterator[str]:
     data, tuned, turns = outcome.data, outcome.tuned, outcome.turns
     yield f"\nTrained for {tuned.steps:,} steps on {data.conversations:,} conversations ({data.padding:.0%} padding)."
     if data.too_long or data.unsupervised:
@@ -143,3 +150,4 @@ def _text(outcome: SftOutcome) -> Iterator[str]:
         )
     yield f"Replies: {outcome.replies}"
     yield f"Model: {outcome.model}"
+    yield f"To talk to it: delphi chat --store {shlex.quote(store)}"

@@ -40,6 +40,8 @@ class RunTable:
     path: str
     metric: str | None
     where: dict[str, str]
+    is_shared: bool
+    """Between mixtures, so that each must find its own label."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _analyse(config: AnalysisConfig) -> Analysis:
         law.A,
         budgets=tuple(Optimum(b.flops, b.optimal_tokens, b.bracketed) for b in laws.budgets[label]),
         predictions=tuple(map(Prediction, forecasts, candidates)),
-        warnings=laws.warnings[label],
+        warnings=tuple(dict.fromkeys([*laws.warnings[label], *(note for f in forecasts for note in f.warnings)])),
         records=tuple(records),
     )
 
@@ -119,11 +121,11 @@ def _records(config: AnalysisConfig) -> list[IsoFlopRecord]:
     with local_copy(config.runs.path) as path:
         records = read_runs(path, config.runs.metric, where=config.runs.where)
     labels = {record.label for record in records}
-    if len(labels) == 1:
+    if len(labels) == 1 and not config.runs.is_shared:
         return [dataclasses.replace(record, label=config.label) for record in records]
     if config.label not in labels:
         raise LadderError(
-            f"{config.runs.path} has several labels, so each mixture needs the name of one, and {config.label!r} "
-            f"is none. {suggestion(config.label, sorted(labels))}"
+            f"With several labels or mixtures, each mixture needs the name of a label, and {config.runs.path} has "
+            f"none called {config.label!r}. {suggestion(config.label, sorted(labels))}"
         )
     return [record for record in records if record.label == config.label]

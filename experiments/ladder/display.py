@@ -78,6 +78,9 @@ def plan_text(plan: Plan, ladder: Ladder) -> Iterator[str]:
             [f"{'To build' if state == 'build' else state.capitalize()}: {', '.join(names)}", *reasons, ""]
         )
 
+    if plan.missing:
+        yield "\n    ".join(["Not found:", *plan.missing, ""])
+
     to_train = [each.run.candidate.flops for each in plan.runs if each.entry.state == "build"]
     yield f"{len(plan.runs)} runs, {sum(each.run.candidate.flops for each in plan.runs):.3g} FLOPs in all."
     if not to_train:

@@ -1,7 +1,7 @@
 """Running a ladder, and what it found."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,8 +11,12 @@ from marin_steps import StepRunner
 from experiments.builder import Builder
 from experiments.ladder.analysis import Optimum, Prediction
 from experiments.ladder.report import REPORT_FILE
-from experiments.ladder.rounds import Rounds
+from experiments.ladder.rounds import build_rounds
 from experiments.ladder.stages import Run, Stages
+from experiments.ladder.training import RunResult
+
+# Up to here, repeated text is about as good as new: Muennighoff et al., arXiv 2305.16264.
+_MOST_EPOCHS = 4
 
 
 @dataclass(frozen=True)
@@ -52,19 +56,17 @@ class Outcome:
 
 def run_ladder(stages: Stages, builder: Builder) -> Outcome:
     runner, metric = builder.runner, stages.ladder.metric
-    rounds = Rounds(stages, runner)
-    for title, steps in rounds:
-        builder.build(title, steps)
+    rounds = build_rounds(stages, builder)
     assert rounds.report is not None
 
     analyses = {mixture: runner.result(step) for mixture, step in rounds.analyses.items()}
     mixtures = {}
     for mixture, analysis in analyses.items():
         sweep, targets = ([run for run in runs if run.mixture == mixture] for runs in (rounds.sweep, rounds.targets))
-        diverged = [f"{run.step.name}: {why}" for run in sweep + targets if (why := runner.result(run.step).divergence)]
+        notes = _notes({run.step.name: runner.result(run.step) for run in sweep + targets})
         checked = tuple(_check(prediction, targets, runner, metric) for prediction in analysis.predictions)
         mixtures[mixture] = MixtureOutcome(
-            analysis.alpha, analysis.A, analysis.budgets, checked, (*diverged, *analysis.warnings)
+            analysis.alpha, analysis.A, analysis.budgets, checked, (*notes, *analysis.warnings)
         )
     records = [record for analysis in analyses.values() for record in analysis.records]
     budgets = sorted(
@@ -73,6 +75,17 @@ def run_ladder(stages: Stages, builder: Builder) -> Outcome:
     comparisons = tuple(compare_labels(records, budgets)) if len(analyses) > 1 else ()
     report = f"{rounds.report.path(runner.prefix)}/{REPORT_FILE}"
     return Outcome(report, builder.built, builder.cached, metric, mixtures, comparisons)
+
+
+def _notes(results: dict[str, RunResult]) -> Iterator[str]:
+    yield from (f"{name}: {result.divergence}" for name, result in results.items() if result.divergence)
+    uses = [(use.epochs, use.name, name) for name, result in results.items() for use in result.sources]
+    epochs, source, run = max(uses, default=(0, "", ""))
+    if epochs > _MOST_EPOCHS:
+        yield (
+            f"{run} read {source.removeprefix('tokens/')} {epochs:.1f} times. Repeated text is worth less than new, "
+            "which a law does not foresee."
+        )
 
 
 def _check(prediction: Prediction, targets: Iterable[Run], runner: StepRunner, metric: str) -> TargetOutcome:

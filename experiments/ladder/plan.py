@@ -1,5 +1,6 @@
 """What running a ladder would do. Planning trains nothing and writes nothing."""
 
+import os
 from dataclasses import dataclass
 
 from marin_data import TokenizedCache
@@ -36,6 +37,8 @@ class Plan:
     runs: list[PlannedRun]
     other_steps: list[Entry]
     sources: list[PlannedSource]
+    missing: list[str]
+    """The files and folders that the ladder names, and that are not on this machine. URLs are not looked up."""
     seconds: float
     """For the runs that are still to train."""
 
@@ -47,12 +50,7 @@ def plan_ladder(stages: Stages, runner: StepRunner) -> Plan:
         entries |= {entry.fingerprint: entry for entry in runner.plan(steps)}
         if any(entries[step.fingerprint()].state == "build" for step in steps):
             break
-    targets = rounds.targets or [
-        run
-        for mixture in ladder.weights
-        for target in ladder.targets
-        for run in stages.target_runs(mixture, target, stages.expected_candidate(target))
-    ]
+    targets = rounds.targets or stages.expected_targets()
     entries |= {entry.fingerprint: entry for entry in runner.plan([run.step for run in targets])}
 
     def planned(run: Run, is_target: bool) -> PlannedRun:
@@ -62,7 +60,9 @@ def plan_ladder(stages: Stages, runner: StepRunner) -> Plan:
     runs = [planned(run, False) for run in rounds.sweep] + [planned(run, True) for run in targets]
     trained = {each.entry.fingerprint for each in runs}
     others = [entry for entry in entries.values() if entry.fingerprint not in trained]
-    return Plan(runs, others, _sources(stages, runs, entries, runner.prefix), _seconds_left(stages, runs))
+    sources = _sources(stages, runs, entries, runner.prefix)
+    missing = [path for path in ladder.inputs if "://" not in path and not os.path.exists(path)]
+    return Plan(runs, others, sources, missing, _seconds_left(stages, runs))
 
 
 def _sources(stages: Stages, runs: list[PlannedRun], entries: dict[str, Entry], prefix: str) -> list[PlannedSource]:

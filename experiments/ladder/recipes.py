@@ -82,6 +82,7 @@ ONE_GPU = Recipe(
 DELPHI = Recipe(completed_adamh_heuristic, SEQ_LEN, Numerics(), expected=ScalingFit(alpha=0.5684, A=0.04758))
 
 RECIPES = {"laptop": LAPTOP, "gpu": ONE_GPU, "delphi": DELPHI}
+_WIDTH_RANGE = {"min_width", "max_width", "width_step", "coarse_width_step", "coarse_above"}
 
 
 def recipe_of(ladder: Ladder, vocab_size: int) -> Recipe:
@@ -95,10 +96,16 @@ def recipe_of(ladder: Ladder, vocab_size: int) -> Recipe:
             raise LadderError(f"recipe.overrides.{key}: unknown key. {hint}")
     if not isinstance(choice.overrides.get("widths", []), list):
         raise LadderError("recipe.overrides.widths: expected a list, as in [32, 64, 128].")
+    for key in _WIDTH_RANGE & choice.overrides.keys():
+        if choice.overrides.get("widths") or base.heuristic.widths:
+            raise LadderError(f"recipe.overrides.{key}: this recipe has a list of widths, so change `widths`.")
     try:
         heuristic = dataclasses.replace(base.heuristic, vocab_size=vocab_size, **choice.overrides)
     except ScalingError as error:
         raise LadderError(f"recipe.overrides: {error}") from error
+    for key in "learning_rate", "adam_lr":
+        if key in choice.overrides and getattr(heuristic, key) > (cap := getattr(heuristic, f"max_{key}")):
+            raise LadderError(f"recipe.overrides.{key}: no run would get more than {cap:g}. Raise `max_{key}` too.")
     return Recipe(
         heuristic,
         choice.seq_len or base.seq_len,

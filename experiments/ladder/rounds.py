@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from marin_scaling import fit_scaling_laws, next_candidate
 from marin_steps import ArtifactStep, StepRunner
 
+from experiments.builder import Builder
 from experiments.ladder.analysis import Analysis
+from experiments.ladder.preflight import check_before_training
 from experiments.ladder.stages import Run, Stages
 
 
@@ -62,6 +64,14 @@ class Rounds:
             for budget in budgets:
                 if candidate := next_candidate(budget, stages.recipe.candidates(budget.flops)):
                     yield stages.sweep_run(mixture, budget.flops, candidate)
+
+
+def build_rounds(stages: Stages, builder: Builder) -> Rounds:
+    check_before_training(stages, builder.runner)
+    rounds = Rounds(stages, builder.runner)
+    for title, steps in rounds:
+        builder.build(title, steps)
+    return rounds
 
 
 def _training_round(title: str, runs: list[Run]) -> Round:

@@ -197,6 +197,13 @@ class Ladder(Table):
         """The sources on whose held-out documents every run is scored."""
         return self.validation or self.trained
 
+    @property
+    def inputs(self) -> list[str]:
+        """Where the outside data is."""
+        table = self.sweep.table
+        texts = [path for source in self.sources.values() for path in (source.path, source.validation_path)]
+        return list(filter(None, [*texts, self.tokenizer.path, table.path if table else None]))
+
     @field_validator("budgets")
     @classmethod
     def _rise(cls, budgets: list[float]) -> list[float]:
@@ -220,6 +227,16 @@ class Ladder(Table):
                 raise ValueError(f"sources.{name}.weight: the [mixtures] tables give the weights, so remove this one")
             if source.weight is None and not any(name in names for names in named.values()):
                 raise ValueError(f"sources.{name}: give it a weight, or list it under `validation`")
+            if (
+                name in self.trained
+                and name in self.scored
+                and source.validation_share == 0
+                and not source.validation_path
+            ):
+                raise ValueError(
+                    f"sources.{name}.validation_share: nothing is held out to score it on. Raise the share, or list "
+                    "other sources under `validation`"
+                )
         for name, weights in self.weights.items():
             if not any(weights.values()):
                 raise ValueError(f"{f'mixtures.{name}' if self.mixtures else 'sources'}: no weight is above zero")
@@ -229,4 +246,15 @@ class Ladder(Table):
     def _can_give_a_law(self) -> Self:
         if self.sweep.table is None and len(self.budgets) < 3:
             raise ValueError("budgets: a law needs at least 3 budgets, or finished runs under [sweep.table]")
+        if self.sweep.table and "metric" not in self.model_fields_set:
+            raise ValueError('metric: say which unit the table under [sweep.table] is in, "loss" or "bits_per_byte"')
+        return self
+
+    @model_validator(mode="after")
+    def _targets_are_one_kind(self) -> Self:
+        for index, target in enumerate(self.targets):
+            if (target.tpu and (target.gpus or target.hosts)) or (
+                self.hardware.tpu and target.hosts and not target.gpus
+            ):
+                raise ValueError(f"targets[{index}]: a TPU slice fixes its own hosts and chips, so give only `tpu`")
         return self

@@ -18,6 +18,8 @@ from experiments.ladder.training import VOLATILE, RunResult, TrainingRun, train_
 
 # Even the smallest run compiles and is scored, which takes about as long as this many FLOPs on a core.
 _OVERHEAD_FLOPS = 5e10
+# With fewer, rounding to whole steps can miss a budget by more than 1%.
+_FEWEST_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,12 @@ class Stages:
         self.corpus = Corpus(ladder)
         self.recipe = recipe_of(ladder, self.corpus.vocab_size)
         table = ladder.sweep.table
-        self._table = table and ArtifactStep.adopt("tables/runs", table.version, table.path)
-        # A budget that the recipe cannot serve must fail now, and not after the sweep.
+        self._table = ArtifactStep.adopt("tables/runs", table.version, table.path) if table else None
+        self._check_budgets()
+
+    def _check_budgets(self) -> None:
+        """A budget that the recipe cannot serve must fail now, and not after the sweep."""
+        ladder = self.ladder
         needs = [("budgets", budget, 3) for budget in self._budgets] + [("targets", t.flops, 1) for t in ladder.targets]
         for key, budget, least in needs:
             if (count := len(self.recipe.candidates(budget))) < least:
@@ -47,6 +53,12 @@ class Stages:
                     f"{key}: the {ladder.recipe.name} recipe has {count} model size{'s' * (count != 1)} for "
                     f"{budget:g} FLOPs with a vocabulary of {self.corpus.vocab_size:,}, and this needs {least}. "
                     "Move the budget, or choose another recipe or other widths."
+                )
+        for target in ladder.targets:
+            if target.batch_size and (steps := self.expected_candidate(target).train_steps) < _FEWEST_STEPS:
+                raise LadderError(
+                    f"targets: a batch_size of {target.batch_size:,} leaves {steps} of at least {_FEWEST_STEPS} steps "
+                    f"for {target.flops:g} FLOPs. It counts rows of {self.recipe.seq_len:,} tokens, and not tokens."
                 )
 
     def sweep(self) -> list[Run]:
@@ -70,7 +82,7 @@ class Stages:
         def build_config(ctx: StepContext) -> AnalysisConfig:
             runs: RunTable | tuple[FinishedRun, ...] = tuple(run.finished(ctx.resolved(run.step)) for run in own)
             if table and self._table:
-                runs = RunTable(ctx.artifact_path(self._table), table.metric, table.where)
+                runs = RunTable(ctx.artifact_path(self._table), table.metric, table.where, len(ladder.weights) > 1)
             return AnalysisConfig(mixture, runs, ladder.metric, recipe.heuristic, recipe.seq_len, targets)
 
         return ArtifactStep(f"forecasts/{mixture}", "1", analyse, build_config)
@@ -83,6 +95,14 @@ class Stages:
         """The target's model if the sweep finds the law that the recipe expects."""
         recipe = self.recipe
         return optimal_candidate(recipe.expected, recipe.heuristic, recipe.seq_len, target.flops, target.batch_size)
+
+    def expected_targets(self) -> list[Run]:
+        return [
+            run
+            for mixture in self.ladder.weights
+            for target in self.ladder.targets
+            for run in self.target_runs(mixture, target, self.expected_candidate(target))
+        ]
 
     def deferred_runs(self, mixture: str, analysis: ArtifactStep[Analysis]) -> list[ArtifactStep[RunResult]]:
         """The target runs as steps that read their model from `analysis`, for a graph that must exist up front."""

@@ -12,7 +12,6 @@ import fsspec
 from marin_steps import ArtifactStep
 
 PACKAGES = ("numpy", "scipy", "jax")
-KINDS = ("docs", "code")
 # Shorter docstrings are labels, not prose.
 MIN_DOCSTRING_LENGTH = 80
 

@@ -1,18 +1,18 @@
 """The base model and the chat files that a user names, as steps."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 from marin_steps import ArtifactStep
 
 from experiments.errors import LadderError
+from experiments.files import filesystem
 
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja"]
+TINY_PARAMS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,15 @@ class BaseModel:
     """A ladder's run, with checkpoints/ and tokenizer/. Otherwise a folder as transformers saves it."""
     has_chatted: bool
     """Whether the chat markers that its tokenizer already has were trained."""
+    is_tiny: bool
+    """A ladder's run with at most about TINY_PARAMS parameters."""
 
 
 def base_model(location: str) -> BaseModel:
     """From a ladder run's folder, a transformers folder, or a Hub name with an optional `@revision`."""
-    fs, path = fsspec.url_to_fs(location)
+    fs, path = filesystem(location)
     if not fs.exists(path) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", location):
-        fs, path = fsspec.url_to_fs(location := _download(location))
+        fs, path = filesystem(location := _download(location))
     is_run = fs.exists(f"{path}/checkpoints")
     if not is_run and not fs.exists(f"{path}/config.json"):
         raise LadderError(
@@ -37,14 +39,16 @@ def base_model(location: str) -> BaseModel:
         )
     settings = f"{path}/tokenizer_config.json"
     has_template = fs.exists(f"{path}/chat_template.jinja") or (
-        fs.exists(settings) and "chat_template" in json.loads(fs.cat_file(settings))
+        fs.exists(settings) and b'"chat_template"' in fs.cat_file(settings)
     )
-    return BaseModel(adopt_by_content("models/base", location), is_run, has_template)
+    # A checkpoint holds each weight and its two moments, in float32.
+    is_tiny = is_run and fs.du(f"{path}/checkpoints") <= 12 * TINY_PARAMS
+    return BaseModel(adopt_by_content("models/base", location), is_run, has_template, is_tiny)
 
 
 def adopt_by_content(name: str, location: str) -> ArtifactStep[Any]:
     """A command line has no place for a version, so the content is the version: an edited file is a new input."""
-    fs, path = fsspec.url_to_fs(location)
+    fs, path = filesystem(location)
     if not (files := sorted(fs.find(path))):
         raise LadderError(f"There is no file at {location}. Give a file or a folder.")
     digest = hashlib.sha256()

@@ -66,7 +66,7 @@ def load_encoder(folder: str) -> ChatEncoder:
 def encode_and_pack(config: RowsConfig) -> RowCounts:
     """Writes a marin-data cache of whole rows, and the held-out conversations beside it."""
     encoder = load_encoder(config.tokenizer)
-    train, held_out = _split(list(_read(config.chats)), list(_read(config.validation)))
+    train, held_out = _split(list(read_chats(config.chats)), list(read_chats(config.validation)))
 
     def packed(conversations: list[Conversation]) -> PackedRows:
         return pack((encoder.encode(c.messages, c.tools) for c in conversations), config.seq_len, pad_id=encoder.pad_id)
@@ -85,7 +85,7 @@ def encode_and_pack(config: RowsConfig) -> RowCounts:
     )
 
 
-def _read(locations: Iterable[str]) -> Iterator[Conversation]:
+def read_chats(locations: Iterable[str]) -> Iterator[Conversation]:
     for location in locations:
         with local_copy(location) as path:
             yield from read_conversations(path)

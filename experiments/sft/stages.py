@@ -17,17 +17,18 @@ from experiments.sft.turns import TurnCheck, TurnCounts, check_turns
 
 @dataclass(frozen=True)
 class Settings:
-    seq_len: int
-    batch_size: int
-    epochs: float
-    learning_rate: float
+    seq_len: int = 2048
+    batch_size: int = 8
+    epochs: float = 1
+    learning_rate: float = 1e-4
     prompts: int = 200
     max_new_tokens: int = 256
 
 
-# A pretrained model needs a gentle rate. The laptop ladder's is tiny, and has seen neither a chat nor a long row.
-FOR_PRETRAINED = Settings(seq_len=2048, batch_size=8, epochs=1, learning_rate=1e-4)
-FOR_LAPTOP = Settings(seq_len=640, batch_size=4, epochs=0.6, learning_rate=4e-3, max_new_tokens=128)
+# A tiny model has little to forget, and has seen neither a chat nor a long row.
+FOR_TINY_MODEL = {"batch_size": 4, "learning_rate": 4e-3}
+# The built-in chats are short, and all alike.
+FOR_BUILT_IN_CHATS = {"seq_len": 640, "epochs": 0.6, "max_new_tokens": 128}
 
 
 @dataclass(frozen=True)
