@@ -92,3 +92,12 @@ def test_a_vocabulary_never_shrinks():
     assert grow_vocabulary(MODEL, 40, fresh_ids=[39]).config == QWEN
     with pytest.raises(TrainError, match="fresh_ids has 60"):
         grow_vocabulary(MODEL, 60, fresh_ids=[60])
+
+
+def test_a_fresh_id_can_start_like_a_trained_one():
+    grown = grow_vocabulary(MODEL, 52, like={51: 7})
+    head = np.asarray(grown.embedding if grown.head is None else grown.head)
+    assert np.argmin(np.linalg.norm(head[:51] - head[51], axis=1)) == 7
+    assert np.linalg.norm(head[51] - head[7]) < np.linalg.norm(head[50] - head[7]) / 5
+    with pytest.raises(TrainError, match="fresh ids to trained ones"):
+        grow_vocabulary(MODEL, 52, like={51: 50})

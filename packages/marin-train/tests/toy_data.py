@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-
 from marin_train import AdamH, MeshConfig, ModelConfig, TrainConfig
 
 MODEL = ModelConfig(vocab_size=37, hidden_dim=16, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=4, mlp_dim=24)

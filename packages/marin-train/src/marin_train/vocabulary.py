@@ -1,7 +1,7 @@
 """Rows for tokens that a model has never seen."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
@@ -13,11 +13,19 @@ from marin_train.model import Transformer
 _HEAD_SPREAD = 0.05
 
 
-def grow_vocabulary(model: Transformer, size: int, fresh_ids: Iterable[int] = (), *, seed: int = 0) -> Transformer:
+def grow_vocabulary(
+    model: Transformer,
+    size: int,
+    fresh_ids: Iterable[int] = (),
+    *,
+    like: Mapping[int, int] | None = None,
+    seed: int = 0,
+) -> Transformer:
     """A model with at least `size` tokens, in which the added ids and `fresh_ids` start anew.
 
     Their rows are drawn around the mean of the other rows, in the embedding and in the head. Name as `fresh_ids`
     the tokens that have rows but never occurred in training, such as reserved slots that become chat markers.
+    `like` starts a fresh id around one trained id instead, which suits an end of turn and the old end of text.
     """
     old_size = model.config.vocab_size
     size = max(size, old_size)
@@ -27,13 +35,19 @@ def grow_vocabulary(model: Transformer, size: int, fresh_ids: Iterable[int] = ()
     trained = np.setdiff1d(np.arange(old_size), fresh)
     if not len(trained):
         raise TrainError("fresh_ids names every token, so there is no trained row to start the new ones from.")
+    like = like or {}
+    for token, known_token in like.items():
+        if token not in fresh or known_token not in trained:
+            raise TrainError(f"like must map fresh ids to trained ones, and not {token} to {known_token}.")
     random = np.random.default_rng(seed)
 
     def grown(table: jax.Array, spread: float) -> jax.Array:
         rows = np.pad(np.asarray(table), ((0, size - old_size), (0, 0)))
         known = rows[trained].astype(np.float32, copy=False)
         noise = random.standard_normal((len(fresh), rows.shape[1]))
-        rows[fresh] = known.mean(axis=0, dtype=np.float64) + spread * known.std(axis=0) * noise
+        mean = known.mean(axis=0, dtype=np.float64)
+        centres = np.reshape([rows[like[token]] if token in like else mean for token in fresh], noise.shape)
+        rows[fresh] = centres + spread * known.std(axis=0) * noise
         return jax.device_put(rows)  # type: ignore[no-any-return]
 
     return dataclasses.replace(
