@@ -24,7 +24,7 @@ def measure(title, folder, *arguments):
         with contextlib.suppress(psutil.Error):
             peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
         with contextlib.suppress(subprocess.TimeoutExpired):
-            output = process.communicate(timeout=0.25)[0]
+            output = process.communicate(timeout=1)[0]
             break
     if process.returncode:
         sys.exit(process.returncode)

@@ -1,5 +1,7 @@
 """The `delphi` command."""
 
+import atexit
+import gc
 import sys
 from typing import Any
 
@@ -16,6 +18,9 @@ from experiments.errors import LadderError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # Checking a store parses much source, and the collector would keep walking its trees, even at exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except (LadderError, ChatError, DataError, ScalingError, StepError) as error:

@@ -2,9 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from marin_data import vocabulary_size
-from marin_steps import StepRunner
+from marin_steps import ArtifactStep, StepError, StepRunner
 
 from experiments.errors import LadderError
 from experiments.ladder.stages import Stages
@@ -14,7 +15,7 @@ def check_before_training(stages: Stages, runner: StepRunner) -> None:
     """The runner checks each round as it comes, but a target's turn may come only after days of sweeping."""
     _check_store_is_apart(stages, runner.prefix)
     sweep = [run.step for run in stages.sweep()]
-    if all(entry.state != "build" for entry in runner.plan(sweep)):
+    if all(_is_built(step, runner) for step in sweep):
         return
     runner.check([*sweep, *(run.step for run in stages.expected_targets())])
     declared = stages.ladder.tokenizer
@@ -22,6 +23,14 @@ def check_before_training(stages: Stages, runner: StepRunner) -> None:
         size = vocabulary_size(stages.corpus.tokenizer.path())
         if size > declared.vocab_size:
             raise LadderError(f"tokenizer.vocab_size: {declared.vocab_size} is less than the tokenizer's {size}.")
+
+
+def _is_built(step: ArtifactStep[Any], runner: StepRunner) -> bool:
+    try:
+        runner.result(step)
+    except StepError:
+        return False
+    return True
 
 
 def _check_store_is_apart(stages: Stages, store: str) -> None:

@@ -170,13 +170,21 @@ class Stages:
         return Run(mixture, budget, candidate, seed, step)
 
     def _training_step(
-        self, name: str, mixture: str, candidate: Callable[[StepContext], CandidateConfig], seed: int, **options: Any
+        self,
+        name: str,
+        mixture: str,
+        candidate: Callable[[StepContext], CandidateConfig],
+        seed: int,
+        resources: Resources,
+        **options: Any,
     ) -> ArtifactStep[RunResult]:
         def build_config(ctx: StepContext) -> TrainingRun:
-            data, numerics = self.corpus.mixture(ctx, mixture), self.recipe.numerics
-            return TrainingRun(data, candidate(ctx), seed, numerics, self.ladder.validation_rows, ctx.output_path)
+            data, numerics, rows = self.corpus.mixture(ctx, mixture), self.recipe.numerics, self.ladder.validation_rows
+            return TrainingRun(data, candidate(ctx), seed, numerics, rows, ctx.output_path, resources.cpus)
 
-        return ArtifactStep(name, "1", train_run, build_config, resumable=True, volatile=VOLATILE, **options)
+        return ArtifactStep(
+            name, "1", train_run, build_config, resources=resources, resumable=True, volatile=VOLATILE, **options
+        )
 
 
 def _compact(flops: float) -> str:

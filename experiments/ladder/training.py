@@ -3,9 +3,10 @@
 marin_train is imported only where a run starts, since JAX takes longer to import than a cached ladder takes to check.
 """
 
+import contextlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 VOLATILE = ("checkpoints/step-*", "metrics.jsonl")
 _CURVE_POINTS = 60
 _MOST_LOG_LINES = 2000
+_MOST_CPU_DEVICES = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class TrainingRun:
     numerics: Numerics
     validation_rows: int | None
     output_path: str
+    cores: int = field(metadata={"fingerprint": "never"})
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ def train_run(run: TrainingRun) -> RunResult:
     here, candidate = current_step(), run.candidate
     if here.coordinator:
         initialize_distributed(here.coordinator, here.hosts, here.rank)
+    else:
+        _split_batches_over(min(run.cores, _MOST_CPU_DEVICES))
     rows = candidate.batch_size * candidate.train_steps
     data = run.data.open(candidate.seq_len, run.validation_rows, total_rows=rows)
     scores, divergence = {"loss": math.nan, "bits_per_byte": math.nan}, None
@@ -109,6 +114,14 @@ def train_run(run: TrainingRun) -> RunResult:
         copy_folder(run.data.tokenizer, f"{run.output_path}/tokenizer")
     sources = tuple(SourceUse(u.name, u.share, u.tokens, u.available_tokens, u.epochs) for u in data.usage(rows))
     return RunResult(candidate, scores, divergence, curve, sources, data.identity(rows))
+
+
+def _split_batches_over(cores: int) -> None:
+    """A ladder's matrices are too small for threads to share, so each core is made a device with rows of its own."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):  # JAX has started in this process, and keeps its devices.
+        jax.config.update("jax_num_cpu_devices", cores)
 
 
 def _loss_curve(output_path: str) -> tuple[tuple[int, float], ...]:

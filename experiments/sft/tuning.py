@@ -46,7 +46,10 @@ def fine_tune(config: Tuning) -> Tuned:
     tokenizer, here = config.tokenizer, current_step()
     untrained = tokenizer.new_ids if config.base_has_chatted else tokenizer.marker_ids
     base = load_model(config.base) if config.base_is_run else load_hf(config.base)
-    model = grow_vocabulary(base, tokenizer.vocab_size, untrained)
+    # From the mean of all rows, a large model needs hundreds of steps to learn to stop.
+    end_of_turn, *earlier_ends = tokenizer.stop_ids
+    like = {end_of_turn: earlier_ends[0]} if earlier_ends and end_of_turn in untrained else {}
+    model = grow_vocabulary(base, tokenizer.vocab_size, untrained, like=like)
     del base
 
     steps = math.ceil(config.epochs * config.counts.rows / config.batch_size)
