@@ -70,12 +70,13 @@ class Sources:
     def __init__(self) -> None:
         self._modules: dict[str, Module | None] = {}
         self._reached: dict[tuple[Module | None, Dotted, str], Code] = {}
-        self._locate = functools.cache(locate)
+        self._locate, self._visit = functools.cache(locate), functools.cache(self._visit_anew)
 
     def refresh(self) -> None:
         """Between two runs a module may have been reloaded, or a file edited that only workers import."""
         self._reached.clear()
         self._locate.cache_clear()
+        self._visit.cache_clear()
         for path, module in list(self._modules.items()):
             if module is None or (module.name not in sys.modules and module.is_edited()):
                 del self._modules[path]
@@ -128,10 +129,18 @@ class Sources:
                 # The length limit ends cycles such as `from .a import a`, which lengthen the path each time.
                 if (item := pending.pop()) not in seen and len(item[1]) < 32:
                     seen.add(item)
-                    scope, name = item
-                    pending += self._in_module(scope, name, code) if scope else self._absolute(name, code, home)
+                    own, used = self._visit(*item, home)
+                    code.update(own)
+                    pending += used
             self._reached[module, path, home] = code
         return self._reached[module, path, home]
+
+    def _visit_anew(
+        self, scope: Module | None, name: Dotted, home: str
+    ) -> tuple[Code, list[tuple[Module | None, Dotted]]]:
+        """What one name adds to the code, and the names that it uses."""
+        code = Code()
+        return code, list(self._in_module(scope, name, code) if scope else self._absolute(name, code, home))
 
     def _in_module(self, module: Module, path: Dotted, code: Code) -> Iterator[tuple[Module | None, Dotted]]:
         name = path[0]
@@ -139,10 +148,10 @@ class Sources:
         yield from ((None, target + path[1:]) for target in targets)
         if not targets and not statements:
             yield from ((None, star[:-1] + path) for star in module.imports.get("*", ()))
-        elif (key := f"{module.name}:{name}") not in code.parts:
+        else:
             readings = [module.reading(statement) for statement in statements]
             digests = [reading.digest for reading in readings]
-            code.parts[key] = short_hash(dumps([targets, digests, *module.value_in_memory(name)]))
+            code.parts[f"{module.name}:{name}"] = short_hash(dumps([targets, digests, *module.value_in_memory(name)]))
             code.modules.add(module)
             for reading in readings:
                 yield from ((module, used) for used in reading.uses)
