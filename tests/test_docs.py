@@ -6,11 +6,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from marin_data import TokenizeConfig, tokenize
 
 from experiments.cli import main
 from experiments.ladder.file import read_ladder
 from experiments.ladder.settings import Table
 from experiments.ladder.stages import Stages
+from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,8 +27,10 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
-def test_a_python_example_runs(code, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_python_example_runs(code, fresh, monkeypatch):
+    monkeypatch.chdir(fresh.folder)
+    write_byte_tokenizer(ByteTokenizer("bytes"))
+    tokenize(TokenizeConfig(["prose.jsonl"], "cache", "bytes"))
     exec(code, {})
 
 

@@ -1,10 +1,11 @@
 """The steps of a ladder. Making them runs nothing."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from marin_scaling import CandidateConfig
+from marin_scaling import CandidateConfig, ScalingWarning
 from marin_steps import ArtifactStep, Resources, StepContext
 
 from experiments.errors import LadderError
@@ -94,7 +95,8 @@ class Stages:
     def expected_candidate(self, target: Target) -> CandidateConfig:
         """The target's model if the sweep finds the law that the recipe expects."""
         recipe = self.recipe
-        return optimal_candidate(recipe.expected, recipe.heuristic, recipe.seq_len, target.flops, target.batch_size)
+        with warnings.catch_warnings(action="ignore", category=ScalingWarning):  # The real fit gives its own.
+            return optimal_candidate(recipe.expected, recipe.heuristic, recipe.seq_len, target.flops, target.batch_size)
 
     def expected_targets(self) -> list[Run]:
         return [
