@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,8 @@ from miniature import Miniature
 # Left to themselves, libtpu and the AWS clients look for a cloud's metadata server.
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ.pop("MARIN_PREFIX", None)
+# A shell makes its background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
