@@ -20,6 +20,7 @@ validation_rows = 128
 path = "prose.jsonl"
 weight = 0.7
 validation_share = 0.1
+shard_bytes = 20_000
 
 [sources.code]
 path = "code.jsonl"

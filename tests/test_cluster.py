@@ -40,7 +40,6 @@ def services(tmp_path, monkeypatch):
 def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(services, fresh, undisturbed, tmp_path):
     s3, store, cluster = services
     fresh.edit("targets = [5e9]", "targets = [{ flops = 5e9, hosts = 2 }]")
-    fresh.edit("validation_share = 0.1", "validation_share = 0.1\nshard_bytes = 20_000")
     fresh.edit("[recipe]", f'[hardware]\nray = "{cluster.address}"\n[recipe]')
 
     with (tmp_path / "messages").open("w") as messages:
