@@ -2,8 +2,9 @@
 
     python benchmarks/train_step.py [--model small|wide|1b] [--torch PYTHON] [--json]
 
-A CPU's speed drifts, so there the trainers take one step each in turn. A GPU cannot hold them all at once, so there
-they run one after another. The "1b" model is meant for an H100, and has not been measured on one.
+A turn is the steps that `train` takes in one compiled call. A CPU's speed drifts, so there the trainers take turns.
+A GPU cannot hold them all at once, so there they run one after another. The "1b" model is meant for an H100, and has
+not been measured on one.
 """
 
 import argparse
@@ -14,9 +15,9 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from marin_train import AdamW, ModelConfig, TrainConfig, WarmupStableDecay, init_model, save_hf, train
+from marin_train.plan import make_plan
 
 # The model, the rows in a step, and the tokens in a row.
 MODELS = {
@@ -84,10 +86,15 @@ class Enough(Exception):
 
 
 def run_trainers(arguments, folder):
-    """The first record of our log, our steps, and each baseline's. A step has "seconds", "loss" and "peak_kib"."""
+    """Our log's first record, the steps in a turn, our steps, and each baseline's.
+
+    A step has "seconds", "loss" and "peak_kib".
+    """
     model, rows, seq_len = MODELS[arguments.model]
-    steps, on_cpu = arguments.steps + 1, jax.default_backend() == "cpu"
-    config = TrainConfig(model, OPTIMIZER, rows, steps + 1, compute_dtype=arguments.dtype)
+    config = TrainConfig(model, OPTIMIZER, rows, 1, compute_dtype=arguments.dtype)
+    turn, on_cpu = make_plan(config, seq_len, jax.devices()).steps_per_call, jax.default_backend() == "cpu"
+    steps = (arguments.turns + 1) * turn
+    config = replace(config, steps=steps + 1)
     data = ZipfRows.draw(rows * config.steps, seq_len, model.vocab_size)
     job = {
         "device": "cpu" if on_cpu else "cuda",
@@ -111,8 +118,10 @@ def run_trainers(arguments, folder):
         seconds = rows * seq_len / record["throughput/tokens_per_second"]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         ours.append(record | {"seconds": seconds, "loss": record["train/loss"], "peak_kib": peak})
+        if len(ours) % turn:
+            return
         for baseline in baselines:
-            if len(baseline.steps) < steps:
+            while len(baseline.steps) < len(ours):
                 baseline.step()
         print(f"Step {len(ours)} of {steps}", file=sys.stderr)
         if len(ours) == steps:
@@ -127,7 +136,7 @@ def run_trainers(arguments, folder):
                     baseline.step()
                 baseline.process.communicate()
         train(config, data, folder / "run", callback=after_step, progress=False)
-    return header, ours, {baseline.name: baseline.steps for baseline in baselines}
+    return header, turn, ours, {baseline.name: baseline.steps for baseline in baselines}
 
 
 def ceiling_flops(dtype):
@@ -147,11 +156,14 @@ def ceiling_flops(dtype):
 def measure(arguments):
     model, rows, seq_len = MODELS[arguments.model]
     with TemporaryDirectory() as folder:
-        header, ours, baselines = run_trainers(arguments, Path(folder))
+        header, turn, ours, baselines = run_trainers(arguments, Path(folder))
 
-    def figures(steps):  # The first step compiles.
+    def step_seconds(steps):  # In each turn but the first, which compiles.
+        return np.array([mean(step["seconds"] for step in steps[i : i + turn]) for i in range(turn, len(steps), turn)])
+
+    def figures(steps):
         return {
-            "tokens_per_second": rows * seq_len / median(step["seconds"] for step in steps[1:]),
+            "tokens_per_second": rows * seq_len / median(step_seconds(steps)),
             "peak_gb": steps[-1]["peak_kib"] * (1 if sys.platform == "darwin" else 1024) / 1e9,
             "losses": [step["loss"] for step in steps],
         }
@@ -159,7 +171,7 @@ def measure(arguments):
     def compared(steps):
         pairs = list(zip(ours, steps, strict=True))
         return figures(steps) | {
-            "speedup": median(theirs["seconds"] / step["seconds"] for step, theirs in pairs[1:]),
+            "speedup": median(step_seconds(steps) / step_seconds(ours)),
             "loss_difference": max(abs(theirs["loss"] - step["loss"]) for step, theirs in pairs),
         }
 
@@ -167,9 +179,10 @@ def measure(arguments):
     return result | {
         "model": arguments.model,
         "execution": {key.removeprefix("run/"): value for key, value in header.items() if key.startswith("run/")},
+        "steps_in_a_turn": turn,
         "ceiling_gflops": ceiling / 1e9,
         "share_of_ceiling": result["tokens_per_second"] * model.flops_per_token(seq_len) / ceiling,
-        "mfu": median(step["throughput/mfu"] for step in ours[1:]) if "throughput/mfu" in ours[0] else None,
+        "mfu": median(step["throughput/mfu"] for step in ours[turn:]) if "throughput/mfu" in ours[0] else None,
         "transformers": {name: compared(steps) for name, steps in baselines.items()},
     }
 
@@ -202,15 +215,15 @@ def show(result):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="small")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps, after one that compiles")
+    parser.add_argument("--turns", type=int, default=5, help="timed turns, after one that compiles")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="of marin-train")
     parser.add_argument("--torch", default=os.environ.get("TRANSFORMERS_PYTHON"), help="default: $TRANSFORMERS_PYTHON")
     parser.add_argument("--baselines", nargs="+", choices=BASELINES, default=BASELINES)
     parser.add_argument("--torch-microbatch", type=int, help="rows that transformers works on at a time")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error("--steps must be at least 1")
+    if arguments.turns < 1:
+        parser.error("--turns must be at least 1")
     result = measure(arguments)
     if arguments.json:
         print(json.dumps(result))

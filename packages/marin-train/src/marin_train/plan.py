@@ -20,6 +20,9 @@ _CPU_ACTIVATION_BYTES = 4 << 30
 _MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
 _MAX_STEPS_PER_CALL = 256
+# On a CPU each call maps its scratch memory afresh, and in bfloat16 the page faults cost up to a tenth of a step. So
+# a few steps share them, while the call stays within some seconds.
+_CPU_SHARED_STEPS, _CPU_SHARED_FLOPS = 4, 1.5e12
 # LLVM's higher levels take longer and gain nothing on these loops. A CPU with narrower vectors ignores the width.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
@@ -85,6 +88,8 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
 
     step_flops = model.flops_per_token(seq_len) * config.batch_size * seq_len / math.prod(shape)
     steps_per_call = max(1, min(_MAX_STEPS_PER_CALL, int(_CALL_FLOPS[platform] / step_flops)))
+    if (platform, dtype) == ("cpu", "bfloat16"):
+        steps_per_call = max(steps_per_call, min(_CPU_SHARED_STEPS, int(_CPU_SHARED_FLOPS / step_flops)))
     mesh = make_mesh(devices[: math.prod(shape)], shape)
     return Plan(model, mesh, compute, config.batch_size, seq_len, size, steps_per_call)
 

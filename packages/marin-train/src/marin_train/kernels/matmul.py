@@ -9,6 +9,9 @@ from jax import lax
 
 def product(spec: str, a: jax.Array, b: jax.Array, platform: str) -> jax.Array:
     """An einsum with a float32 result. Accelerators would otherwise round float32 operands down."""
+    if platform == "cpu" and a.dtype != jnp.float32:
+        # XLA widens an operand to float32 if a transpose gave it another layout. A flat array has only one.
+        a, b = (lax.optimization_barrier(x.ravel()).reshape(x.shape) for x in (a, b))
     exact = platform != "cpu" and a.dtype == jnp.float32
     return jnp.einsum(spec, a, b, precision=lax.Precision.HIGHEST if exact else None, preferred_element_type="float32")
 
