@@ -46,6 +46,7 @@ def test_packed_chats_mix_with_text_and_arrive_whole(fresh, tmp_path):
 
 
 def test_a_ladders_fingerprints_are_those_of_the_first_release(fresh):
+    fresh.edit("shard_bytes = 20_000\n", "")  # So that the default is pinned too.
     stages = Stages(read_ladder(fresh.file))
     sweep = stages.sweep()
     steps = [stages.corpus.caches["prose"], sweep[0].step, stages.analysis("mixture", sweep)]
