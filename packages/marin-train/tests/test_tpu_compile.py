@@ -49,6 +49,19 @@ def test_a_missing_libtpu_names_the_extra(monkeypatch):
         compile_for_tpu(CONFIG, 128, "v4-8")
 
 
+def test_the_kernels_lower_for_a_tpu_without_libtpu():
+    """Lowering checks block shapes and operations. Only the compiler checks memory."""
+
+    def loss(q, k, v, head, ids, weights):
+        hidden = attention(q, k, v, ids, "tpu").reshape(1024, 512)
+        return cross_entropy(hidden, head, ids[0], weights, 1e-4, "tpu")[0]
+
+    q, kv = ((1, 1024, 4, 128), "bfloat16"), ((1, 1024, 2, 128), "bfloat16")
+    shapes = q, kv, kv, ((1100, 512), "bfloat16"), ((1, 1024), "int32"), ((1024,), "float32")
+    export = jax.export.export(jax.jit(jax.grad(loss, (0, 1, 2, 3))), platforms=["tpu"])
+    assert export(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).mlir_module().count("@tpu_custom_call") == 5
+
+
 def compile_on(slice_name, function, *shapes):
     chip = jax.sharding.make_single_device_sharding(TpuSlice.named(slice_name).devices()[0])
     return jax.jit(function).lower(*(jax.ShapeDtypeStruct(*shape, sharding=chip) for shape in shapes)).compile()
