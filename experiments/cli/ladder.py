@@ -9,10 +9,10 @@ from marin_steps import StepRunner
 
 from experiments.builder import Builder
 from experiments.cli import options
+from experiments.cli.workers import workers
 from experiments.errors import LadderError
 from experiments.ladder.display import outcome_json, outcome_text, plan_text
 from experiments.ladder.file import TEMPLATES, default_ladder, read_ladder
-from experiments.ladder.hardware import backend_for
 from experiments.ladder.memory import memory_text
 from experiments.ladder.outcome import run_ladder
 from experiments.ladder.plan import plan_ladder
@@ -62,7 +62,7 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
 def run(file: Path | None, store: str | None, stale: Any, as_json: bool) -> None:
     """Train a sweep, fit a law, forecast each target and train it. Without a file, a laptop-size ladder."""
     stages = Stages(ladder := _ladder(file))
-    with backend_for(ladder.hardware, ladder.targets) as backend:
+    with workers(ladder.hardware, ladder.targets) as backend:
         outcome = run_ladder(stages, Builder(StepRunner(store or ladder.store, backend, on_stale=stale)))
     click.echo(json.dumps(outcome_json(outcome), indent=2) if as_json else "\n".join(["", *outcome_text(outcome)]))
 

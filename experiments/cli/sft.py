@@ -15,9 +15,10 @@ from marin_steps import Resources, StepRunner
 
 from experiments.builder import Builder
 from experiments.cli import options
+from experiments.cli.workers import workers
 from experiments.errors import LadderError
 from experiments.ladder.file import default_ladder, read_ladder
-from experiments.ladder.hardware import backend_for, local_cores
+from experiments.ladder.hardware import local_cores
 from experiments.ladder.rounds import build_rounds
 from experiments.ladder.settings import Hardware, Ladder
 from experiments.ladder.stages import Stages
@@ -77,7 +78,7 @@ def sft(
 
     hardware = Hardware(gpus=gpus)
     resources = Resources(cpus=local_cores(hardware), gpus=gpus)
-    with backend_for(hardware, []) as backend:
+    with workers(hardware, []) as backend:
         runner = StepRunner(store, backend, on_stale=stale)
         outcome = run_sft(base, trained, held_out, settings, resources, Builder(runner))
     with fsspec.open(f"{runner.prefix}/{_LATEST}", "wt") as file:
@@ -127,7 +128,7 @@ def _largest_target(ladder: Ladder, store: str | None, stale: Any) -> BaseModel:
     """Of the first mixture and the first seed. What the store lacks of the ladder is built first."""
     if not ladder.targets:
         raise LadderError("The ladder has no target to fine-tune. Add one, or give a run's folder as --model.")
-    with backend_for(ladder.hardware, ladder.targets) as backend:
+    with workers(ladder.hardware, ladder.targets) as backend:
         builder = Builder(StepRunner(store, backend, on_stale=stale))
         run = max(build_rounds(Stages(ladder), builder).targets, key=lambda run: run.budget)
     if divergence := builder.runner.result(run.step).divergence:

@@ -1,5 +1,6 @@
 """The `marin-steps` command."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import importlib
@@ -127,7 +128,8 @@ def _run(
     backend = Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
     runner = StepRunner(store, backend, on_stale=stale)
     try:
-        with runner._backend:
+        # Ray reports a lost node on standard output, which is for the result alone.
+        with contextlib.redirect_stdout(sys.stderr), runner._backend:
             summary = runner.run(steps, rebuild=rebuild)
     except StepError as error:
         if as_json and error.summary:

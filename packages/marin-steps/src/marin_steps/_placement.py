@@ -51,7 +51,7 @@ class Cluster:
     def lacks(self, resources: Resources) -> str | None:
         if self.placements(resources):
             return None
-        kinds = Counter(map(_describe, self.nodes))
+        kinds = Counter(sorted(map(_describe, self.nodes)))
         listing = "; ".join(f"{count} node{'s' * (count > 1)} with {kind}" for kind, count in kinds.items())
         rule = ", and a TPU step takes all the hosts of one slice" if resources.tpu_chips else ""
         return f"the cluster has {listing or 'no nodes'}{rule}"
