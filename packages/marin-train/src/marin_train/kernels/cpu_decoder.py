@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from marin_train.batch import Batch, fold_microbatches
-from marin_train.kernels.matmul import product, transposed
+from marin_train.kernels.matmul import product
 from marin_train.kernels.xla_attention import Softmax, attention_backward, attention_forward
 from marin_train.kernels.xla_cross_entropy import head_gradients, head_losses
 from marin_train.model import Layer, Transformer, role
@@ -75,7 +75,7 @@ def _operands(model: Transformer, dtype: str, backward: bool) -> _Weights:
     """The weights for one pass. A matrix that the pass needs transposed must still go through `_Pass.turned`."""
 
     def operand(matrix: jax.Array, turn: bool) -> jax.Array:
-        return transposed(matrix.astype(dtype), "cpu") if turn and dtype != "float32" else matrix.astype(dtype)
+        return matrix.astype(dtype).mT if turn and dtype != "float32" else matrix.astype(dtype)
 
     def operands(layer: Layer) -> Layer:
         matrices = {name: operand(x, not backward) for name, x in vars(layer).items() if role(name) == "matrix"}

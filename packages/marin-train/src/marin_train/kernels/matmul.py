@@ -16,17 +16,6 @@ def product(spec: str, a: jax.Array, b: jax.Array, platform: str) -> jax.Array:
     return jnp.einsum(spec, a, b, precision=lax.Precision.HIGHEST if exact else None, preferred_element_type="float32")
 
 
-def transposed(x: jax.Array, platform: str) -> jax.Array:
-    """`x.mT`, for use as a product's left operand.
-
-    On a CPU, XLA folds a plain transpose into the product, which then runs in float32 whatever its operands are.
-    """
-    if platform != "cpu" or x.dtype == jnp.float32:
-        return x.mT
-    copy: jax.Array = lax.optimization_barrier(x.mT)
-    return copy
-
-
 def matmul(x: jax.Array, weight: jax.Array, platform: str) -> jax.Array:
     """[..., in] by [in, out], both of one dtype, which the result has too."""
     if platform != "cpu":

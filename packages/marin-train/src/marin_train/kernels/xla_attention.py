@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from marin_train.kernels.matmul import product, transposed
+from marin_train.kernels.matmul import product
 
 Softmax = tuple[jax.Array, jax.Array]
 """Each query's highest score, and the inverse of its sum of exponentials: [heads, batch, 1, seq]."""
@@ -94,7 +94,7 @@ def attention_backward(
 
     def visit(carry: Any, queries: Any, keys: Any) -> Any:
         shares = jnp.exp(_scores(q, k, segments, queries, keys, platform) - queries.of(peak))
-        d_shares = product("hbkd,hbdq->hbkq", transposed(keys.of(v), platform), queries.of(d_out), platform)
+        d_shares = product("hbkd,hbdq->hbkq", keys.of(v).mT, queries.of(d_out), platform)
         d_scores = (shares * (d_shares - queries.of(mean))).astype(q.dtype)
         grads = (
             product("hbdk,hbkq->hbdq", keys.of(k), d_scores, platform),
@@ -138,7 +138,7 @@ def _over_blocks(visit: Callable[[Any, _Span, _Span], Any], start: Callable[[], 
 
 
 def _scores(q: jax.Array, k: jax.Array, segments: jax.Array, queries: _Span, keys: _Span, platform: str) -> jax.Array:
-    scores = product("hbkd,hbdq->hbkq", transposed(keys.of(k), platform), queries.of(q), platform)
+    scores = product("hbkd,hbdq->hbkq", keys.of(k).mT, queries.of(q), platform)
     in_order = np.arange(keys.length)[:, None] - np.arange(queries.length) <= queries.start - keys.start
     visible = (keys.of(segments).mT == queries.of(segments)) & in_order[None, None]
     return jnp.where(visible, scores, -jnp.inf)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from marin_train.kernels.matmul import product, transposed
+from marin_train.kernels.matmul import product
 
 
 def xla_cross_entropy(
@@ -34,9 +34,7 @@ def xla_cross_entropy(
         return results(*head_losses(hidden, head, labels, platform, chunk), weights, z_loss)
 
     def forward(hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array) -> Any:
-        losses, log_total, *grads = head_gradients(
-            hidden, head, transposed(head, platform), labels, weights, z_loss, platform, chunk
-        )
+        losses, log_total, *grads = head_gradients(hidden, head, head.T, labels, weights, z_loss, platform, chunk)
         return results(losses, log_total, weights, z_loss), grads
 
     fused.defvjp(forward, lambda grads, d: (*((d[0] * grad).astype(dtype) for grad in grads), None, None, None))
