@@ -32,6 +32,12 @@ def test_halves_of_two_slices_are_not_a_slice():
     )
 
 
+def test_a_cluster_is_described_alike_in_any_order_of_its_nodes():
+    nodes = [node("a", GPU=2.0), node("b")]
+    expected = "the cluster has 1 node with 8 CPU; 1 node with 8 CPU, 2 GPU"
+    assert [Cluster(each).lacks(Resources(gpus=3)) for each in (nodes, nodes[::-1])] == [expected, expected]
+
+
 @pytest.mark.parametrize(
     ("steps", "fit"),
     [
