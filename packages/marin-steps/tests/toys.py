@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from marin_steps import ArtifactStep, current_step, step
@@ -49,6 +50,20 @@ def output(step, runner):
 
 def names(entries):
     return sorted(entry.name for entry in entries)
+
+
+def reasons(runner, target):
+    return runner.plan([target])[-1].reasons
+
+
+def write_noise(config):
+    write(f"{config['out']}/out.txt", os.urandom(8).hex())
+
+
+@dataclass(frozen=True)
+class Timed:
+    loss: float
+    seconds: str = field(metadata={"fingerprint": "never"})
 
 
 def wait_until(condition, seconds=120):
