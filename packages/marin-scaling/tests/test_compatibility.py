@@ -9,9 +9,9 @@ from pathlib import Path
 import marin_scaling
 import pytest
 from click.testing import CliRunner
-from marin_scaling._budget import Parabola
 from marin_scaling._cli import main
-from marin_scaling._isoflop import MinimaRecord
+from marin_scaling._isoflop.budget import Parabola
+from marin_scaling._isoflop.laws import MinimaRecord
 from marin_scaling._records import LeftOut
 
 TESTS = Path(__file__).parent

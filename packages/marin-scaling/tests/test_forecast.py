@@ -18,8 +18,8 @@ from marin_scaling import (
     fit_scaling_laws,
     forecast_loss,
 )
-from marin_scaling._analysis import analyse
-from marin_scaling._ensemble import blend
+from marin_scaling._display.analysis import analyse
+from marin_scaling._forecast.ensemble import blend
 from sweeps import BUDGETS, LAW, laws, lowest, run, sweep
 
 few = settings(max_examples=6)

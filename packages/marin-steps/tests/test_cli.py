@@ -50,7 +50,7 @@ def cli(tmp_path, monkeypatch):
     def call(line, status=0):
         """Gives standard output, or standard error if the command is to fail."""
         monkeypatch.setattr(sys, "path", list(sys.path))
-        marin_steps._code._as_imported.clear()
+        marin_steps._code.digest._as_imported.clear()
         try:
             call.last = CliRunner().invoke(main, line.split(), catch_exceptions=False)
         finally:

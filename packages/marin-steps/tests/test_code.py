@@ -113,7 +113,7 @@ def project(tmp_path, monkeypatch):
     def forget():
         for name in [name for name in sys.modules if name.partition(".")[0] in ("pipe", "tools", "lazy")]:
             del sys.modules[name]
-        marin_steps._code._as_imported.clear()
+        marin_steps._code.digest._as_imported.clear()
         importlib.invalidate_caches()
 
     def load():
@@ -309,7 +309,7 @@ def test_a_package_from_an_index_counts_by_version_and_any_other_by_source(tmp_p
     user = ArtifactStep("user", "1", run, lambda ctx: None)
     StepRunner(tmp_path / "store").run([user])
     save(site, {f"{name}.py": "def f():\n    return 2", f"{info}/METADATA": f"Name: {name}\nVersion: 2.0"})
-    marin_steps._modules.library_version.cache_clear()
+    marin_steps._code.modules.library_version.cache_clear()
     (entry,) = StepRunner(tmp_path / "store").plan([user])
     assert entry.state == state
     assert is_direct or entry.reasons == ("note: built with gadget0 1.0, and 2.0 is installed",)

@@ -19,7 +19,7 @@ import marin_steps
 import pytest
 from marin_steps import StepError, StepRunner
 from marin_steps._cli import main
-from marin_steps._current import RunningStep
+from marin_steps._engine.current import RunningStep
 from marin_steps._summary import Failure
 from toys import TESTS, finish, start_python
 

@@ -66,7 +66,7 @@ def test_after_any_damage_a_run_gives_the_right_output_and_rebuilds_only_what_it
     with tempfile.TemporaryDirectory() as prefix:
         runner = StepRunner(prefix, progress=False, on_stale="error")
         # A file that is younger than a tick of the clock gets no stamp, and is read at every check.
-        with mock.patch("marin_steps._manifest._CLOCK_TICK", data.draw(st.sampled_from([0, 60]))):
+        with mock.patch("marin_steps._store.manifest._CLOCK_TICK", data.draw(st.sampled_from([0, 60]))):
             runner.run(steps)
         time.sleep(0.02)
         expected = [output(each, runner) for each in steps]

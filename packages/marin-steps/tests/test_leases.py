@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from marin_steps import StepRunner, step
-from marin_steps._lease import Leases
-from marin_steps._store import Store
+from marin_steps._store.lease import Leases
+from marin_steps._store.records import Store
 from toys import finish, held_step, is_running, read, start_runner, wait_until, write
 
 KEY = "name/1-0123456789ab"
@@ -23,7 +23,7 @@ turns = st.tuples(st.sampled_from(["acquire", "wait", "renew", "release"]), st.i
 
 @given(st.lists(turns, min_size=12, max_size=25))
 def test_a_step_has_one_owner_who_keeps_it_until_it_expires_and_never_gets_it_back(actions):
-    with tempfile.TemporaryDirectory() as prefix, mock.patch("marin_steps._lease.time") as clock:
+    with tempfile.TemporaryDirectory() as prefix, mock.patch("marin_steps._store.lease.time") as clock:
         store, now = Store(prefix), 0
         clock.time = lambda: now
         runners = [Leases(store, seconds=10) for _ in range(3)]

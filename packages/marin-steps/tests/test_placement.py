@@ -2,7 +2,7 @@
 
 import pytest
 from marin_steps import Resources
-from marin_steps._placement import GPU_TYPE, PLACE_IN_SLICE, SLICE, SLICE_TYPE, Cluster
+from marin_steps._backends.ray_placement import GPU_TYPE, PLACE_IN_SLICE, SLICE, SLICE_TYPE, Cluster
 
 V4_16 = Resources(tpu_chips=4, hosts=2, accelerator="v4-16")
 

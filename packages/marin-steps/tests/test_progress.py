@@ -41,7 +41,7 @@ def test_a_line_gives_two_reasons_and_the_steps_log_all(tmp_path, capsys):
 
 
 def test_a_log_hears_of_a_long_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(marin_steps._progress, "_QUIET_SECONDS", 0.02)
+    monkeypatch.setattr(marin_steps._display.progress, "_QUIET_SECONDS", 0.02)
     log = tmp_path / "log"
 
     def slow(path):

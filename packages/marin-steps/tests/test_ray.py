@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import services
 from marin_steps import ArtifactStep, Ray, Resources, StepError, StepRunner, current_step, step
-from marin_steps._checkout import Checkout
-from marin_steps._modules import Module
+from marin_steps._backends.checkout import Checkout
+from marin_steps._code.modules import Module
 from test_workers import complain, die
 from toys import Signals, finish, held_step, is_running, names, read, start_runner, wait_until, write
 

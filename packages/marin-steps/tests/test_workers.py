@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from marin_steps import ArtifactStep, LocalWorkers, Resources, StepError, StepRunner, step
-from marin_steps._machine import Machine
+from marin_steps._backends.machine import Machine
 from toys import finish, held_step, is_running, names, read, save, start_python, start_runner, wait_until
 
 

@@ -25,7 +25,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from marin_train import AdamW, ModelConfig, TrainConfig, WarmupStableDecay, init_model, save_hf, train
-from marin_train.plan import make_plan
+from marin_train._training.plan import make_plan
 
 # The model, the rows in a step, and the tokens in a row.
 MODELS = {

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from marin_train.kernels import gpu_attention as gpu
-from marin_train.kernels.attention import reference_attention
-from marin_train.kernels.cross_entropy import reference_cross_entropy
-from marin_train.kernels.tpu_attention import tpu_attention
-from marin_train.kernels.tpu_cross_entropy import Tiling, tpu_cross_entropy
+from marin_train._kernels import gpu_attention as gpu
+from marin_train._kernels.attention import reference_attention
+from marin_train._kernels.cross_entropy import reference_cross_entropy
+from marin_train._kernels.tpu_attention import tpu_attention
+from marin_train._kernels.tpu_cross_entropy import Tiling, tpu_cross_entropy
 
 SMALL_TILES = Tiling(tokens=128, vocab=256, width=128, slab=384)
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2}

@@ -17,12 +17,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from marin_train import checkpoint_format
-from marin_train.checkpoint import CheckpointConfig, Checkpointer, Run, load_model
-from marin_train.errors import Diverged, Preempted, TrainError
-from marin_train.initialization import init_model
-from marin_train.model_config import ModelConfig
-from marin_train.storage import kvstore
+from marin_train._checkpoint import format as checkpoint_format
+from marin_train._checkpoint.checkpointer import CheckpointConfig, Checkpointer, Run, load_model
+from marin_train._errors import Diverged, Preempted, TrainError
+from marin_train._model.config import ModelConfig
+from marin_train._model.initialization import init_model
+from marin_train._storage import kvstore
 
 MODEL = ModelConfig(vocab_size=11, hidden_dim=4, num_layers=2, num_heads=2, head_dim=2, mlp_dim=6)
 RUN = Run(MODEL, batch_size=4, steps=100, rows_identity=lambda rows: f"corpus/{rows}", settings={"seed": 0})

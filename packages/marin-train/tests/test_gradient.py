@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from marin_train import Llama3Scaling, MeshConfig, Rope
-from marin_train.data import load_batches
-from marin_train.loss import loss_and_gradient
-from marin_train.plan import make_plan
+from marin_train._training.data import load_batches
+from marin_train._training.loss import loss_and_gradient
+from marin_train._training.plan import make_plan
 from plain_decoder import assert_close, plain_gradient, quick_jit, random_model
 from toy_data import CONFIG, MODEL, CountingRows, Rows
 

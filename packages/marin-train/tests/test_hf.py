@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from marin_train.errors import TrainError
-from marin_train.hf import load_hf, save_hf
-from marin_train.model import build_model, role
-from marin_train.model_config import ModelConfig
-from marin_train.rope import Llama3Scaling, Rope
-from marin_train.sampling import generate
+from marin_train._errors import TrainError
+from marin_train._hf.weights import load_hf, save_hf
+from marin_train._model.config import ModelConfig
+from marin_train._model.rope import Llama3Scaling, Rope
+from marin_train._model.sampling import generate
+from marin_train._model.transformer import build_model, role
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ModelConfig(50, 32, 2, num_heads=4, head_dim=16, mlp_dim=48, num_kv_heads=2, max_positions=65536)

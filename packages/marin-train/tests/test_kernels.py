@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from marin_train.kernels.attention import attention, reference_attention
-from marin_train.kernels.cross_entropy import cross_entropy, reference_cross_entropy
-from marin_train.kernels.xla_attention import xla_attention
-from marin_train.kernels.xla_cross_entropy import xla_cross_entropy
+from marin_train._kernels.attention import attention, reference_attention
+from marin_train._kernels.cross_entropy import cross_entropy, reference_cross_entropy
+from marin_train._kernels.xla_attention import xla_attention
+from marin_train._kernels.xla_cross_entropy import xla_cross_entropy
 from plain_decoder import assert_close, quick_jit
 
 DTYPES = [("float32", 2e-5), pytest.param("bfloat16", 0.03, marks=pytest.mark.full)]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from marin_train import Llama3Scaling, ModelConfig, Rope, TrainError, init_model
-from marin_train.rope import rotate
+from marin_train._model.rope import rotate
 from plain_decoder import assert_close, frequency, plain_logits, quick_jit, random_model
 from toy_data import MODEL, CountingRows
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from marin_train import AdamH, AdamW, Cosine, TrainError, WarmupStableDecay
-from marin_train.optimizers import AdamState, adamh, adamw
+from marin_train._optim.optimizers import AdamState, adamh, adamw
 from plain_decoder import assert_close, quick_jit, random_model
 from toy_data import MODEL
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_train.errors import TrainError
-from marin_train.sampling import Sampling, generate
-from marin_train.vocabulary import grow_vocabulary
+from marin_train._errors import TrainError
+from marin_train._model.sampling import Sampling, generate
+from marin_train._model.vocabulary import grow_vocabulary
 from test_hf import LLAMA, QWEN, random_model
 
 MODEL = random_model(QWEN)

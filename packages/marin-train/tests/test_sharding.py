@@ -13,8 +13,8 @@ import jax
 import optax
 import pytest
 from marin_train import MeshConfig, ModelConfig, TrainError, init_model, initialize_distributed, train
-from marin_train.plan import make_plan
-from marin_train.step import abstract_state, abstract_step, initial_state
+from marin_train._training.plan import make_plan
+from marin_train._training.step import abstract_state, abstract_step, initial_state
 from one_host import GENTLE
 from plain_decoder import assert_close
 from toy_data import CONFIG, MODEL, logged, toy_data

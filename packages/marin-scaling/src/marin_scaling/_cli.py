@@ -9,11 +9,11 @@ from pathlib import Path
 
 import click
 
-from marin_scaling import _tables
-from marin_scaling._analysis import Analysis, analyse, comparisons
-from marin_scaling._compare import Comparison
+from marin_scaling._display import tables
+from marin_scaling._display.analysis import Analysis, analyse, comparisons
 from marin_scaling._errors import ScalingError
-from marin_scaling._reader import read_runs_and_notes
+from marin_scaling._forecast.compare import Comparison
+from marin_scaling._table.reader import read_runs_and_notes
 from marin_scaling._text import printable
 
 _OPTIMUM_FIELDS = ("optimal_tokens", "optimal_params", "optimal_loss")
@@ -142,11 +142,11 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
 def _as_text(analyses: list[Analysis], compared: list[Comparison], notes: list[str]) -> str:
     blocks = [_warnings(notes)]
     for analysis in analyses:
-        blocks.append(f"{click.style(printable(analysis.label), bold=True)}\n{_tables.summary(analysis)}")
-        for rows in (_tables.budget_rows, _tables.method_rows, _tables.forecast_rows):
+        blocks.append(f"{click.style(printable(analysis.label), bold=True)}\n{tables.summary(analysis)}")
+        for rows in (tables.budget_rows, tables.method_rows, tables.forecast_rows):
             blocks.append(_aligned(rows(analysis)))
-        blocks += [_tables.advice(analysis), _warnings(analysis.warnings)]
-    blocks.append(_aligned(_tables.comparison_rows(compared)))
+        blocks += [tables.advice(analysis), _warnings(analysis.warnings)]
+    blocks.append(_aligned(tables.comparison_rows(compared)))
     return "\n\n".join(filter(None, blocks))
 
 
@@ -155,7 +155,7 @@ def _warnings(notes: Sequence[str]) -> str:
     return "\n".join(click.wrap_text(text, 100, subsequent_indent="  ") for text in texts)
 
 
-def _aligned(rows: _tables.Rows) -> str:
+def _aligned(rows: tables.Rows) -> str:
     lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -1,17 +1,17 @@
 """Content-addressed pipeline steps that explain themselves and survive a crash."""
 
-from ._context import StepContext
-from ._current import current_step
-from ._errors import StepError
-from ._in_process import InProcess
-from ._local import LocalWorkers
-from ._ray import Ray
-from ._resources import Resources
-from ._results import Artifact
-from ._runner import StepRunner
-from ._shorthand import step
-from ._step import ArtifactStep
-from ._summary import Entry, Summary
+from marin_steps._backends.in_process import InProcess
+from marin_steps._backends.local import LocalWorkers
+from marin_steps._backends.ray_cluster import Ray
+from marin_steps._engine.current import current_step
+from marin_steps._errors import StepError
+from marin_steps._identity.context import StepContext
+from marin_steps._identity.shorthand import step
+from marin_steps._identity.step import ArtifactStep
+from marin_steps._resources import Resources
+from marin_steps._runner import StepRunner
+from marin_steps._store.results import Artifact
+from marin_steps._summary import Entry, Summary
 
 __all__ = [
     "Artifact",

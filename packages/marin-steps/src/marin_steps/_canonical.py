@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
-from ._errors import StepError
+from marin_steps._errors import StepError
 
 Json: TypeAlias = Any
 

@@ -14,16 +14,16 @@ from typing import Any, get_args
 
 import click
 
-from . import _views
-from ._errors import StepError, describe, is_storage_error
-from ._garbage import delete, find_garbage
-from ._graph import as_steps, in_order
-from ._lease import Leases
-from ._local import LocalWorkers
-from ._ray import Ray
-from ._runner import OnStale, StepRunner
-from ._step import ArtifactStep
-from ._summary import Entry
+from marin_steps._backends.local import LocalWorkers
+from marin_steps._backends.ray_cluster import Ray
+from marin_steps._display import views
+from marin_steps._errors import StepError, describe, is_storage_error
+from marin_steps._identity.step import ArtifactStep
+from marin_steps._planning.graph import as_steps, in_order
+from marin_steps._runner import OnStale, StepRunner
+from marin_steps._store.garbage import delete, find_garbage
+from marin_steps._store.lease import Leases
+from marin_steps._summary import Entry
 
 Steps = list[ArtifactStep[Any]]
 
@@ -204,10 +204,10 @@ def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: b
     if not records:
         raise StepError(f"{', '.join(map(str, steps[:5]))}: not built in {books.prefix}.")
     if as_json:
-        ancestors = ({key: r and r.to_json() for _, key, _, r, _ in _views.lineage(each, books)} for each in records)
+        ancestors = ({key: r and r.to_json() for _, key, _, r, _ in views.lineage(each, books)} for each in records)
         click.echo(json.dumps([r.to_json() | {"lineage": found} for r, found in zip(records, ancestors, strict=True)]))
     else:
-        click.echo("\n\n".join("\n".join(_views.record_lines(record, books)) for record in records))
+        click.echo("\n\n".join("\n".join(views.record_lines(record, books)) for record in records))
 
 
 @main.command()
@@ -243,7 +243,7 @@ def draw(pipeline: str, store: str | None, style: str) -> None:
     graph = StepRunner(store)._graph(load(pipeline))
     graph.inspect()
     graph.plan()
-    _print(_views.drawing(graph, style))
+    _print(views.drawing(graph, style))
 
 
 @main.command()
@@ -258,7 +258,7 @@ def gc(pipelines: tuple[str, ...], store: str | None, may_delete: bool) -> None:
     with Leases(runner._store, runner._lease_seconds) as leases:
         for garbage in find_garbage(runner._store, wanted):
             if not may_delete or delete(runner._store, garbage, leases):
-                click.echo(f"{_views.size(garbage.size):>10}  {garbage.key}")
+                click.echo(f"{views.size(garbage.size):>10}  {garbage.key}")
                 count, total = count + 1, total + garbage.size
     ending = "deleted" if may_delete else "unused" + ". Nothing was deleted: add --delete for that" * bool(count)
-    click.echo(f"{count} artifact{'s' * (count != 1)} ({_views.size(total)}) {ending}.")
+    click.echo(f"{count} artifact{'s' * (count != 1)} ({views.size(total)}) {ending}.")

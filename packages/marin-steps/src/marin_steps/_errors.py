@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._summary import Summary
+    from marin_steps._summary import Summary
 
 
 class StepError(RuntimeError):

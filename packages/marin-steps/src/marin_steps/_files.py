@@ -6,7 +6,7 @@ import shutil
 import stat
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
-from ._errors import StepError
+from marin_steps._errors import StepError
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
 

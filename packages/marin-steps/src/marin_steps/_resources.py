@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ._errors import StepError
+from marin_steps._errors import StepError
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar, cast, get_args
 
-from ._backend import Backend
-from ._code import Code, Sources
-from ._errors import StepError, describe, first_few, is_storage_error
-from ._files import resolve_prefix
-from ._graph import Graph, Node, as_steps, now, restamped
-from ._in_process import InProcess
-from ._lease import Leases
-from ._manifest import take_manifest
-from ._modules import library_version
-from ._prerequisites import refuse_if_lacking
-from ._progress import display
-from ._scheduler import Scheduler
-from ._step import ArtifactStep
-from ._store import Record, Store
-from ._summary import Entry, Failure, Summary
+from marin_steps._backends.in_process import InProcess
+from marin_steps._code.digest import Code, Sources
+from marin_steps._code.modules import library_version
+from marin_steps._display.progress import display
+from marin_steps._engine.backend import Backend
+from marin_steps._engine.prerequisites import refuse_if_lacking
+from marin_steps._engine.scheduler import Scheduler
+from marin_steps._errors import StepError, describe, first_few, is_storage_error
+from marin_steps._files import resolve_prefix
+from marin_steps._identity.step import ArtifactStep
+from marin_steps._planning.graph import Graph, Node, as_steps, now, restamped
+from marin_steps._store.lease import Leases
+from marin_steps._store.manifest import take_manifest
+from marin_steps._store.records import Record, Store
+from marin_steps._summary import Entry, Failure, Summary
 
 T = TypeVar("T")
 OnStale = Literal["warn", "error", "rebuild", "accept"]

@@ -9,10 +9,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from marin_scaling._analysis import Analysis, analyse
 from marin_scaling._arrays import Floats, column, evenly_spread
-from marin_scaling._forecast import Forecast, Forecaster
-from marin_scaling._isoflop import Sweep, fit_sweep
+from marin_scaling._display.analysis import Analysis, analyse
+from marin_scaling._forecast.optimal import Forecast, Forecaster
+from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._records import IsoFlopRecord, only_label
 from marin_scaling._text import count
 from marin_scaling.report._style import COLOURS, INK, MUTED, label_axes, legend, new_axes, power, power_ticks, style

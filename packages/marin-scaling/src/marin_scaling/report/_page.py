@@ -12,10 +12,10 @@ import jinja2
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from marin_scaling import _tables
-from marin_scaling._analysis import Analysis, analyse, comparisons
-from marin_scaling._compare import Comparison
+from marin_scaling._display import tables
+from marin_scaling._display.analysis import Analysis, analyse, comparisons
 from marin_scaling._errors import ScalingError
+from marin_scaling._forecast.compare import Comparison
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._text import printable
 from marin_scaling.report._figures import draw_isoflop, draw_law, draw_residuals, draw_tokens
@@ -79,21 +79,21 @@ def render(
     labels = []
     for analysis in analyses:
         own = [run for run in observed if run.label == analysis.label]
-        tables = {
-            "Forecasts": _tables.forecast_rows(analysis),
-            "Runs that were forecast": _tables.observed_rows(analysis, own),
-            "Budgets": _tables.budget_rows(analysis),
-            "Forecasting methods": _tables.method_rows(analysis),
+        rows_by_title = {
+            "Forecasts": tables.forecast_rows(analysis),
+            "Runs that were forecast": tables.observed_rows(analysis, own),
+            "Budgets": tables.budget_rows(analysis),
+            "Forecasting methods": tables.method_rows(analysis),
         }
         figures = _figures(analysis, own, metric_name)
         captions = _CAPTIONS | ({} if analysis.sweep.is_isoflop else {"isoflop": "The runs."})
         labels.append(
             {
                 "name": printable(analysis.label) if len(analyses) > 1 else "Scaling law",
-                "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(_tables.summary(analysis))),
-                "advice": _tables.advice(analysis),
+                "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(tables.summary(analysis))),
+                "advice": tables.advice(analysis),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],
-                "tables": [(caption, _grid(rows)) for caption, rows in tables.items()],
+                "tables": [(caption, _grid(rows)) for caption, rows in rows_by_title.items()],
                 "warnings": [printable(note) for note in analysis.warnings],
             }
         )
@@ -106,7 +106,7 @@ def render(
         notes=notes,
         labels=labels,
         overview=overview and as_svg(overview, next(salts)),
-        comparison=_grid(_tables.comparison_rows(compared)),
+        comparison=_grid(tables.comparison_rows(compared)),
         sections=[
             {
                 "title": section.title,

@@ -1,0 +1,1 @@
+"""An analysis as the command and the report show it."""

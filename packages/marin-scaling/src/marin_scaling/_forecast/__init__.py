@@ -1,0 +1,1 @@
+"""Forecasts with intervals, weighed by backtest."""

@@ -1,0 +1,1 @@
+"""Budgets, their optima, and the law through them."""

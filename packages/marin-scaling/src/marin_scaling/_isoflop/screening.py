@@ -1,0 +1,118 @@
+"""Which runs cannot be trusted: those with missing numbers, and those that diverged."""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from marin_scaling._arrays import Floats, log_column
+from marin_scaling._isoflop.grouping import group_by_budget, is_sweep
+from marin_scaling._records import IsoFlopRecord, LeftOut, describe
+
+# In log loss. Seeds differ by about 0.01 on the smallest models, and by less on all others.
+_BEYOND_NOISE = 0.05
+# In log loss over log tokens, squared. Along a budget, published laws bend about a tenth as sharply.
+_SHARPEST_BEND = 1 / 3
+
+
+@dataclass(frozen=True)
+class Screened:
+    """The runs of one label. `budgets` holds every run that was tried there, usable or not; only a sweep has any."""
+
+    usable: list[IsoFlopRecord]
+    left_out: list[LeftOut]
+    budgets: dict[float, list[IsoFlopRecord]]
+
+
+def screen(runs: Sequence[IsoFlopRecord]) -> Screened:
+    reasons = {run: reason for run in runs if (reason := _bad_size(run))}
+    groups = group_by_budget([run for run in runs if run not in reasons])
+    budgets = groups if is_sweep(groups) else {}
+    reasons |= {run: reason for run in runs if (reason := _bad_metric(run))}
+    for group in budgets.values():
+        reasons |= _off_the_curve([run for run in group if run not in reasons])
+    reasons |= dict(_beaten_by_smaller_runs([run for run in runs if run not in reasons]))
+    return Screened(
+        usable=[run for run in runs if run not in reasons],
+        left_out=[LeftOut(run, reasons[run]) for run in runs if run in reasons],
+        budgets=budgets,
+    )
+
+
+def _bad_size(run: IsoFlopRecord) -> str | None:
+    for field in ("tokens", "params", "flops", "budget"):
+        value = getattr(run, field)
+        if value is not None and not 1e-9 < value < 1e40:
+            return f"its {field} value is {'missing' if math.isnan(value) else f'{value:g}'}"
+    return None
+
+
+def _bad_metric(run: IsoFlopRecord) -> str | None:
+    if not math.isfinite(run.metric):
+        return "it has no finite loss, so it diverged or did not finish"
+    if run.metric <= 0:
+        return f"its loss is {run.metric:g}, and a law needs a loss above zero"
+    return None if 1e-12 < run.metric < 1e12 else f"its loss is {run.metric:g}, so it probably diverged"
+
+
+def _off_the_curve(runs: list[IsoFlopRecord]) -> dict[IsoFlopRecord, str]:
+    """Runs that no smooth valley through their budget's other runs comes near."""
+    reasons = {}
+    while len(runs) >= 3:
+        size, loss = log_column(runs, "tokens"), log_column(runs, "metric")
+        best, second = np.argsort(loss, kind="stable")[:2]
+        dip = loss[second] - loss[best] - _allowance(size[second] - size[best])
+        if len(runs) > 3 and dip > 2 * _BEYOND_NOISE and np.median(loss) - loss[second] < dip:
+            reasons[runs.pop(best)] = "its loss is implausibly far below all the others of its budget"
+            continue
+        excess = _excess(size, loss)
+        if excess.max() <= 0:
+            break
+        # The worst go first, since a diverged run also makes its neighbours look wrong.
+        worst = excess >= 0.8 * excess.max()
+        for index in np.flatnonzero(worst):
+            reasons[runs[index]] = "its loss is far above its neighbours' in the budget, so it probably diverged"
+        runs = [run for run, dropped in zip(runs, worst, strict=True) if not dropped]
+    return reasons
+
+
+def _excess(size: Floats, loss: Floats) -> Floats:
+    """How far each run is above the highest loss that its repeats and its neighbours make plausible."""
+    x, which = np.unique(size, return_inverse=True)
+    y = np.full(len(x), np.inf)
+    np.minimum.at(y, which, loss)
+    ceiling = y + _BEYOND_NOISE
+    if len(x) >= 3:
+        # A valley lies below its chords.
+        chords = y[:-2] + (y[2:] - y[:-2]) * (x[1:-1] - x[:-2]) / (x[2:] - x[:-2])
+        ceiling[1:-1] = np.minimum(y[1:-1], chords) + _BEYOND_NOISE
+        for end, near, far in ((0, 1, 2), (-1, -2, -3)):
+            step = abs(x[end] - x[near])
+            slope = max(0.0, (y[near] - y[far]) / abs(x[near] - x[far]))
+            ceiling[end] = min(ceiling[end], y[near] + slope * step + _allowance(step))
+    return np.asarray(loss - ceiling[which])
+
+
+def _allowance(step: float) -> float:
+    return _BEYOND_NOISE + _SHARPEST_BEND * step**2
+
+
+def _beaten_by_smaller_runs(runs: list[IsoFlopRecord]) -> Iterator[tuple[IsoFlopRecord, str]]:
+    """More parameters and more tokens should not do much worse. This needs no budgets, so it serves any table."""
+    # The best runs so far, by rising tokens and falling loss.
+    stairs: list[IsoFlopRecord] = []
+    for run in sorted(runs, key=lambda run: (run.params, run.tokens, run.metric)):
+        place = bisect.bisect_right(stairs, run.tokens, key=lambda stair: stair.tokens)
+        if place and (rival := stairs[place - 1]).metric <= run.metric:
+            if math.log(run.metric) - math.log(rival.metric) > 3 * _BEYOND_NOISE:
+                yield (
+                    run,
+                    f"it did far worse than {describe(rival)}, which is no larger: it diverged or is far too short",
+                )
+            continue
+        end = place
+        while end < len(stairs) and stairs[end].metric >= run.metric:
+            end += 1
+        stairs[place:end] = [run]

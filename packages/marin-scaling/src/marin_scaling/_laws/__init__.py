@@ -1,0 +1,1 @@
+"""Parametric laws of the loss, and how they are fitted."""

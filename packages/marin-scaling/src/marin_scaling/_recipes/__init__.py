@@ -1,0 +1,1 @@
+"""From a width and a budget to a whole training run."""

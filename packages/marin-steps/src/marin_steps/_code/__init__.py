@@ -1,0 +1,1 @@
+"""The digest of the code that a step can reach."""

@@ -1,0 +1,1 @@
+"""Building the steps that a plan marks, on any backend."""

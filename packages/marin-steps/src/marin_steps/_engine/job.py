@@ -1,0 +1,128 @@
+"""One attempt at a step, as a worker sees it."""
+
+import contextlib
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TextIO, TypeAlias
+
+from marin_steps._canonical import Json, sha256
+from marin_steps._engine.current import RunningStep, running
+from marin_steps._errors import StepError, describe
+from marin_steps._store.lease import Lease, every
+from marin_steps._store.logs import open_log
+from marin_steps._store.manifest import Manifest, take_manifest
+from marin_steps._store.records import Store
+from marin_steps._store.results import encode_result
+
+
+@dataclass(frozen=True)
+class Produced:
+    result: Json = None
+    result_digest: str = sha256(None)
+    files: Manifest = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The step's own error, which running it again would repeat."""
+
+    message: str
+    rank: int | None = 0  # Whose log tells more.
+    cause: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The worker or the lease went away, which says nothing about the step."""
+
+    reason: str
+
+
+Outcome: TypeAlias = Produced | Failed | Lost
+
+
+@dataclass(frozen=True)
+class Job:
+    prefix: str
+    lease: Lease
+    heading: str
+    volatile: tuple[str, ...]
+    load: Callable[[], tuple[Callable[[Any], Any], Any, Any]]  # Gives run, its config and the result type.
+
+    def packed(self) -> "Job":
+        """The job with its function and config as bytes, so that a failure to import them lands in the log."""
+        import cloudpickle  # type: ignore[import-untyped]
+
+        load = functools.partial(cloudpickle.loads, cloudpickle.dumps(self.load()))
+        return Job(self.prefix, self.lease, self.heading, self.volatile, load)
+
+    def store(self) -> Store:
+        return _store_at(self.prefix)
+
+    def manifest(self) -> Manifest:
+        store = self.store()
+        return take_manifest(store.files, store.output(self.lease.key), self.volatile)
+
+
+_store_at = functools.lru_cache(maxsize=8)(Store)
+
+
+def execute(
+    job: Job,
+    step: RunningStep,
+    capture: Callable[[TextIO], contextlib.AbstractContextManager[None]],
+    stop: Callable[[], None],
+    on_error: Callable[[BaseException], None] = lambda _: None,
+) -> Outcome:
+    """Runs the job here. `stop` is called from another thread if the lease is lost.
+
+    With several hosts, the files are left to be hashed once all ranks are done.
+    """
+    try:
+        store = job.store()
+        if not job.lease.is_held(store):
+            return Lost(f"the worker found no lease on the step in {job.prefix}; every worker must see that store")
+        with open_log(store, store.log_path(job.lease.key, step.rank)) as log, _watching(job, store, stop):
+            try:
+                print(job.heading, file=log)
+                with capture(log), running(step):
+                    run, config, result_type = job.load()
+                    result = run(config)
+                if step.rank > 0:
+                    return Produced()
+                if isinstance(result_type, type) and not isinstance(result, result_type):
+                    raise StepError(
+                        f"run returned {type(result).__name__}, not its result_type {result_type.__name__}."
+                    )
+                stored, canonical = encode_result(result, job.prefix)
+                return Produced(stored, sha256(canonical), job.manifest() if step.hosts == 1 else {})
+            except (Exception, SystemExit):
+                with contextlib.suppress(OSError):
+                    traceback.print_exc(file=log)
+                raise
+    except (Exception, SystemExit) as error:
+        on_error(error)
+        return Failed(describe(error), step.rank)
+
+
+@contextlib.contextmanager
+def _watching(job: Job, store: Store, stop: Callable[[], None]) -> Iterator[None]:
+    may_stop = threading.Lock()  # Taken once: by the watcher to stop the job, or by the job as it ends.
+
+    def watch() -> None:
+        if not job.lease.is_held(store) and may_stop.acquire(blocking=False):
+            try:
+                stop()
+            finally:
+                stopped.set()
+
+    stopped = threading.Event()
+    try:
+        with every(job.lease.watch_seconds, watch):
+            yield
+    finally:
+        if not may_stop.acquire(blocking=False):
+            stopped.wait()

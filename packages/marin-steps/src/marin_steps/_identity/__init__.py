@@ -1,0 +1,1 @@
+"""A step, and the fingerprint of what it asks for."""

@@ -1,0 +1,1 @@
+"""A graph of steps beside the store: what is there, what is stale, and why."""

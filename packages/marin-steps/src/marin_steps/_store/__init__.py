@@ -1,0 +1,1 @@
+"""What lies under a prefix: records, manifests, leases and logs."""

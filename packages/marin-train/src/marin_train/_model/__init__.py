@@ -1,0 +1,1 @@
+"""The decoder: its shape, its weights and its forward pass."""

@@ -1,0 +1,1 @@
+"""Devices, hosts, and where each array lives on them."""

@@ -1,0 +1,73 @@
+"""The devices of this process and of its peers, and what they are capable of."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from marin_train._errors import TrainError
+from marin_train._parallel.hosts import on_any_host
+
+Device = Any  # JAX's device class has no stubs.
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that occurs in the device's kind applies.
+_PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+}
+
+
+def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
+    """Join this process to a run on `hosts` processes, before any other use of JAX.
+
+    `coordinator` is the "address:port" at which rank 0 listens, and it listens on that address only.
+    """
+    if not 0 <= rank < hosts:
+        raise TrainError(f"The rank must be from 0 to {hosts - 1} on {hosts} hosts, not {rank}.")
+    if hosts > 1:
+        try:
+            jax.distributed.initialize(
+                coordinator, hosts, rank, cluster_detection_method="deactivate", coordinator_bind_address=coordinator
+            )
+        except RuntimeError as error:
+            raise TrainError(f"Could not join the run at {coordinator}: {error}") from error
+        # CPUs connect at their first collective and allow 30 s for it, less than hosts can differ by in compiling.
+        on_any_host(False)
+
+
+def all_devices() -> Sequence[Device]:
+    return jax.devices()
+
+
+def peak_flops(device: Device) -> float | None:
+    return next((tflops * 1e12 for kind, tflops in _PEAK_TFLOPS.items() if kind in device.device_kind), None)
+
+
+def device_memory(device: Device) -> int | None:
+    """The bytes that JAX may use on an accelerator."""
+    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
+    return limit
+
+
+def has_fast_bfloat16(device: Device) -> bool:
+    if device.platform == "cpu":
+        return not _cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return not major.isdigit() or int(major) >= 8  # NVIDIA's cards have it since Ampere.
+
+
+@cache
+def _cpu_flags() -> frozenset[str]:
+    info = Path("/proc/cpuinfo")
+    return frozenset(info.read_text().split() if info.exists() else ())

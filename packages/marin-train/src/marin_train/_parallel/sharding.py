@@ -1,0 +1,73 @@
+"""Where each array lives on the mesh of ("data", "fsdp", "tensor")."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from marin_train._model.config import ModelConfig
+from marin_train._model.transformer import Transformer, build_model
+from marin_train._parallel.hardware import Device
+
+AXES = ("data", "fsdp", "tensor")
+ROW_AXES = ("data", "fsdp")
+BATCHES = PartitionSpec(None, ROW_AXES)
+"""Of arrays [steps, rows, seq]."""
+
+# FSDP always splits the hidden axis: a vocabulary may have any size. Norm weights are whole everywhere.
+_WEIGHTS: dict[str, tuple[str | None, ...]] = {
+    **dict.fromkeys(("embedding", "head"), (None, "fsdp")),
+    **dict.fromkeys(("query", "key", "value", "gate", "up"), (None, "fsdp", "tensor")),
+    **dict.fromkeys(("output", "down"), (None, "tensor", "fsdp")),
+}
+
+
+def make_mesh(devices: Sequence[Device], shape: tuple[int, int, int]) -> Mesh:
+    if devices[0].platform == "tpu":
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:  # The last axes talk the most, so they get the devices of one host.
+        grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def weight_specs(config: ModelConfig) -> Transformer:
+    return build_model(config, lambda name, shape: PartitionSpec(*_WEIGHTS.get(name, ())))
+
+
+def abstract_model(config: ModelConfig, mesh: Mesh) -> Transformer:
+    def describe(name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            shape, "float32", sharding=NamedSharding(mesh, PartitionSpec(*_WEIGHTS.get(name, ())))
+        )
+
+    return build_model(config, describe)
+
+
+def shard_like_weights(state: Any, model: Transformer, mesh: Mesh) -> Any:
+    """Give shardings to any optimizer's abstract state: a leaf with a weight's name and shape lives where it does."""
+    weights = {(path[-1], leaf.shape): leaf.sharding for path, leaf in jax.tree.leaves_with_path(model)}
+
+    def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        sharding = weights.get((*path[-1:], leaf.shape), NamedSharding(mesh, PartitionSpec()))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(place, state)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def copy_to_mesh(tree: Any, template: Any) -> Any:
+    """A copy with the template's dtypes and shardings, which the caller is free to donate."""
+
+    def copy(leaf: Any, like: jax.ShapeDtypeStruct) -> Any:
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            return jax.device_put(leaf.astype(like.dtype), like.sharding, may_alias=False)
+        whole = np.asarray(leaf)
+        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: np.array(whole[index], like.dtype))
+
+    return jax.tree.map(copy, tree, template)

@@ -1,0 +1,1 @@
+"""TPU slices, and compiling for one that is not here."""

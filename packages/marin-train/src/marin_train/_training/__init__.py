@@ -1,0 +1,1 @@
+"""From a config and rows to a trained model and its scores."""

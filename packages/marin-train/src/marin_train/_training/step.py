@@ -1,0 +1,95 @@
+"""The compiled training step: up to `plan.steps_per_call` updates in one call."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from marin_train._model.batch import Batch, item
+from marin_train._model.initialization import init_sharded
+from marin_train._model.transformer import Transformer
+from marin_train._optim.optimizers import AdamState, Rule, global_norm, rule_of, settings_at, transformation
+from marin_train._parallel.hardware import Device
+from marin_train._parallel.sharding import abstract_model, copy_to_mesh, shard_like_weights, shardings_of
+from marin_train._training.config import TrainConfig
+from marin_train._training.data import abstract_batches
+from marin_train._training.loss import loss_and_gradient
+from marin_train._training.plan import Plan, make_plan
+
+State = dict[str, Any]
+"""The "model" and the "optimizer" state."""
+
+
+def abstract_step(
+    config: TrainConfig, seq_len: int, devices: Sequence[Device], memory_bytes: int | None = None
+) -> tuple[Any, tuple[Any, ...], Plan]:
+    """The jitted step, sharded descriptions of its arguments, and its plan. Nothing is allocated."""
+    plan, rule = make_plan(config, seq_len, devices, memory_bytes), rule_of(config.optimizer)
+    whole = NamedSharding(plan.mesh, PartitionSpec())
+    numbers = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), (step_settings(config, plan, 0), np.int32(0))
+    )
+    return compiled_step(plan, rule), (abstract_state(plan, rule), abstract_batches(plan), *numbers), plan
+
+
+def step_settings(config: TrainConfig, plan: Plan, first: int) -> dict[str, NDArray[np.float32]]:
+    """The numbers that each step of a call takes as data."""
+    step = np.minimum(np.arange(first, first + plan.steps_per_call), config.steps - 1)
+    settings = settings_at(config.optimizer, step, config.steps) | {"z_loss": np.full(len(step), config.z_loss)}
+    return {name: values.astype(np.float32) for name, values in settings.items()}
+
+
+@lru_cache(maxsize=32)
+def compiled_step(plan: Plan, rule: Rule) -> Any:
+    """A function of (state, batches, settings, count) to the next state and each step's (loss, gradient norm).
+
+    The count is data, so every step runs the same machine code, and no bit depends on where calls begin and end.
+    """
+
+    def train_steps(state: State, batches: Batch, settings: dict[str, jax.Array], count: jax.Array) -> Any:
+        def step(index: Any, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            state, report = carry
+            batch, numbers = jax.tree.map(partial(item, index), (batches, settings))
+            loss, grads = loss_and_gradient(state["model"], batch, numbers.pop("z_loss"), plan)
+            updates, moments = transformation(rule, numbers).update(grads, state["optimizer"], state["model"])
+            state = {"model": optax.apply_updates(state["model"], updates), "optimizer": moments}
+            return state, report.at[index].set(jnp.stack([loss, global_norm(grads)]))
+
+        carry = state, jnp.zeros((plan.steps_per_call, 2))
+        return step(0, carry) if plan.steps_per_call == 1 else lax.fori_loop(0, count, step, carry)
+
+    out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
+    return jax.jit(train_steps, out_shardings=out_shardings, donate_argnums=0, compiler_options=plan.compiler_options)
+
+
+def abstract_state(plan: Plan, rule: Rule) -> State:
+    model = abstract_model(plan.model, plan.mesh)
+    if isinstance(rule, optax.GradientTransformation):
+        moments = jax.eval_shape(rule.init, model)
+    else:
+        moments = AdamState(jax.ShapeDtypeStruct((), "int32"), model, model)
+    return {"model": model, "optimizer": shard_like_weights(moments, model, plan.mesh)}
+
+
+def initial_state(plan: Plan, rule: Rule, seed: int, model: Transformer | None = None) -> State:
+    like = abstract_state(plan, rule)
+    if model is None:
+        model = init_sharded(plan.model, seed, shardings_of(like["model"]))
+    else:
+        model = copy_to_mesh(
+            jax.tree.unflatten(jax.tree.structure(like["model"]), jax.tree.leaves(model)), like["model"]
+        )
+    if isinstance(rule, optax.GradientTransformation):
+        moments = jax.jit(rule.init, out_shardings=shardings_of(like["optimizer"]))(model)
+    else:  # Made on the host, which saves a compilation.
+        moments = copy_to_mesh(
+            jax.tree.map(lambda x: np.broadcast_to(0, x.shape), like["optimizer"]), like["optimizer"]
+        )
+    return {"model": model, "optimizer": moments}
