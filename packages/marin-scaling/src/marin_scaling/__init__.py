@@ -8,7 +8,7 @@ from marin_scaling._isoflop.laws import ScalingFit, ScalingLaws, fit_scaling_law
 from marin_scaling._laws.surface import LossSurface, fit_loss_surface
 from marin_scaling._recipes.adamh import CompletedAdamH
 from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings, ScalingHeuristic
-from marin_scaling._recipes.tpu import choose_tpu_slice
+from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.reader import read_runs
 
@@ -27,6 +27,7 @@ __all__ = [
     "ScalingHeuristic",
     "ScalingLaws",
     "ScalingWarning",
+    "TpuSlice",
     "choose_tpu_slice",
     "compare_labels",
     "fit_loss_surface",
@@ -35,4 +36,5 @@ __all__ = [
     "next_candidate",
     "predict_optimal_config",
     "read_runs",
+    "tpu_slice",
 ]

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from marin_scaling._errors import ScalingError
 from marin_scaling._text import count
+
+_LATER = {"fingerprint": "unless_default"}
 
 
 @dataclass(frozen=True)
 class IsoFlopRecord:
     """A run's size and its final `metric`, a loss that is positive and better when lower. NaN marks a diverged run.
 
-    `budget` is the nominal IsoFLOP budget. Runs without one are grouped by `flops`.
+    `budget` is the nominal IsoFLOP budget. Runs without one are grouped by `flops`. Runs of two labels with one
+    `seed` are compared as a pair. `unique_tokens` is the size of the corpus, where the run may have repeated it.
     """
 
     tokens: float
@@ -22,13 +25,15 @@ class IsoFlopRecord:
     label: str
     budget: float | None = None
     name: str | None = None
+    seed: int | str | None = field(default=None, metadata=_LATER)
+    unique_tokens: float | None = field(default=None, metadata=_LATER)
 
     def __post_init__(self) -> None:
         # NumPy integers wrap around at 2^63, which 6 x params x tokens passes at only 1e19 FLOPs.
-        for field in ("tokens", "metric", "flops", "params", "budget"):
-            value = getattr(self, field)
-            if value is not None or field != "budget":
-                object.__setattr__(self, field, _as_float(field, value))
+        for name in ("tokens", "metric", "flops", "params", "budget", "unique_tokens"):
+            value = getattr(self, name)
+            if value is not None or name not in ("budget", "unique_tokens"):
+                object.__setattr__(self, name, _as_float(name, value))
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,11 @@ class LeftOut:
     reason: str
 
 
-def _as_float(field: str, value: float | None) -> float:
+def _as_float(name: str, value: float | None) -> float:
     try:
         return math.nan if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
-        raise ScalingError(f"A run's {field} must be a number, not {value!r}.") from None
+        raise ScalingError(f"A run's {name} must be a number, not {value!r}.") from None
 
 
 def positive(name: str, value: float) -> float:
@@ -62,7 +67,8 @@ def by_label(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]
 
     def order(record: IsoFlopRecord) -> tuple[object, ...]:
         numbers = (record.flops, record.params, record.tokens, record.metric, record.budget or 0.0)
-        return (record.label, *(math.inf if math.isnan(number) else number for number in numbers), record.name or "")
+        sortable = (math.inf if math.isnan(number) else number for number in numbers)
+        return (record.label, *sortable, record.name or "", str(record.seed), record.unique_tokens or 0.0)
 
     labels: dict[str, list[IsoFlopRecord]] = {}
     for record in sorted(records, key=order):

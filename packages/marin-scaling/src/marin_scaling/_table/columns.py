@@ -15,6 +15,8 @@ NAMES = {
     "label": ("label",),
     "budget": ("budget", "flops_budget"),
     "name": ("name", "run", "run_name"),
+    "seed": ("seed", "random_seed", "init_seed"),
+    "unique_tokens": ("unique_tokens", "unique_training_tokens"),
 }
 _MOST_SHOWN = 12
 
@@ -38,9 +40,7 @@ def find_column(header: Sequence[str], wanted: str) -> str:
     if column := _match(header, wanted):
         return column
     near = difflib.get_close_matches(wanted, header, n=1)
-    raise ScalingError(
-        f"There is no column {wanted!r}. " + (f"Did you mean {near[0]!r}?" if near else _listing(header))
-    )
+    raise ScalingError(f"There is no column {wanted!r}. " + (f"Did you mean {near[0]!r}?" if near else listing(header)))
 
 
 def assign_columns(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
@@ -54,13 +54,13 @@ def assign_columns(header: Sequence[str], chosen: Mapping[str, str]) -> dict[str
     if len(columns.keys() & {"tokens", "params", "flops"}) < 2:
         missing = " or ".join(field for field in ("tokens", "params") if field not in columns)
         raise ScalingError(
-            f"Found no column for {missing}. {_listing(header)} "
+            f"Found no column for {missing}. {listing(header)} "
             'Name yours with --column params=NAME, or in Python columns={"params": "NAME"}.'
         )
     if "metric" not in columns:
         likely = [name for name in free if re.search("loss|bpb|bitsperbyte", key(name))]
         if len(likely) != 1:
-            raise ScalingError(f"Choose the loss with --metric, or in Python metric=. {_listing(likely or header)}")
+            raise ScalingError(f"Choose the loss with --metric, or in Python metric=. {listing(likely or header)}")
         columns["metric"] = likely[0]
     return columns
 
@@ -72,7 +72,7 @@ def _match(header: Sequence[str], wanted: str) -> str | None:
     return matches[0] if matches else None
 
 
-def _listing(header: Sequence[str]) -> str:
+def listing(header: Sequence[str]) -> str:
     rest = len(header) - _MOST_SHOWN
     shown = ", ".join(repr(name[:60]) for name in header[:_MOST_SHOWN]) or "none"
     return f"The columns are {shown}{f' and {rest} more' if rest > 0 else ''}."

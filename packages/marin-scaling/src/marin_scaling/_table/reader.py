@@ -2,26 +2,43 @@
 
 import math
 import os
+import re
 import statistics
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._records import IsoFlopRecord
-from marin_scaling._table.columns import NAMES, assign_columns, count_known, find_column, flops_unit, key
+from marin_scaling._table.columns import NAMES, assign_columns, count_known, flops_unit, key
 from marin_scaling._table.files import Row, read_table
-from marin_scaling._table.numbers import parse_column
+from marin_scaling._table.sheet import Sheet, naming
 
 _ONLY_LABEL = "runs"
 _SIZES = ("tokens", "params", "flops")
 # Ways of counting FLOPs differ from 6ND by less than this factor, and units by more.
 _PLAUSIBLE_COST = 30
 _PLAUSIBLE_COUNT = 5000
-_TOTALS = {"total", "totals", "sum", "average", "mean"}
 _UNFINISHED = {"running", "crashed", "failed", "killed", "preempted"}
+
+
+@dataclass(frozen=True)
+class RunTable:
+    """`sheet` has a row for each of `runs`, and `history_sheet` one for each of `history`.
+
+    A training history's `runs` are the last of each run's rows, and `history` is every row. Otherwise they are equal.
+    `columns` says which column each field was read from.
+    """
+
+    runs: list[IsoFlopRecord]
+    sheet: Sheet
+    history: list[IsoFlopRecord]
+    history_sheet: Sheet
+    columns: dict[str, str]
+    notes: list[str]
 
 
 def read_runs(
@@ -36,47 +53,41 @@ def read_runs(
     `metric` names the loss column. `columns` maps our field names to the table's, as in {"params": "N"}. `where`
     keeps only the rows whose cells have the given text, as in {"split": "fit"}.
     """
-    runs, notes = read_runs_and_notes(Path(path), metric, columns or {}, where or {})
-    for note in notes:
+    table = read_run_table(Path(path), metric, columns, where)
+    for note in table.notes:
         warnings.warn(note, ScalingWarning, stacklevel=2)
-    return runs
+    return table.runs
 
 
-def read_runs_and_notes(
-    path: Path, metric: str | None, columns: Mapping[str, str], where: Mapping[str, str]
-) -> tuple[list[IsoFlopRecord], list[str]]:
-    chosen = {"metric" if field == "loss" else field: name for field, name in columns.items()}
+def read_run_table(
+    path: Path,
+    metric: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+) -> RunTable:
+    chosen = {"metric" if field == "loss" else field: name for field, name in (columns or {}).items()}
     if unknown := sorted(chosen.keys() - NAMES.keys()):
         raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(NAMES)} to the table's names.")
     if metric is not None:
         chosen["metric"] = metric
-    try:
-        return _read(path, chosen, where)
-    except ScalingError as error:
-        raise ScalingError(f"{path}: {error}") from None
+    with naming(path):
+        return _read(path, chosen, where or {})
 
 
-def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
-    header, rows = read_table(path, lambda names: count_known(names, chosen))
-    columns = assign_columns(header, chosen)
+def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> RunTable:
+    sheet = Sheet(path, *read_table(path, lambda names: count_known(names, chosen)))
+    columns = assign_columns(sheet.header, chosen)
     notes = []
     if "metric" not in chosen and key(columns["metric"]) not in NAMES["metric"]:
         notes.append(f"The loss is taken from column {columns['metric']!r}.")
-    for name, text in where.items():
-        column = find_column(header, name)
-        rows = [row for row in rows if row.cells.get(column, "") == str(text)]
-
-    remarks = dict.fromkeys([row.place for row in rows if _is_remark(row, columns)] + _total_row(rows))
-    if remarks:
-        notes.append(f"Skipped {len(remarks)} of the rows, which hold no run (such as {next(iter(remarks)).lower()}).")
-    rows = [row for row in rows if row.place not in remarks]
-    if not rows:
-        raise ScalingError("No run matches the filter." if where else "The table holds no runs.")
-
-    numbers = _numbers(rows, columns)
-    notes += _complete_sizes(numbers) + _doubtful_units(numbers) + _unfinished(header, rows)
-    labels = _labels(rows, columns.get("label"))
+    needed = [columns[field] for field in (*_SIZES, "metric") if field in columns]
+    sheet, skipped = sheet.where(where).without_remarks(needed)
+    sheet = sheet.with_mark_of(columns["metric"])
+    numbers = _numbers(sheet, columns)
+    notes += skipped + _complete_sizes(numbers) + _doubtful_units(numbers) + _unfinished(sheet.header, sheet.rows)
+    labels = _labels(sheet.rows, columns.get("label"))
     notes += _alike(labels)
+    names, seeds = (sheet.texts(columns[f]) if f in columns else [""] * len(labels) for f in ("name", "seed"))
     runs = [
         IsoFlopRecord(
             tokens=numbers["tokens"][index],
@@ -84,36 +95,30 @@ def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> tu
             flops=numbers["flops"][index],
             params=numbers["params"][index],
             label=labels[index],
-            budget=None if math.isnan(numbers["budget"][index]) else numbers["budget"][index],
-            name=(row.cells.get(columns["name"]) or None) if "name" in columns else None,
+            budget=_given(numbers["budget"][index]),
+            name=names[index] or None,
+            seed=_seed(seeds[index]),
+            unique_tokens=_given(numbers["unique_tokens"][index]),
         )
-        for index, row in enumerate(rows)
+        for index in range(len(labels))
     ]
-    return runs, notes
+    return RunTable(runs, sheet, runs, sheet, columns, notes)
 
 
-def _is_remark(row: Row, columns: Mapping[str, str]) -> bool:
-    """A footnote or a subheading: a row with one cell, or with none of a run's numbers."""
-    numbers = [row.cells.get(columns[field]) for field in (*_SIZES, "metric") if field in columns]
-    return not any(numbers) or sum(map(bool, row.cells.values())) == 1
+def _given(value: float) -> float | None:
+    return None if math.isnan(value) else value
 
 
-def _total_row(rows: list[Row]) -> list[str]:
-    """A spreadsheet's last row, if its first cell says Total and no other row's does."""
-    starts = [next(iter(row.cells.values()), "").casefold().rstrip(":") for row in rows]
-    return [rows[-1].place] if rows and starts[-1] in _TOTALS and starts.count(starts[-1]) == 1 else []
+def _seed(text: str) -> int | str | None:
+    """Pandas writes 1.0 for 1 in a column that has a gap."""
+    whole = re.fullmatch(r"(-?[0-9]{1,30})(?:[.,]0*)?", text)
+    return int(whole[1]) if whole else text or None
 
 
-def _numbers(rows: list[Row], columns: Mapping[str, str]) -> dict[str, list[float]]:
-    def parse(field: str, mark: str | None) -> tuple[list[float], str]:
-        name = columns[field]
-        return parse_column(name, [(row.place, row.cells.get(name, "")) for row in rows], mark)
-
-    # Losses have decimals and no thousands, so they show which mark is which.
-    losses, mark = parse("metric", None)
-    numbers = {"metric": losses}
-    for field in (*_SIZES, "budget"):
-        values = parse(field, mark)[0] if field in columns else [math.nan] * len(rows)
+def _numbers(sheet: Sheet, columns: Mapping[str, str]) -> dict[str, list[float]]:
+    numbers = {}
+    for field in ("metric", *_SIZES, "budget", "unique_tokens"):
+        values = sheet.numbers(columns[field]) if field in columns else [math.nan] * len(sheet.rows)
         unit = flops_unit(columns.get(field, ""))
         numbers[field] = [value * unit for value in values]
     return numbers
