@@ -87,7 +87,7 @@ def test_a_mistake_gives_one_message(fit, tmp_path, arguments, message):
 def test_only_a_report_needs_the_plots_extra(tmp_path):
     (tmp_path / "runs.csv").write_text(table(RUNS))
     script = (
-        "import sys; sys.modules.update(matplotlib=None, jinja2=None, scipy=None)\n"
+        "import sys; sys.modules.update(matplotlib=None, jinja2=None)\n"
         "from marin_scaling._cli import main\n"
         "main(['fit', 'runs.csv'], standalone_mode=False)\n"
         "main(['fit', 'runs.csv', '--report', 'report.html'])"

@@ -4,7 +4,9 @@ For a given floor E, log(loss - E) is a line in log compute, plus noise, plus a 
 linear Gaussian model, solved exactly. Floor, noise and drift lie on a grid, each cell weighted by its posterior.
 """
 
+import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,82 +23,103 @@ _DEVIATIONS = np.linspace(-2.0, 2.0, 5)
 Z_95 = 1.96
 
 
-@dataclass(frozen=True)
-class Trend:
-    """The cells that carry weight. Arrays are [cell], [cell, point] or [cell, point or coefficient, the same]."""
+class _Cells(NamedTuple):
+    """What the frontier leaves unknown, one entry for each cell of the grid."""
 
-    flops: Floats
-    weight: Floats
     floor: Floats
     noise: Floats
     drift: Floats
+
+
+class _Lines(NamedTuple):
+    """Each cell's line through log(loss - floor), by generalised least squares. The first axis is the cell."""
+
+    coefficients: Floats
+    covariance: Floats
     precision: Floats
-    line: Floats
-    line_covariance: Floats
+    """The inverse of the points' covariance."""
     pull: Floats
+    """The precision times the residuals: how far each point bends the forecast away from the line."""
+    log_likelihood: Floats
+
+
+@dataclass(frozen=True)
+class Trend:
+    """The cells that carry weight, and the log compute of the points that they were fitted to."""
+
+    flops: Floats
+    weight: Floats
+    cells: _Cells
+    lines: _Lines
 
     def predict(self, log_flops: Floats) -> tuple[Floats, Floats]:
         """The mean log loss of a new frontier point, and the variance of a normal with the same 95% interval."""
-        seen, new = self.flops - self.flops[0], log_flops - self.flops[0]
-        drift = self.drift[:, None] ** 2
-        shared = drift[..., None] * _walk(seen[:, None], new)
-        gain = self.precision @ shared
-        mean = self.line @ _basis(new).T + (self.pull[:, None] @ shared)[:, 0]
-        reach = _basis(new).T - _basis(seen).T @ gain
-        variance = drift * _walk(new, new) - (shared * gain).sum(1) + (reach * (self.line_covariance @ reach)).sum(1)
-
-        loss = np.logaddexp(np.log(self.floor + 1e-300)[:, None], mean)
-        deviation = np.sqrt(np.maximum(variance, 0) * np.exp(2 * (mean - loss)) + self.noise[:, None] ** 2)
+        reducible, variance = self._log_reducible(log_flops)
+        loss = np.log(self.cells.floor[:, None] + np.exp(reducible))
+        reducible_share = np.exp(reducible - loss)
+        deviation = np.sqrt(variance * reducible_share**2 + self.cells.noise[:, None] ** 2)
         centre = self.weight @ loss
-        return centre, (_reach(self.weight, loss - centre, deviation) / Z_95) ** 2
+        return centre, (_half_width(self.weight, loss - centre, deviation) / Z_95) ** 2
+
+    def _log_reducible(self, log_flops: Floats) -> tuple[Floats, Floats]:
+        """The mean and the variance of log(loss - floor), as [cell, budget]."""
+        seen, new = self.flops - self.flops[0], log_flops - self.flops[0]
+        lines, drift_variance = self.lines, self.cells.drift[:, None] ** 2
+        shared_drift = drift_variance[..., None] * _walk(seen[:, None], new)
+        mean = lines.coefficients @ _basis(new).T + np.einsum("cp,cpb->cb", lines.pull, shared_drift)
+
+        gain = lines.precision @ shared_drift
+        unseen_drift = drift_variance * _walk(new, new) - (shared_drift * gain).sum(1)
+        leverage = _basis(new).T - _basis(seen).T @ gain
+        line_variance = (leverage * (lines.covariance @ leverage)).sum(1)
+        return mean, np.maximum(unseen_drift + line_variance, 0)
 
 
-def _reach(weight: Floats, mean: Floats, deviation: Floats) -> Floats:
+def _half_width(weight: Floats, mean: Floats, deviation: Floats) -> Floats:
     """How far from zero 95% of a mixture of normals lies. Its tails are heavy, so its variance would overstate it."""
+    from scipy.optimize import brentq
+    from scipy.special import ndtr
+
+    def excess(reach: float, means: Floats, deviations: Floats) -> float:
+        return float(weight @ (ndtr((reach - means) / deviations) - ndtr((-reach - means) / deviations))) - 0.95
+
     # By Chebyshev's inequality the answer is below 4.5 standard deviations.
-    step = 4.5 * np.sqrt(weight @ (mean**2 + deviation**2)) / 2
-    reach = step.copy()
-    for _ in range(16):
-        inside = weight @ (_erf((reach - mean) / deviation) + _erf((reach + mean) / deviation)) / 2
-        step /= 2
-        reach += np.where(inside < 0.95, step, -step)
-    return reach
-
-
-def _erf(z: Floats) -> Floats:
-    """erf(z / sqrt 2) to within 4e-4. NumPy has none of its own."""
-    return np.tanh(0.7978845608 * z * (1 + 0.044715 * z * z))
+    limits = 4.5 * np.sqrt(weight @ (mean**2 + deviation**2))
+    return np.array([brentq(excess, 0, limit, (mean[:, i], deviation[:, i])) for i, limit in enumerate(limits)])
 
 
 def fit_trend(frontier: Frontier) -> Trend:
     x, loss = frontier.flops - frontier.flops[0], np.exp(frontier.loss)
-    share, noise_deviation, drift_deviation = (
-        axis.ravel() for axis in np.meshgrid(_FLOORS, _DEVIATIONS, _DEVIATIONS, indexing="ij")
-    )
-    floor = share * loss.min()
-    reducible = np.log(loss - floor[:, None])
-    stretch = frontier.loss - reducible  # The log of d log(loss - E) / d log(loss).
-    exponent = np.abs(np.polyfit(x, reducible.T, 1)[0])
-    noise = _NOISE * frontier.noise * _NOISE_FACTOR**noise_deviation
-    drift = exponent * _DRIFT * _DRIFT_FACTOR**drift_deviation
+    floor_share, noise_z, drift_z = np.array(list(itertools.product(_FLOORS, _DEVIATIONS, _DEVIATIONS))).T
+    floor = floor_share * loss.min()
+    log_reducible = np.log(loss - floor[:, None])
+    exponent = np.abs(np.polyfit(x, log_reducible.T, 1)[0])
+    noise = _NOISE * frontier.noise * _NOISE_FACTOR**noise_z
+    cells = _Cells(floor, noise, drift=exponent * _DRIFT * _DRIFT_FACTOR**drift_z)
 
-    scatter = (noise[:, None] ** 2 + frontier.doubt**2) * np.exp(2 * stretch)
-    covariance = drift[:, None, None] ** 2 * _walk(x[:, None], x) + scatter[..., None] * np.eye(len(x))
-    precision = np.linalg.inv(covariance)
-    basis = _basis(x)
-    line_covariance = np.linalg.inv(basis.T @ precision @ basis)
-    line = (line_covariance @ basis.T @ precision @ reducible[..., None])[..., 0]
-    residual = reducible - line @ basis.T
-    pull = (precision @ residual[..., None])[..., 0]
+    # An error in log loss is this many times as large in log(loss - floor).
+    stretch = loss / (loss - floor[:, None])
+    scatter = (noise[:, None] ** 2 + frontier.doubt**2) * stretch**2
+    covariance = cells.drift[:, None, None] ** 2 * _walk(x[:, None], x) + scatter[..., None] * np.eye(len(x))
+    lines = _fit_lines(x, log_reducible, covariance)
 
-    misfit = (residual * pull).sum(1) + np.linalg.slogdet(covariance)[1] - np.linalg.slogdet(line_covariance)[1]
     # The likelihood is of log loss, and the line's prior is flat in log loss and its slope, whatever the floor.
-    jacobian = stretch.sum(1) - 2 * stretch.mean(1)
-    log_weight = jacobian - (misfit + noise_deviation**2 + drift_deviation**2) / 2
-    weight = np.exp(log_weight - log_weight.max())
+    change_of_variable = np.log(stretch).sum(1) - 2 * np.log(stretch).mean(1)
+    log_posterior = lines.log_likelihood + change_of_variable - (noise_z**2 + drift_z**2) / 2
+    weight = np.exp(log_posterior - log_posterior.max())
     kept = weight > 1e-4
-    cells = (floor, noise, drift, precision, line, line_covariance, pull)
-    return Trend(frontier.flops, weight[kept] / weight[kept].sum(), *(array[kept] for array in cells))
+    cells, lines = _Cells(*(array[kept] for array in cells)), _Lines(*(array[kept] for array in lines))
+    return Trend(frontier.flops, weight[kept] / weight[kept].sum(), cells, lines)
+
+
+def _fit_lines(x: Floats, y: Floats, covariance: Floats) -> _Lines:
+    basis, precision = _basis(x), np.linalg.inv(covariance)
+    line_covariance = np.linalg.inv(basis.T @ precision @ basis)
+    coefficients = np.einsum("clp,cp->cl", line_covariance @ basis.T @ precision, y)
+    residual = y - coefficients @ basis.T
+    pull = np.einsum("cpq,cq->cp", precision, residual)
+    volume = np.linalg.slogdet(covariance).logabsdet - np.linalg.slogdet(line_covariance).logabsdet
+    return _Lines(coefficients, line_covariance, precision, pull, -((residual * pull).sum(1) + volume) / 2)
 
 
 def _basis(x: Floats) -> Floats:

@@ -4,15 +4,17 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.screening import screen
-from marin_scaling._laws.solver import Residuals, minimise
 from marin_scaling._records import IsoFlopRecord, LeftOut, only_label, positive
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
 
 Form = Literal["additive", "coupled"]
 Objective = Literal["huber", "squared"]
@@ -87,15 +89,15 @@ def solve_surface(
     bounds = (_LOWER[own], _UPPER[own])
     centre = logs.mean(axis=1)
     data = logs - centre[:, None]
-    delta = delta if objective == "huber" else math.inf
 
-    sample = _residuals(data[:, evenly_spread(data.shape[1], _RUNS_IN_SEARCH)], free, objective)
-    found = minimise(sample, _starts(data, form, quick)[:, own], bounds, delta, 20 if quick else 60, 1e-5)
-    finalists = found.parameters[: 1 if quick else 4]
-    steps, tolerance = (60, 1e-6) if quick else (600, 1e-13)
-    best = minimise(_residuals(data, free, objective), finalists, bounds, delta, steps, tolerance)
+    starts = np.clip(_starts(data, form, quick)[:, own], *bounds)
+    sample = _Misfit(data[:, evenly_spread(data.shape[1], _RUNS_IN_SEARCH)], free, objective, delta)
+    rough = min((sample.minimise(start, bounds, 1e-4) for start in starts), key=lambda fit: fit.cost)
+    best = _Misfit(data, free, objective, delta).minimise(rough.x, bounds, 1e-7 if quick else 1e-14)
 
-    solution = best.parameters[0] @ free
+    # The solver only ever approaches a bound.
+    at_lower, at_upper = (np.isclose(best.x, bound, rtol=0, atol=1e-6) for bound in bounds)
+    solution = np.select([at_lower, at_upper], bounds, best.x) @ free
     floor, a, b, alpha, beta, log_k = solution.tolist()
     k = math.exp(log_k)
     return LossSurface(
@@ -105,9 +107,9 @@ def solve_surface(
         alpha=alpha / k,
         beta=beta / k,
         k=k,
-        objective=float(best.objective[0]) * (1 if objective == "huber" else 2 * math.exp(2 * centre[2])),
-        converged=bool(best.converged[0]),
-        warnings=_doubts(solution, bool(best.converged[0])),
+        objective=float(best.cost) * (1 if objective == "huber" else 2 * math.exp(2 * centre[2])),
+        converged=bool(best.success),
+        warnings=_doubts(solution, bool(best.success)),
     )
 
 
@@ -130,24 +132,46 @@ def _check_identifiable(logs: Floats, unknowns: int, equal_exponents: bool) -> N
 
 
 def _starts(data: Floats, form: Form, quick: bool) -> Floats:
-    floors, exponents = ((0.2, 0.8), (0.2, 0.45)) if quick else ((0.0, 0.5, 0.9), (0.1, 0.3, 0.7))
-    powers = (1.0,) if form == "additive" else (0.5,) if quick else (0.4, 1.5)
+    floors, exponents = ((0.2, 0.8), (0.3,)) if quick else ((0.1, 0.5, 0.9), (0.15, 0.5))
+    k = 1.0 if form == "additive" else 0.5
     lowest = math.exp(data[2].min())
     return np.array(
         [
             (floor * lowest, *[math.log(1 - floor * lowest)] * 2, alpha, beta, math.log(k))
-            for floor, alpha, beta, k in itertools.product(floors, exponents, exponents, powers)
+            for floor, alpha, beta in itertools.product(floors, exponents, exponents)
         ]
     )
 
 
-def _residuals(data: Floats, free: Floats, objective: Objective) -> Residuals:
-    """`free` maps the parameters being solved for to all six."""
-    log_params, log_tokens, log_loss = data
+@dataclass(frozen=True)
+class _Misfit:
+    """A surface against centred logarithms of runs. `free` maps the parameters being solved for to all six."""
 
-    def residuals(point: Floats) -> tuple[Floats, Floats]:
-        floor, a, b, alpha, beta, log_k = (point @ free).T[..., None]
-        k = np.exp(log_k)
+    data: Floats
+    free: Floats
+    objective: Objective
+    delta: float
+
+    def minimise(self, start: Floats, bounds: tuple[Floats, Floats], tolerance: float) -> "OptimizeResult":
+        # SciPy takes half a second to import, which a caller that only fits parabolas should not pay.
+        from scipy.optimize import least_squares
+
+        return least_squares(
+            lambda point: self._residuals_and_slopes(point)[0],
+            start,
+            lambda point: self._residuals_and_slopes(point)[1],
+            bounds,
+            loss="huber" if self.objective == "huber" else "linear",
+            f_scale=self.delta,
+            ftol=tolerance,
+            xtol=1e-14,
+            gtol=1e-14,
+        )
+
+    def _residuals_and_slopes(self, point: Floats) -> tuple[Floats, Floats]:
+        log_params, log_tokens, log_loss = self.data
+        floor, a, b, alpha, beta, log_k = point @ self.free
+        k = math.exp(log_k)
         model_term, data_term = a - alpha * log_params, b - beta * log_tokens
         # A power mean of the two terms, which keeps its size as k changes.
         both = np.logaddexp(model_term / k, data_term / k)
@@ -156,14 +180,18 @@ def _residuals(data: Floats, free: Floats, objective: Objective) -> Residuals:
         by_model = reducible * np.exp(model_term / k - both)
         by_data = reducible - by_model
         by_k = reducible * log_reducible - by_model * model_term - by_data * data_term
-        slopes = [np.ones_like(reducible), by_model, by_data, -by_model * log_params, -by_data * log_tokens, by_k]
-        jacobian = free @ np.stack(slopes, axis=1)
+        slopes = self.free @ [
+            np.ones_like(both),
+            by_model,
+            by_data,
+            -by_model * log_params,
+            -by_data * log_tokens,
+            by_k,
+        ]
         loss = floor + reducible
-        if objective == "squared":
-            return loss - np.exp(log_loss), jacobian
-        return np.log(loss) - log_loss, jacobian / loss[:, None]
-
-    return residuals
+        if self.objective == "squared":
+            return loss - np.exp(log_loss), slopes.T
+        return np.log(loss) - log_loss, (slopes / loss).T
 
 
 def _doubts(solution: Floats, converged: bool) -> tuple[str, ...]:
