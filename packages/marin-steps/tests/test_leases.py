@@ -1,6 +1,8 @@
 import json
 import os
+import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -133,16 +135,26 @@ def overtaken(marker, overwrites, output_path):
     lease = store.sidecar(same._key, "lease1")
     write(lease, json.dumps(json.loads(read(lease)) | {"expires": 0, "grace": 0}))
     StepRunner(store.prefix, progress=False).run([same])
-    if overwrites:
+    if overwrites == "by another program":
+        subprocess.run(["sh", "-c", 'printf wrong > "$0"', f"{output_path}/out.txt"], check=True)
+    elif overwrites == "by removing":
+        shutil.rmtree(output_path)
+    elif overwrites:
         write(f"{output_path}/out.txt", "wrong")
     return "wrong"
 
 
-@pytest.mark.parametrize("overwrites", [False, True])
-def test_an_overtaken_worker_cannot_publish_and_what_it_overwrote_is_rebuilt(any_prefix, tmp_path, overwrites):
-    runner, late = StepRunner(any_prefix, lease_seconds=3600), step(overtaken)(str(tmp_path / "marker"), overwrites)
-    assert len(runner.run([late]).built) == overwrites
-    assert runner.result(late) == read(f"{late.path(any_prefix)}/out.txt") == "right"
+def test_an_overtaken_worker_cannot_publish(any_prefix, tmp_path):
+    runner, late = StepRunner(any_prefix, lease_seconds=3600), step(overtaken)(str(tmp_path / "marker"), None)
+    assert not runner.run([late]).built
+    assert runner.result(late) == "right"
+
+
+@pytest.mark.parametrize(("how", "rebuilt"), [("by writing", 0), ("by removing", 0), ("by another program", 1)])
+def test_an_overtaken_worker_cannot_write_and_what_slips_through_is_rebuilt(tmp_path, how, rebuilt):
+    runner, late = StepRunner(tmp_path / "store", lease_seconds=3600), step(overtaken)(str(tmp_path / "marker"), how)
+    assert len(runner.run([late]).built) == rebuilt
+    assert runner.result(late) == read(f"{late.path(runner.prefix)}/out.txt") == "right"
 
 
 def test_an_owner_on_another_machine_is_waited_for_until_its_lease_expires(runner):

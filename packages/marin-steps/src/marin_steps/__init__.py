@@ -3,6 +3,7 @@
 from marin_steps._backends.in_process import InProcess
 from marin_steps._backends.local import LocalWorkers
 from marin_steps._backends.ray_cluster import Ray
+from marin_steps._code.loading import import_file
 from marin_steps._engine.current import current_step
 from marin_steps._errors import StepError
 from marin_steps._identity.context import StepContext
@@ -26,5 +27,6 @@ __all__ = [
     "StepRunner",
     "Summary",
     "current_step",
+    "import_file",
     "step",
 ]

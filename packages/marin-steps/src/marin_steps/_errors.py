@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -32,3 +34,14 @@ def describe(error: BaseException) -> str:
     if isinstance(error, StepError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def describe_at(error: BaseException, folder: str) -> str:
+    """The error, and the last line of the user's own files in `folder` that led to it."""
+    files = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    own = [(file, line) for file, line in files if file.startswith(folder) and not _is_installed(file)]
+    return describe(error) + (f" ({own[-1][0]}, line {own[-1][1]})" if own else "")
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or file.startswith(os.path.dirname(__file__))

@@ -1,17 +1,20 @@
 """One attempt at a step, as a worker sees it."""
 
 import contextlib
+import dataclasses
 import functools
-import threading
+import pickle
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TextIO, TypeAlias
 
 from marin_steps._canonical import Json, sha256
+from marin_steps._code.loading import receive_sources
 from marin_steps._engine.current import RunningStep, running
+from marin_steps._engine.fence import LeaseLost, fenced
 from marin_steps._errors import StepError, describe
-from marin_steps._store.lease import Lease, every
+from marin_steps._store.lease import Lease
 from marin_steps._store.logs import open_log
 from marin_steps._store.manifest import Manifest, take_manifest
 from marin_steps._store.records import Store
@@ -51,13 +54,14 @@ class Job:
     heading: str
     volatile: tuple[str, ...]
     load: Callable[[], tuple[Callable[[Any], Any], Any, Any]]  # Gives run, its config and the result type.
+    sources: dict[str, bytes] = field(default_factory=dict)  # Of the files that came through `import_file`.
 
     def packed(self) -> "Job":
         """The job with its function and config as bytes, so that a failure to import them lands in the log."""
         import cloudpickle  # type: ignore[import-untyped]
 
-        load = functools.partial(cloudpickle.loads, cloudpickle.dumps(self.load()))
-        return Job(self.prefix, self.lease, self.heading, self.volatile, load)
+        load = functools.partial(_unpack, cloudpickle.dumps(self.load()), self.sources)
+        return dataclasses.replace(self, load=load, sources={})
 
     def store(self) -> Store:
         return _store_at(self.prefix)
@@ -68,6 +72,11 @@ class Job:
 
 
 _store_at = functools.lru_cache(maxsize=8)(Store)
+
+
+def _unpack(pickled: bytes, sources: dict[str, bytes]) -> Any:
+    receive_sources(sources)
+    return pickle.loads(pickled)
 
 
 def execute(
@@ -85,7 +94,7 @@ def execute(
         store = job.store()
         if not job.lease.is_held(store):
             return Lost(f"the worker found no lease on the step in {job.prefix}; every worker must see that store")
-        with open_log(store, store.log_path(job.lease.key, step.rank)) as log, _watching(job, store, stop):
+        with open_log(store, store.log_path(job.lease.key, step.rank)) as log, fenced(store, job.lease, stop):
             try:
                 print(job.heading, file=log)
                 with capture(log), running(step):
@@ -103,26 +112,8 @@ def execute(
                 with contextlib.suppress(OSError):
                     traceback.print_exc(file=log)
                 raise
+    except LeaseLost:
+        return Lost("another runner took the step over")
     except (Exception, SystemExit) as error:
         on_error(error)
         return Failed(describe(error), step.rank)
-
-
-@contextlib.contextmanager
-def _watching(job: Job, store: Store, stop: Callable[[], None]) -> Iterator[None]:
-    may_stop = threading.Lock()  # Taken once: by the watcher to stop the job, or by the job as it ends.
-
-    def watch() -> None:
-        if not job.lease.is_held(store) and may_stop.acquire(blocking=False):
-            try:
-                stop()
-            finally:
-                stopped.set()
-
-    stopped = threading.Event()
-    try:
-        with every(job.lease.watch_seconds, watch):
-            yield
-    finally:
-        if not may_stop.acquire(blocking=False):
-            stopped.wait()

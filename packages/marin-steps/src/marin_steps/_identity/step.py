@@ -54,6 +54,7 @@ class ArtifactStep(Generic[T]):
     volatile: Sequence[str] = ()
     cost: float = 1.0
     affinity: Hashable = None
+    label: str | None = None
 
     def __post_init__(self) -> None:
         _check_path_part("name", self.name, nested=True)

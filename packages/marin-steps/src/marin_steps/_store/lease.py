@@ -20,6 +20,8 @@ from typing import Any
 
 from marin_steps._store.records import Store, pack, unpack
 
+_KEYS = {"token", "host", "presence", "expires", "grace", "remote_workers"}  # A damaged lease counts as released.
+
 _unreleased: set[str] = set()
 
 
@@ -56,7 +58,8 @@ def _read(store: Store, key: str, number: int) -> tuple[bool, dict[str, Any] | N
     """Whether that lease exists, and its owner unless it was released."""
     path = store.sidecar(key, f"lease{number}")
     data = store.files.read(path)
-    return data is not None, unpack("lease", data, path)
+    owner = unpack("lease", data, path)
+    return data is not None, owner if owner and owner.keys() >= _KEYS else None
 
 
 def newest(store: Store, key: str) -> tuple[int, dict[str, Any] | None]:
@@ -69,6 +72,12 @@ def newest(store: Store, key: str) -> tuple[int, dict[str, Any] | None]:
 
 def is_active(owner: dict[str, Any] | None) -> bool:
     return owner is not None and time.time() < owner["expires"] and not _is_dead(owner)
+
+
+def is_held_here(store: Store, key: str) -> bool:
+    """Whether some runner in this process has the step."""
+    owner = newest(store, key)[1]
+    return owner is not None and owner["token"] in _unreleased
 
 
 @dataclass(frozen=True)
