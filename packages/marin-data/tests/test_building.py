@@ -15,7 +15,9 @@ import pytest
 from corpora import EOS, build, byte_spec, files_in, ids_of, numbered, save_tokenizer, texts_of, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_data import DataError, TokenizeConfig, TokenizedCache, _arrays, _shard, tokenize
+from marin_data import DataError, TokenizeConfig, TokenizedCache, tokenize
+from marin_data._build import shard
+from marin_data._cache import arrays
 from marin_data._storage import Folder
 
 TEXTS = numbered("a", 120)
@@ -120,7 +122,7 @@ def test_shards_of_another_unfinished_build_are_not_kept(tmp_path, config, chang
 
 @pytest.mark.parametrize("always_checked", [0, 2**20])
 def test_an_edit_that_keeps_the_size_is_noticed(tmp_path, tokenizer, monkeypatch, always_checked):
-    monkeypatch.setattr(_shard, "_ALWAYS_CHECKED_BYTES", always_checked)
+    monkeypatch.setattr(shard, "_ALWAYS_CHECKED_BYTES", always_checked)
     path = write(tmp_path / "a.jsonl", ["one"])
     config = TokenizeConfig(path, tmp_path / "cache", tokenizer, validation_share=0)
     interrupt(config)
@@ -235,8 +237,8 @@ def test_verify_notices_another_caches_sound_file(tmp_path):
 def test_arrays_of_many_files_open_in_plain_tensorstore(tmp_path, monkeypatch):
     import tensorstore
 
-    monkeypatch.setattr(_arrays, "CHUNK", 64)
-    monkeypatch.setattr(_arrays, "CHUNKS_PER_FILE", 4)
+    monkeypatch.setattr(arrays, "CHUNK", 64)
+    monkeypatch.setattr(arrays, "CHUNKS_PER_FILE", 4)
     cache = build(tmp_path, TEXTS)
     cache.verify()
     array = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{cache.path}/shards/000000/train/tokens/"})

@@ -24,8 +24,7 @@ from marin_data import (
     store_rows,
     tokenize,
 )
-from marin_data._data import RowSegment, SourceUsage
-from marin_data._validation import ValidationSet
+from marin_data._mixture.data import RowSegment, SourceUsage
 from test_order import order_of
 
 TESTS = Path(__file__).parent
@@ -40,7 +39,7 @@ def signature(function):
 
 
 def interface():
-    returned = {kind.__name__: kind for kind in (RowSegment, SourceUsage, ValidationSet)}
+    returned = {kind.__name__: kind for kind in (RowSegment, SourceUsage)}
     for name, value in ({name: getattr(marin_data, name) for name in marin_data.__all__} | returned).items():
         if inspect.isfunction(value):
             yield name + signature(value)

@@ -11,8 +11,9 @@ import pytest
 from corpora import jsonl, numbered, texts_of, write
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from marin_data import DataError, TokenizeConfig, TokenizedCache, _documents, tokenize
+from marin_data import DataError, TokenizeConfig, TokenizedCache, tokenize
 from marin_data._compression import zstd
+from marin_data._text import documents
 
 TEXTS = ["first", "zweite Zeile ü\u2028と", "two\r\nlines\n", " "]
 CLEAN = jsonl(TEXTS)
@@ -155,7 +156,7 @@ def test_a_cache_inside_its_input_folder_is_not_input(tmp_path, read):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.txt.gz"])
 def test_a_document_over_the_limit_is_refused(tmp_path, read, monkeypatch, name):
-    monkeypatch.setattr(_documents, "MAX_DOCUMENT_BYTES", 2**20)
+    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2**20)
     content = jsonl(["x" * 2**20])
     with pytest.raises(DataError, match="over the limit of 1 MiB"):
         read(write(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content))

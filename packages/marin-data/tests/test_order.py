@@ -9,10 +9,10 @@ import reference_order
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from marin_data import BlockShuffleConfig
-from marin_data._interleave import Interleave, Stage
-from marin_data._order import RowOrder
-from marin_data._shuffle import shuffled_rows
-from marin_data._weights import UNITS, checked_shares, quantise
+from marin_data._order.interleave import Interleave, Stage
+from marin_data._order.row_order import RowOrder
+from marin_data._order.shuffle import shuffled_rows
+from marin_data._order.weights import UNITS, checked_shares, quantise
 
 weight_lists = st.lists(st.floats(1e-5, 1) | st.integers(1, 9), min_size=1, max_size=30)
 positions = st.integers(0, 30_000) | st.sampled_from([2**31 - 9, 2**32 - 9, 10**10]) | st.integers(0, 2**61)

@@ -15,7 +15,7 @@ from corpora import EOS, as_text, build, byte_spec, ids_of, numbered, texts_of, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_data import BlockShuffleConfig, DataError, lm_mixture_data_config
-from marin_data._weights import quantise
+from marin_data._order.weights import quantise
 
 WEIGHTS = {"books": 3, "code": 1, "wiki": 6}
 SHUFFLES = {False: False, "full": "full", (4, 3): BlockShuffleConfig(4, 3), (256, 512): True}

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from corpora import BYTE_LEVEL, EOS, added, build, byte_spec, ids_of, plain_ids, save_tokenizer, unigram_spec, write
 from marin_data import DataError, TokenizeConfig, TokenizedCache, lm_mixture_data_config, tokenize, vocabulary_size
-from marin_data._tokenizer import Tokenizer
+from marin_data._tokenizer.files import Tokenizer
 
 MERGES = ["Ċ Ċ", "a b", "b c", "ab c", "a bc", "Ġ a"]
 BOS = 257

@@ -1,14 +1,18 @@
 """Exact, reproducible data mixtures for language-model training."""
 
-from marin_data._cache import TokenizedCache
-from marin_data._data import MixtureData
+from marin_data._build.store_rows import store_rows
+from marin_data._build.tokenize import TokenizeConfig, tokenize
+from marin_data._cache.finished import TokenizedCache
 from marin_data._errors import DataError
-from marin_data._mixture import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
-from marin_data._rows import Batch
-from marin_data._shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
-from marin_data._store_rows import store_rows
-from marin_data._tokenize import TokenizeConfig, tokenize
-from marin_data._tokenizer import vocabulary_size
+from marin_data._mixture.config import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
+from marin_data._mixture.data import MixtureData
+from marin_data._mixture.overlap import Overlap, overlap
+from marin_data._mixture.rows import Batch
+from marin_data._mixture.validation import ValidationSet, validation_set
+from marin_data._order.shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
+from marin_data._text.source import TextFiles, TextSource, check_text
+from marin_data._tokenizer.files import tokenizer_files, vocabulary_size
+from marin_data._tokenizer.text_encoder import TextEncoder
 
 __all__ = [
     "DEFAULT_LM_DATA_SHUFFLE",
@@ -18,11 +22,20 @@ __all__ = [
     "DatasetComponent",
     "LmDataConfig",
     "MixtureData",
+    "Overlap",
+    "TextEncoder",
+    "TextFiles",
+    "TextSource",
     "TokenizeConfig",
     "TokenizedCache",
+    "ValidationSet",
+    "check_text",
     "lm_mixture_data_config",
     "mixture",
+    "overlap",
     "store_rows",
     "tokenize",
+    "tokenizer_files",
+    "validation_set",
     "vocabulary_size",
 ]

@@ -19,10 +19,10 @@ from marin_data import (
     TokenizedCache,
     tokenize,
 )
-from marin_data._cache import Cache
-from marin_data._documents import Format
-from marin_data._layout import SPLITS
-from marin_data._shuffle import Shuffle
+from marin_data._cache.finished import Cache
+from marin_data._cache.layout import SPLITS
+from marin_data._order.shuffle import Shuffle
+from marin_data._text.documents import Format
 
 Command = Callable[..., None]
 

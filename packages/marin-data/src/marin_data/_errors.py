@@ -15,5 +15,10 @@ def whole_number(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:
     return int(value)
 
 
+def whole_count(name: str, value: Any) -> int:
+    """A count of 1 or more, which may be written as 1e6."""
+    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, 1)
+
+
 def missing_extra(purpose: str, extra: str) -> DataError:
     return DataError(f'{purpose} needs the "{extra}" extra. From a clone: pip install "./packages/marin-data[{extra}]"')

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from marin_data._errors import DataError, missing_extra
+from marin_data._s3 import s3_settings
 
+REMOTE_THREADS = 16
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 TEMPORARY_SUFFIX = r"\.[0-9a-f]{32}\.tmp"
 
@@ -18,6 +20,12 @@ TEMPORARY_SUFFIX = r"\.[0-9a-f]{32}\.tmp"
 def scheme_of(location: str) -> str:
     match = re.match(r"([A-Za-z][\w+.-]*)://", location)
     return match[1] if match else "file"
+
+
+def as_location(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise DataError(f"{name} must be a path or a URL, not {value!r}.")
+    return str(os.fspath(value))
 
 
 def filesystem(location: str) -> tuple[Any, str]:
@@ -114,16 +122,12 @@ class Folder:
         return 0.0
 
     def kvstore_spec(self) -> dict[str, Any]:
-        """The same place, as tensorstore names it."""
+        """The same place, as tensorstore names it. On S3 this changes when the credentials are renewed."""
         if self.scheme == "file":
             return {"driver": "file", "path": f"{self.path}/"}
         bucket, _, path = f"{self.path}/".partition("/")
         spec: dict[str, Any] = {"driver": _EXTRAS[self.scheme], "bucket": bucket, "path": path}
         if self.scheme == "s3":
-            # tensorstore does not follow these variables as s3fs does, and both must reach the same server.
-            region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-            if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-                spec.update(endpoint=endpoint.rstrip("/"), aws_region=region or "us-east-1")
-            if "AWS_ACCESS_KEY_ID" in os.environ:
-                spec["aws_credentials"] = {"type": "environment"}
+            with reaching(self.location):
+                spec |= s3_settings(self.fs, bucket)
         return spec

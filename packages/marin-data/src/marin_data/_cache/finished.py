@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from marin_data._arrays import metadata_file
+from marin_data._cache.arrays import metadata_file
+from marin_data._cache.layout import SPLITS, STARTED, Json, Part, parts_of, read_manifest, shard_record_name
+from marin_data._cache.stream import Stream
 from marin_data._errors import DataError, whole_number
-from marin_data._layout import SPLITS, STARTED, Json, Part, parts_of, read_manifest, shard_record_name
-from marin_data._storage import Folder
-from marin_data._stream import Stream
-from marin_data._tokenizer import Tokenizer
+from marin_data._storage import Folder, as_location
+from marin_data._tokenizer.files import Tokenizer
 
 _READ_TOKENS = 2**22
 
@@ -32,6 +32,7 @@ class Cache:
             raise DataError(f"There is no token cache at {location}.")
         self.manifest: Json = manifest
         self.row_length: int | None = manifest.get("row_length")
+        self.settings: Json = manifest.get("settings", {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.folder.location,)
@@ -69,6 +70,24 @@ class Cache:
             index -= 1
             line += pieces[index]["lines"]
         return pieces[index]["file"], line
+
+    def document_blocks(self, part: Part) -> Iterator[tuple[NDArray[Any], NDArray[np.int64]]]:
+        """A part's documents, some at a time: their tokens, and where each starts in those, and then their length."""
+        stream = Stream(self.folder, [part])
+        if self.row_length:
+            step = max(1, _READ_TOKENS // self.row_length) * self.row_length
+            for start in range(0, part.record["tokens"], step):
+                tokens, segments = (stream.read_part(part, a, start, start + step) for a in ("tokens", "segment_ids"))
+                starts, real = segment_starts(segments.reshape(-1, self.row_length)).reshape(-1), segments >= 0
+                if real.any():
+                    yield tokens[real], np.append(np.flatnonzero(starts[real]), real.sum())
+            return
+        offsets = stream.offsets(part)
+        while len(offsets) > 1:
+            count = max(1, int(offsets.searchsorted(offsets[0] + _READ_TOKENS)) - 1)
+            tokens = stream.read_part(part, "tokens", int(offsets[0]), int(offsets[count]))
+            yield tokens, offsets[: count + 1] - offsets[0]
+            offsets = offsets[count:]
 
     def verify(self) -> None:
         _ = Cache(self.folder.location).tokenizer
@@ -127,6 +146,16 @@ class TokenizedCache:
         return int(self._cache.manifest["tokenizer"]["vocab_size"])
 
     @property
+    def eos_id(self) -> int | None:
+        """The token that ends each document. None if there is none, or in a cache of packed rows."""
+        return self._cache.settings.get("eos_id")
+
+    @property
+    def bos_id(self) -> int | None:
+        """Likewise, the token that starts each document."""
+        return self._cache.settings.get("bos_id")
+
+    @property
     def skipped(self) -> dict[str, int]:
         """How many records were left out as "bad", as "empty", or as "held_out": also in `validation_paths`."""
         return dict(self._cache.manifest["skipped"])
@@ -140,8 +169,8 @@ class TokenizedCache:
 
     def documents(self, split: str = "train") -> Iterator[NDArray[np.int32]]:
         """Each document's tokens in order, separators included. In a cache of rows, each segment's."""
-        stream, row_length = self._cache.stream(split), self._cache.row_length
-        return _segments(stream, row_length) if row_length else _documents(stream)
+        blocks = (block for part in self._cache.parts(split) for block in self._cache.document_blocks(part))
+        return (ids for tokens, offsets in blocks for ids in np.split(tokens.astype(np.int32), offsets[1:-1]))
 
     def origin(self, document: int, split: str = "train") -> tuple[str, int]:
         """The input file that a document came from, and its line or Parquet row there, counted from 1."""
@@ -159,27 +188,16 @@ class TokenizedCache:
         self._cache.verify()
 
 
-def _documents(stream: Stream) -> Iterator[NDArray[np.int32]]:
-    for part in stream.parts:
-        offsets = stream.offsets(part)
-        while len(offsets) > 1:
-            count = max(1, int(offsets.searchsorted(offsets[0] + _READ_TOKENS)) - 1)
-            tokens = stream.read_part(part, "tokens", int(offsets[0]), int(offsets[count])).astype(np.int32)
-            yield from np.split(tokens, offsets[1:count] - offsets[0])
-            offsets = offsets[count:]
-
-
-def _segments(stream: Stream, row_length: int) -> Iterator[NDArray[np.int32]]:
-    step = max(1, _READ_TOKENS // row_length) * row_length
-    for part in stream.parts:
-        for start in range(0, part.record["tokens"], step):
-            tokens, segments = (stream.read_part(part, name, start, start + step) for name in ("tokens", "segment_ids"))
-            starts = segment_starts(segments.reshape(-1, row_length)).reshape(-1)
-            real = segments >= 0
-            yield from np.split(tokens[real].astype(np.int32), np.flatnonzero(starts[real]))[1:]
+def as_cache(cache: TokenizedCache | str | os.PathLike[str]) -> Cache:
+    return cache._cache if isinstance(cache, TokenizedCache) else Cache(as_location("A cache", cache))
 
 
 def segment_starts(segment_ids: NDArray[np.int32]) -> NDArray[np.bool_]:
     starts: NDArray[np.bool_] = segment_ids >= 0
     starts[:, 1:] &= segment_ids[:, 1:] != segment_ids[:, :-1]
     return starts
+
+
+def document_hashes(tokens: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.uint64]:
+    view, bounds = tokens.data, zip(starts.tolist(), stops.tolist(), strict=True)
+    return np.fromiter((xxhash.xxh3_64_intdigest(view[start:stop]) for start, stop in bounds), np.uint64, len(starts))

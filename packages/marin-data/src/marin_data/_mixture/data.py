@@ -1,32 +1,31 @@
 """An opened mixture: an endless stream of rows, any of which can be read directly."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from marin_data._cache import Cache
-from marin_data._encoder import decoder_for
+from marin_data._cache.finished import Cache
 from marin_data._errors import DataError, whole_number
 from marin_data._hashing import hash_json
-from marin_data._interleave import Interleave, Positions, Stage
-from marin_data._layout import SPLITS
-from marin_data._order import RowOrder
+from marin_data._mixture.rows import PAGE_TOKENS, Batch, Columns, RowReader, assemble
+from marin_data._mixture.validation import ValidationSet, validation_reader
+from marin_data._order.interleave import Interleave, Positions, Stage
+from marin_data._order.row_order import RowOrder
+from marin_data._order.sample import sample_runs
+from marin_data._order.shuffle import BlockShuffleConfig, Shuffle, shuffle_as_json
+from marin_data._order.weights import quantise
 from marin_data._prefetch import map_ahead
-from marin_data._rows import PAGE_TOKENS, Batch, Columns, RowReader, assemble
-from marin_data._shuffle import BlockShuffleConfig, shuffle_as_json
-from marin_data._tokenizer import SPEC_FILE
-from marin_data._validation import ValidationSet
-from marin_data._weights import quantise
-
-if TYPE_CHECKING:
-    from marin_data._mixture import LmDataConfig
+from marin_data._storage import REMOTE_THREADS
+from marin_data._tokenizer.encoder import decoder_for
+from marin_data._tokenizer.files import SPEC_FILE
 
 MAX_TOKENS_PER_CALL = 2**31
-REMOTE_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class SourceUsage:
     """Its share of the rows, by the weights, over all stages."""
     tokens: int
     available_tokens: int
-    """Tokens in one epoch."""
+    """Tokens in one epoch: those of its sample, if the source is cut down."""
     epochs: float
 
 
@@ -54,47 +53,57 @@ class RowSegment:
     line: int | None
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How a mixture's caches are read: the checked settings of `LmDataConfig` and of its `open`."""
+
+    shares: Mapping[int, Mapping[str, float]]
+    """The weights of each stage, by the row at which it starts."""
+    shuffle: Shuffle
+    seed: int
+    unique_tokens: Mapping[str, int]
+    unique_share: Mapping[str, float]
+    max_epochs: Mapping[str, float]
+    validation: Sequence[str]
+    held_out: frozenset[str]
+    seq_len: int
+    max_validation_rows: int | None
+    total_rows: int | None
+    memory_bytes: int
+
+
 class MixtureData:
     """What `LmDataConfig.open` returns. It can be shared between threads, and pickled."""
 
-    def __init__(
-        self,
-        config: "LmDataConfig",
-        caches: Mapping[str, Cache],
-        seq_len: int,
-        max_validation_rows: int | None,
-        total_rows: int | None,
-        memory_bytes: int,
-    ) -> None:
-        self._arguments = config, caches, seq_len, max_validation_rows, total_rows, memory_bytes
-        self._config, self._total_rows = config, total_rows
-        stages = [
-            Stage(start, quantise(shares)) for start, shares in [(0, config.train_weights), *config.schedule.items()]
-        ]
+    def __init__(self, reading: Reading, caches: Mapping[str, Cache]) -> None:
+        self._reading, self._caches = reading, caches
+        seq_len, stages = reading.seq_len, [Stage(start, quantise(shares)) for start, shares in reading.shares.items()]
         self.seq_len: int = seq_len
         self.sources: tuple[str, ...] = tuple(dict.fromkeys(name for stage in stages for name in stage.units))
         """The training sources: by the stage in which they join, then by name."""
         self.vocab_size: int = caches[self.sources[0]].manifest["tokenizer"]["vocab_size"]
 
-        self._readers = {name: _training_reader(name, caches[name], seq_len) for name in self.sources}
+        self._readers = {name: _training_reader(name, caches[name], reading) for name in self.sources}
         self._digests = {name: reader.stream.digest() for name, reader in self._readers.items()}
         self._interleave = Interleave(stages)
         sizes = {name: reader.whole_rows for name, reader in self._readers.items()}
-        self._order = RowOrder(self._interleave, sizes, config.shuffle, config.seed or 0)
+        self._order = RowOrder(self._interleave, sizes, reading.shuffle, reading.seed)
         self._is_remote = any(cache.folder.scheme != "file" for cache in caches.values())
-        self._share_out_memory(memory_bytes)
+        self._share_out_memory(reading.memory_bytes)
 
         trained = set(self._digests.values())
-        readers = {
-            name: _validation_reader(name, caches[name], seq_len, trained, name in config.held_out)
-            for name in config.validation
-        }
-        self.validation: Mapping[str, ValidationSet] = {
-            name: ValidationSet(reader, seq_len, max_validation_rows) for name, reader in readers.items()
-        }
+
+        def scored(name: str) -> ValidationSet:
+            # Compared by content, so that one cache under two names is not scored on its training text either.
+            is_trained_on = bool(caches[name].parts("train")) and caches[name].stream("train").digest() in trained
+            reader = validation_reader(name, caches[name], seq_len, is_trained_on or name in reading.held_out)
+            return ValidationSet(reader, seq_len, reading.max_validation_rows)
+
+        self.validation: Mapping[str, ValidationSet] = {name: scored(name) for name in reading.validation}
+        self._check_epochs(reading.total_rows or 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MixtureData, self._arguments
+        return MixtureData, (self._reading, self._caches)
 
     def rows(self, start: int, stop: int) -> Batch:
         """Rows `start` to `stop`. Each is a pure function of the config and its number."""
@@ -102,6 +111,8 @@ class MixtureData:
         stop = whole_number("stop", stop, start)
         if (stop - start) * self.seq_len > MAX_TOKENS_PER_CALL:
             raise DataError(f"One call reads at most {MAX_TOKENS_PER_CALL:,} tokens, not {stop - start:,} rows.")
+        if self._reading.max_epochs and stop > (self._reading.total_rows or 0):
+            self._check_epochs(stop)
         sources, rows = self._order.between(start, stop)
 
         def read(source: int) -> tuple[Positions, Columns]:
@@ -127,7 +138,8 @@ class MixtureData:
         size = batch_size // hosts
         offset = whole_number("host", host, 0, hosts - 1) * size
         first = whole_number("start_step", start_step)
-        steps = itertools.count(first) if self._total_rows is None else range(first, self._total_rows // batch_size)
+        total_rows = self._reading.total_rows
+        steps = itertools.count(first) if total_rows is None else range(first, total_rows // batch_size)
         starts = (step * batch_size + offset for step in steps)
         return map_ahead(lambda start: self.rows(start, start + size), starts, whole_number("prefetch", prefetch))
 
@@ -135,9 +147,8 @@ class MixtureData:
         """What the first `rows` rows draw from each of `sources`. It reads no tokens."""
         rows = whole_number("rows", rows)
         drawn, span = self._interleave.rows_drawn(rows), max(rows, 1)
-        shares = dict.fromkeys(self._config.components, 0.0)
-        stages = [(0, self._config.train_weights), *self._config.schedule.items()]
-        for (start, weights), end in zip(stages, [*self._config.schedule, span], strict=True):
+        shares, stages = defaultdict[str, float](float), self._reading.shares
+        for (start, weights), end in zip(stages.items(), [*list(stages)[1:], span], strict=True):
             for name, weight in weights.items():
                 shares[name] += weight * (max(0, min(end, span) - start) / span)
         return tuple(
@@ -155,10 +166,9 @@ class MixtureData:
         """A hash of all that decides the first `rows` rows, and of nothing that comes after them."""
         rows = whole_number("rows", rows)
         stages = [stage for stage in self._interleave.stages if stage.start < rows]
-        sources = {
-            name: [self._digests[name], self._readers[name].row_length] for stage in stages for name in stage.units
-        }
-        shuffle = [shuffle_as_json(self._config.shuffle), self._config.seed] if rows and self._config.shuffle else None
+        sources = {name: self._source_identity(name) for stage in stages for name in stage.units}
+        reading = self._reading
+        shuffle = [shuffle_as_json(reading.shuffle), reading.seed] if rows and reading.shuffle else None
         return hash_json([rows, self.seq_len, [[stage.start, stage.units] for stage in stages], sources, shuffle])
 
     def trace(self, row: int) -> tuple[RowSegment, ...]:
@@ -173,16 +183,33 @@ class MixtureData:
             places = np.flatnonzero(segment_ids == segment)
             start, stop, file, line = int(places[0]), int(places[-1]) + 1, None, None
             if not reader.cache.row_length:
-                token = int(source_row) * self.seq_len + start
+                token = reader.stored_token(int(source_row) * self.seq_len + start)
                 ((part, offset, _),) = reader.stream.overlaps(token, token + 1)
                 document = int(reader.stream.offsets(part).searchsorted(offset, side="right")) - 1
                 file, line = reader.cache.origin(part, document)
             segments.append(RowSegment(name, start, stop, decode(batch.tokens[0, start:stop].tolist()), file, line))
         return tuple(segments)
 
+    def _source_identity(self, name: str) -> list[object]:
+        reader = self._readers[name]
+        return [self._digests[name], reader.row_length, *([reader.whole_rows] if reader.excerpt else [])]
+
+    def _check_epochs(self, rows: int) -> None:
+        limits = self._reading.max_epochs
+        excess = [
+            f'"{usage.name}" would be read {usage.epochs:,.4g} times (limit {limits[usage.name]:g})'
+            for usage in (self.usage(rows) if limits else ())
+            if usage.epochs > limits.get(usage.name, math.inf)
+        ]
+        if excess:
+            raise DataError(
+                f"In {rows:,} rows of {self.seq_len:,} tokens, {'; '.join(excess)}. "
+                "Lower the weight, add data, shorten the run, or raise max_epochs."
+            )
+
     def _share_out_memory(self, memory_bytes: int) -> None:
         """Lets each source keep the rows that it will soon need, heaviest first. The rest are read row by row."""
-        shuffle, weights = self._config.shuffle, dict.fromkeys(self.sources, 0)
+        shuffle, weights = self._reading.shuffle, dict.fromkeys(self.sources, 0)
         for stage in self._interleave.stages:
             weights |= {name: max(units, weights[name]) for name, units in stage.units.items()}
         for name in sorted(weights, key=lambda name: -weights[name]):
@@ -200,28 +227,23 @@ class MixtureData:
                 memory_bytes -= needed
 
 
-def _training_reader(name: str, cache: Cache, seq_len: int) -> RowReader:
-    reader = RowReader(name, cache, ("train",), seq_len)
+def _training_reader(name: str, cache: Cache, reading: Reading) -> RowReader:
+    reader = RowReader(name, cache, ("train",), reading.seq_len)
     if reader.whole_rows == 0:
         raise DataError(
-            f'Source "{name}" has {reader.stream.num_tokens:,} training tokens, less than one row of {seq_len:,}. '
-            "Give it more text, or take it out of training."
+            f'Source "{name}" has {reader.stream.num_tokens:,} training tokens, less than one row of '
+            f"{reading.seq_len:,}. Give it more text, or take it out of training."
         )
-    return reader
-
-
-def _validation_reader(name: str, cache: Cache, seq_len: int, trained: set[str], is_held_out: bool) -> RowReader:
-    has_own_split = cache.parts("validation") and cache.manifest.get("settings", {}).get("validation_share") is None
-    # Compared by content, so that one cache under two names is not scored on its training text either.
-    is_trained_on = bool(cache.parts("train")) and cache.stream("train").digest() in trained
-    splits = ("validation",) if is_held_out or has_own_split or is_trained_on else SPLITS
-    reader = RowReader(name, cache, splits, seq_len)
-    if reader.stream.num_tokens == 0:
-        remedy = (
-            "give store_rows validation rows" if cache.row_length else "raise validation_share or give validation_paths"
-        )
-        raise DataError(
-            f'Source "{name}" is scored on held-out documents, and none of its {cache.total("train", "documents"):,} '
-            f"was held out. Take it out of validation, or {remedy}."
-        )
+    kept = reader.whole_rows
+    if name in reading.unique_tokens:
+        if not (kept := reading.unique_tokens[name] // reading.seq_len):
+            raise DataError(
+                f'unique_tokens for "{name}" is {reading.unique_tokens[name]:,}, less than one row of '
+                f"{reading.seq_len:,}. Raise it."
+            )
+    elif name in reading.unique_share:
+        kept = max(1, round(reading.unique_share[name] * reader.whole_rows))
+    if kept < reader.whole_rows:
+        starts, lengths = sample_runs(reader.whole_rows, kept)
+        reader.keep_only(starts * reader.row_length, lengths * reader.row_length)
     return reader

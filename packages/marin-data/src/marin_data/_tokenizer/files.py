@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from marin_data._errors import DataError
 from marin_data._hashing import hash_json
 from marin_data._storage import filesystem, reaching, scheme_of
-from marin_data._tokenizer_identity import Json, identify_parts, is_byte_level
+from marin_data._tokenizer.identity import Json, describe_difference, identify_parts, is_byte_level
 
 SPEC_FILE = "tokenizer.json"
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
@@ -48,11 +48,10 @@ class Tokenizer:
     @classmethod
     def load(cls, location: str) -> "Tokenizer":
         """Reads a tokenizer.json, a folder that holds one, or a Hub repository (`name` or `name@revision`)."""
-        is_path = scheme_of(location) != "file" or os.path.exists(location) or location.endswith(".json")
-        hub_name = None if is_path else _HUB_NAME.fullmatch(location)
+        hub_name = _hub_name(location)
         read = _hub_reader(*hub_name.groups()) if hub_name else _folder_reader(location)
         if (spec := read(SPEC_FILE)) is None:
-            raise DataError(f"There is no {SPEC_FILE} at {location}. Give the file, its folder, or a Hub name.")
+            raise _no_spec(location)
         others = {name: content for name in TOKENIZER_FILES[1:] if (content := read(name)) is not None}
         return cls(location, {SPEC_FILE: spec, **others})
 
@@ -106,6 +105,39 @@ def vocabulary_size(tokenizer: str | os.PathLike[str]) -> int:
     return Tokenizer.load(os.fspath(tokenizer)).vocab_size
 
 
+def tokenizer_files(tokenizer: str | os.PathLike[str]) -> tuple[str, ...]:
+    """The files that are read for a tokenizer, its tokenizer.json first. Those of a Hub name are `hf://` URLs."""
+    location = os.fspath(tokenizer)
+    if hub_name := _hub_name(location):
+        return tuple(f"hf://{hub_name[0]}/{name}" for name in Tokenizer.load(location).files)
+    fs, paths = _paths(location)
+    with reaching(location):
+        present = [path for path in paths.values() if fs.isfile(path)]
+    if paths[SPEC_FILE] not in present:
+        raise _no_spec(location)
+    return tuple(present if scheme_of(location) == "file" else map(fs.unstrip_protocol, present))
+
+
+def require_one_tokenizer(parts: Mapping[str, Any]) -> None:
+    """Takes each source's `Tokenizer.parts`."""
+    first, *others = sorted(parts)
+    for name in others:
+        if difference := describe_difference(parts[first], parts[name]):
+            raise DataError(
+                f'Sources "{first}" and "{name}" use different tokenizers: {difference}. '
+                "Tokenize both with one tokenizer."
+            )
+
+
+def _no_spec(location: str) -> DataError:
+    return DataError(f"There is no {SPEC_FILE} at {location}. Give the file, its folder, or a Hub name.")
+
+
+def _hub_name(location: str) -> re.Match[str] | None:
+    is_path = scheme_of(location) != "file" or os.path.exists(location) or location.endswith(".json")
+    return None if is_path else _HUB_NAME.fullmatch(location)
+
+
 def _piece_bytes(token: str, model: Json) -> int:
     if model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
         return 1
@@ -116,18 +148,24 @@ def _piece_bytes(token: str, model: Json) -> int:
     return len(token.replace("▁", " ").encode())
 
 
-def _folder_reader(location: str) -> Callable[[str], bytes | None]:
+def _paths(location: str) -> tuple[Any, dict[str, str]]:
+    """The filesystem, and where on it each of `TOKENIZER_FILES` may be."""
     fs, path = filesystem(location)
     with reaching(location):
         is_file = path.endswith(".json") or (scheme_of(location) == "file" and fs.isfile(path))
     folder, spec_name = posixpath.split(path) if is_file else (path.rstrip("/"), SPEC_FILE)
+    if spec_name != SPEC_FILE:  # Beside a file of another name, the others may belong to another tokenizer.
+        return fs, {SPEC_FILE: path}
+    return fs, {name: f"{folder}/{name}" for name in TOKENIZER_FILES}
+
+
+def _folder_reader(location: str) -> Callable[[str], bytes | None]:
+    fs, paths = _paths(location)
 
     def read(name: str) -> bytes | None:
-        if name != SPEC_FILE and spec_name != SPEC_FILE:
-            return None  # Beside a file of another name, these may belong to another tokenizer.
         with reaching(location):
             try:
-                return bytes(fs.cat_file(f"{folder}/{spec_name if name == SPEC_FILE else name}"))
+                return bytes(fs.cat_file(paths[name])) if name in paths else None
             except FileNotFoundError:
                 return None
 

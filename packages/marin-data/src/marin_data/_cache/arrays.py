@@ -132,13 +132,13 @@ def _using_tensorstore(folder: Folder) -> Iterator[Any]:
         raise DataError(f"Cannot read the cache at {folder.location}: {reason}") from error
 
 
-def open_array(folder: Folder, name: str, dtype: str, length: int) -> Any:
+def open_array(folder: Folder, kvstore: dict[str, Any], name: str, dtype: str, length: int) -> Any:
     """Opens an array without touching the store, since the manifest already gives its type and length."""
     import tensorstore
 
     spec = {
         "driver": "zarr3",
-        "kvstore": folder.kvstore_spec(),
+        "kvstore": kvstore,
         "path": name,
         "metadata": _metadata(dtype, length),
         "recheck_cached_data": "open",

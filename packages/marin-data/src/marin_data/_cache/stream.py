@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_data._arrays import open_array, read_into
+from marin_data._cache.arrays import open_array, read_into
+from marin_data._cache.layout import Part
 from marin_data._hashing import hash_json
-from marin_data._layout import Part
 from marin_data._storage import Folder
 
 
@@ -20,7 +20,8 @@ class Stream:
         self.folder, self.parts = folder, parts
         self._starts = [0, *accumulate(part.record["tokens"] for part in parts)]
         self.num_tokens: int = self._starts[-1]
-        self._open = lru_cache(maxsize=2048)(lambda part, array: open_array(folder, *part.array(array)))
+        self._kvstore: dict[str, Any] = {}
+        self._open = lru_cache(maxsize=2048)(lambda part, array: open_array(folder, self._kvstore, *part.array(array)))
         self.offsets = lru_cache(maxsize=8)(lambda part: self.read_part(part, "offsets"))
 
     def digest(self) -> str:
@@ -39,6 +40,7 @@ class Stream:
 
         `array` is one that has a value for each token, or "starts": whether a document starts with the token.
         """
+        self._follow_credentials()
         reads = []
         for start, target in targets:
             for part, low, high in self.overlaps(start, start + len(target)):
@@ -52,7 +54,39 @@ class Stream:
         read_into(self.folder, reads)
 
     def read_part(self, part: Part, array: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        self._follow_credentials()
         _, dtype, length = part.array(array)
         values = np.empty((length if stop is None else min(stop, length)) - start, dtype)
         read_into(self.folder, [(self._open(part, array), start, values)])
         return values
+
+    def _follow_credentials(self) -> None:
+        if (kvstore := self.folder.kvstore_spec()) != self._kvstore:
+            self._kvstore = kvstore
+            self._open.cache_clear()
+
+
+class Excerpt:
+    """Chosen stretches of a stream, read as one run of tokens."""
+
+    def __init__(self, stream: Stream, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+        self._stream, self._starts = stream, starts.tolist()
+        self._bounds = [0, *accumulate(lengths.tolist())]
+        self.num_tokens: int = self._bounds[-1]
+
+    def stretches(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Where in the stream tokens `start` to `stop` are, as starts and lengths."""
+        index = bisect_right(self._bounds, start) - 1
+        while index < len(self._starts) and (base := self._bounds[index]) < stop:
+            low, high = max(start, base), min(stop, self._bounds[index + 1])
+            yield self._starts[index] + low - base, high - low
+            index += 1
+
+    def fill(self, array: str, targets: Iterable[tuple[int, NDArray[Any]]]) -> None:
+        """As `Stream.fill`."""
+        views = []
+        for start, target in targets:
+            for stored, length in self.stretches(start, start + len(target)):
+                views.append((stored, target[:length]))
+                target = target[length:]
+        self._stream.fill(array, views)

@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from marin_data._hashing import hash_to_int
-from marin_data._interleave import Interleave, Positions
-from marin_data._shuffle import Shuffle, shuffled_rows
+from marin_data._order.interleave import Interleave, Positions
+from marin_data._order.shuffle import Shuffle, shuffled_rows
 
 # The arithmetic takes about as long for a few rows as for a few thousand, so it is done for a span at a time.
 _SPAN = 8192

@@ -9,7 +9,7 @@ import orjson
 from numpy.typing import NDArray
 
 from marin_data._errors import DataError
-from marin_data._tokenizer_identity import Json
+from marin_data._tokenizer.identity import Json
 
 
 class Encoder:

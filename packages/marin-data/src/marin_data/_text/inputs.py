@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from marin_data._documents import COMPRESSIONS, Format, InputFile, Piece, row_group_sizes
 from marin_data._errors import DataError
-from marin_data._storage import Folder, changed_at, filesystem, reaching, scheme_of
+from marin_data._storage import changed_at, filesystem, reaching, scheme_of
+from marin_data._text.documents import COMPRESSIONS, Format, InputFile, Piece, row_group_sizes
 
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
@@ -39,7 +39,7 @@ class Shard:
         return [self.role, [[p.file.name, p.file.size, p.file.format, p.start, p.stop] for p in self.pieces]]
 
 
-def find_files(paths: Sequence[str], forced: Format | None, cache: Folder) -> list[InputFile]:
+def find_files(paths: Sequence[str], forced: Format | None, cache: str | None) -> list[InputFile]:
     """Each file once: the paths in the order given, and what each matches in order of name."""
     files: dict[tuple[str, str], InputFile] = {}
     names: set[str] = set()
@@ -50,7 +50,7 @@ def find_files(paths: Sequence[str], forced: Format | None, cache: Folder) -> li
         found = False
         for info in sorted(infos, key=lambda info: str(info["name"])):
             location = info["name"] if is_local else fs.unstrip_protocol(info["name"])
-            if location.startswith(f"{cache.location}/"):
+            if cache and location.startswith(f"{cache}/"):
                 continue
             found = True
             name = info["name"].removeprefix(root).lstrip("/")

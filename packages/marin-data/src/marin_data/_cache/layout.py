@@ -8,11 +8,11 @@ from typing import Any
 
 import xxhash
 
-from marin_data._arrays import files_of
+from marin_data._cache.arrays import files_of
 from marin_data._errors import DataError
 from marin_data._hashing import hash_json
 from marin_data._storage import TEMPORARY_SUFFIX, Folder
-from marin_data._tokenizer import TOKENIZER_FILES, Tokenizer
+from marin_data._tokenizer.files import TOKENIZER_FILES, Tokenizer
 
 Json = dict[str, Any]
 

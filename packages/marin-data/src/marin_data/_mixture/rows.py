@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_data._cache import Cache
+from marin_data._cache.finished import Cache
+from marin_data._cache.stream import Excerpt
 from marin_data._errors import DataError
-from marin_data._interleave import Positions
+from marin_data._order.interleave import Positions
 
 Columns = dict[str, NDArray[Any]]
 
+MAX_SEQ_LEN = 2**24
 PAGE_TOKENS = 2**20
 _FETCH_TOKENS = 2**25
 
@@ -41,6 +43,7 @@ class RowReader:
             )
         self.cache, self.stream = cache, cache.stream(*splits)
         self.row_length = cache.row_length or seq_len
+        self.excerpt: Excerpt | None = None
         self.whole_rows, self.spare_tokens = divmod(self.stream.num_tokens, self.row_length)
         self._dtypes = {"tokens": cache.manifest["dtype"]}
         if cache.row_length:
@@ -49,6 +52,15 @@ class RowReader:
             self._dtypes["starts"] = "bool"
         self.row_bytes = self.row_length * sum(np.dtype(dtype).itemsize for dtype in self._dtypes.values())
         self._pages: _Pages | None = None
+
+    def keep_only(self, starts: Positions, lengths: Positions) -> None:
+        """From now on, the rows are cut from these stretches of tokens alone."""
+        self.excerpt = Excerpt(self.stream, starts, lengths)
+        self.whole_rows, self.spare_tokens = divmod(self.excerpt.num_tokens, self.row_length)
+
+    def stored_token(self, token: int) -> int:
+        """Where in `stream` a token of the rows is."""
+        return next(self.excerpt.stretches(token, token + 1))[0] if self.excerpt else token
 
     def keep_pages(self, page_rows: int, count: int) -> None:
         """From now on, reads whole pages of rows and keeps the newest `count` in memory."""
@@ -69,7 +81,7 @@ class RowReader:
         """Reads from storage. A run is a first row, how many rows, and their place in `columns`."""
         for name, values in columns.items():
             targets = ((row * self.row_length, values[place : place + count].reshape(-1)) for row, count, place in runs)
-            self.stream.fill(name, targets)
+            (self.excerpt or self.stream).fill(name, targets)
 
     def _fetch(self, rows: Positions) -> Columns:
         places = np.r_[0, np.flatnonzero(np.diff(rows) != 1) + 1]

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from marin_data._errors import DataError, whole_number
-from marin_data._permutation import Words, permute, subkey
+from marin_data._order.permutation import Words, permute, subkey
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from marin_data._arrays import ArrayWriter
-from marin_data._documents import Document, PieceReader
-from marin_data._encoder import Encoder, encoder_for
+from marin_data._cache.arrays import ArrayWriter
+from marin_data._text.documents import Document, PieceReader
+from marin_data._tokenizer.encoder import Encoder, encoder_for
 from marin_data._errors import DataError
-from marin_data._inputs import Shard
-from marin_data._layout import SPLITS, Json, array_name, shard_record_name, to_bytes
+from marin_data._text.inputs import Shard
+from marin_data._cache.layout import SPLITS, Json, array_name, shard_record_name, to_bytes
 from marin_data._prefetch import map_ahead
 from marin_data._storage import Folder
-from marin_data._tokenizer import SPEC_FILE
+from marin_data._tokenizer.files import SPEC_FILE
 
 _BATCH_DOCUMENTS = 4096
 _CLOCK_SLACK_SECONDS = 2

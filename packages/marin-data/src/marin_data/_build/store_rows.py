@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from marin_data._arrays import ArrayWriter
-from marin_data._cache import TokenizedCache, segment_starts
+from marin_data._cache.arrays import ArrayWriter
+from marin_data._cache.finished import TokenizedCache, segment_starts
 from marin_data._errors import DataError
-from marin_data._layout import (
+from marin_data._cache.layout import (
     Json,
     array_name,
     finish_build,
@@ -20,9 +20,8 @@ from marin_data._layout import (
     start_build,
     to_bytes,
 )
-from marin_data._storage import Folder
-from marin_data._tokenize import as_location
-from marin_data._tokenizer import Tokenizer
+from marin_data._storage import Folder, as_location
+from marin_data._tokenizer.files import Tokenizer
 
 
 class PackedRows(Protocol):

@@ -3,23 +3,24 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed, wait
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from typing import get_args
 
 import numpy as np
 import xxhash
 
-from marin_data._cache import Cache, TokenizedCache
-from marin_data._documents import Format
-from marin_data._encoder import encoder_for
+from marin_data._cache.finished import Cache, TokenizedCache
+from marin_data._text.documents import Format
+from marin_data._tokenizer.encoder import encoder_for
 from marin_data._errors import DataError, whole_number
 from marin_data._hashing import hash_json
-from marin_data._inputs import Shard, find_files, plan_shards
-from marin_data._layout import MANIFEST, STARTED, Json, finish_build, make_manifest, start_build
-from marin_data._shard import Settings, ShardTask, build_shard, changed_input, may_have_changed
-from marin_data._storage import Folder
-from marin_data._tokenizer import SPEC_FILE, Tokenizer
-from marin_data._tokenizer_identity import describe_difference
+from marin_data._text.inputs import Shard, find_files, plan_shards
+from marin_data._cache.layout import MANIFEST, STARTED, Json, finish_build, make_manifest, start_build
+from marin_data._build.shard import Settings, ShardTask, build_shard, changed_input, may_have_changed
+from marin_data._storage import Folder, as_location
+from marin_data._text.source import TextSource, input_files
+from marin_data._tokenizer.files import SPEC_FILE, Tokenizer
+from marin_data._tokenizer.identity import describe_difference
 
 
 @dataclass(frozen=True)
@@ -47,31 +48,20 @@ class TokenizeConfig:
     """How much input makes a shard, the unit of parallel work and of resuming."""
 
     def __post_init__(self) -> None:
-        for name in ("train_paths", "validation_paths"):
-            paths = getattr(self, name)
-            if isinstance(paths, set | frozenset):
-                paths = sorted(paths)
-            paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-            object.__setattr__(self, name, tuple(as_location(f"Each of {name}", path) for path in paths))
+        source = self.text_source
+        for setting in fields(source):
+            object.__setattr__(self, setting.name, getattr(source, setting.name))
         for name in ("cache_path", "tokenizer"):
             object.__setattr__(self, name, as_location(name, getattr(self, name)))
-        if not self.train_paths and not self.validation_paths:
-            raise DataError("There is nothing to tokenize: train_paths and validation_paths are both empty.")
-        if not isinstance(self.validation_share, int | float) or not 0 <= self.validation_share < 1:
-            raise DataError(f"validation_share must be at least 0 and below 1, not {self.validation_share!r}.")
-        if self.format not in (None, *get_args(Format)):
-            raise DataError(f"format must be one of {', '.join(get_args(Format))}, not {self.format!r}.")
         for role in ("bos", "eos"):
             if getattr(self, f"{role}_token") is not None and not getattr(self, f"add_{role}"):
                 raise DataError(f"{role}_token has no effect while add_{role} is False. Set add_{role}=True.")
-        object.__setattr__(self, "validation_share", float(self.validation_share))
         object.__setattr__(self, "shard_bytes", whole_number("shard_bytes", self.shard_bytes, 1))
 
-
-def as_location(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise DataError(f"{name} must be a path or a URL, not {value!r}.")
-    return str(os.fspath(value))
+    @property
+    def text_source(self) -> TextSource:
+        """The settings that say which documents there are."""
+        return TextSource(**{setting.name: getattr(self, setting.name) for setting in fields(TextSource)})
 
 
 def tokenize(
@@ -127,14 +117,7 @@ def build_cache(
 
 
 def _plan(config: TokenizeConfig, folder: Folder) -> list[Shard]:
-    validation = find_files(config.validation_paths, config.format, folder)
-    held_out = {file.location for file in validation}
-    train = [file for file in find_files(config.train_paths, config.format, folder) if file.location not in held_out]
-    if config.train_paths and not train:
-        raise DataError(
-            "Every file of train_paths is also in validation_paths, which leaves nothing to train on. "
-            "Leave validation_paths out, and a share of the documents is held out."
-        )
+    train, validation = input_files(config.text_source, folder.location)
     return plan_shards("train", train, config.shard_bytes) + plan_shards("validation", validation, config.shard_bytes)
 
 

@@ -1,24 +1,24 @@
 """A mixture as a value: its sources, their weights, and the order of its rows."""
 
-import math
+import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from marin_data._cache import Cache, TokenizedCache
-from marin_data._data import REMOTE_THREADS, MixtureData
-from marin_data._errors import DataError, whole_number
+from marin_data._build.tokenize import TokenizeConfig, build_cache
+from marin_data._cache.finished import Cache, TokenizedCache
+from marin_data._errors import DataError, whole_count, whole_number
 from marin_data._hashing import hash_to_int
-from marin_data._shuffle import DEFAULT_LM_DATA_SHUFFLE, Shuffle, checked_shuffle, shuffle_as_json
-from marin_data._tokenize import TokenizeConfig, as_location, build_cache
-from marin_data._tokenizer import Tokenizer
-from marin_data._tokenizer_identity import describe_difference
-from marin_data._weights import checked_shares, quantise, require_source
+from marin_data._mixture.data import MixtureData, Reading
+from marin_data._mixture.rows import MAX_SEQ_LEN
+from marin_data._order.shuffle import DEFAULT_LM_DATA_SHUFFLE, Shuffle, checked_shuffle, shuffle_as_json
+from marin_data._order.weights import checked_shares, quantise, require_source
+from marin_data._storage import REMOTE_THREADS, as_location
+from marin_data._tokenizer.files import Tokenizer, require_one_tokenizer
 
 MAX_SOURCES = 10_000
-MAX_SEQ_LEN = 2**24
 
 
 class Handle(Protocol):
@@ -30,6 +30,7 @@ class Handle(Protocol):
     def version(self) -> str: ...
 
 
+Number = TypeVar("Number", bound=float)
 AnyHandle = TypeVar("AnyHandle", bound=Handle)
 AnyHandle_contra = TypeVar("AnyHandle_contra", bound=Handle, contravariant=True)
 
@@ -73,7 +74,11 @@ class LmDataConfig:
     seed: int | None = None
     """If left out, it is derived from the first stage's sources and weights and from the shuffle."""
     max_epochs: float | Mapping[str, float] | None = field(default=None, metadata={"fingerprint": "never"})
-    """A limit for every source, or for those named, which `open` checks."""
+    """A limit for every source, or for those named, which `open` checks, and `rows` too past `total_rows`."""
+    unique_tokens: Mapping[str, int] | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """Cuts sources down to samples of so many tokens. A sample lies within any larger one, in any mixture."""
+    unique_share: Mapping[str, float] | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """The same, as a share of each source."""
 
     def __post_init__(self) -> None:
         _check_source_count(len(self.components))
@@ -93,11 +98,15 @@ class LmDataConfig:
             if not isinstance(limit, int | float) or not limit > 0:
                 raise DataError(f'max_epochs for "{name}" must be a number above 0, not {limit!r}.')
         shuffle = checked_shuffle(self.shuffle)
+        trained = set(first).union(*schedule.values())
+        unique_tokens, unique_share = _checked_cuts(self.unique_tokens or {}, self.unique_share or {}, components)
         normal_form = {
+            "unique_tokens": {name: count for name, count in unique_tokens.items() if name in trained} or None,
+            "unique_share": {name: share for name, share in unique_share.items() if name in trained} or None,
             "components": components,
             "train_weights": dict.fromkeys(components, 0.0) | first,
             "validation": tuple(sorted(validation | held_out)),
-            "held_out": tuple(sorted(held_out.difference(first, *schedule.values()))),
+            "held_out": tuple(sorted(held_out - trained)),
             "schedule": schedule,
             "shuffle": shuffle,
             "seed": _derive_seed(components, first, shuffle)
@@ -139,19 +148,21 @@ class LmDataConfig:
             raise DataError(
                 "max_epochs is checked before the run starts, so open needs total_rows: steps × batch size."
             )
-        data = MixtureData(self, _open_caches(self, executor), seq_len, max_validation_rows, total_rows, memory_bytes)
-        limits = self._epoch_limits()
-        excess = [
-            f'"{usage.name}" would be read {usage.epochs:,.4g} times (limit {limits[usage.name]:g})'
-            for usage in data.usage(total_rows or 0)
-            if usage.epochs > limits.get(usage.name, math.inf)
-        ]
-        if excess:
-            raise DataError(
-                f"In {total_rows:,} rows of {seq_len:,} tokens, {'; '.join(excess)}. "
-                "Lower the weight, add data, shorten the run, or raise max_epochs."
-            )
-        return data
+        reading = Reading(
+            shares={0: self.train_weights, **self.schedule},
+            shuffle=self.shuffle,
+            seed=self.seed or 0,
+            unique_tokens=self.unique_tokens or {},
+            unique_share=self.unique_share or {},
+            max_epochs=self._epoch_limits(),
+            validation=self.validation,
+            held_out=frozenset(self.held_out),
+            seq_len=seq_len,
+            max_validation_rows=max_validation_rows,
+            total_rows=total_rows,
+            memory_bytes=memory_bytes,
+        )
+        return MixtureData(reading, _open_caches(self, executor))
 
     def _epoch_limits(self) -> Mapping[str, float]:
         if self.max_epochs is None:
@@ -171,6 +182,8 @@ def mixture(
     shuffle: Shuffle = DEFAULT_LM_DATA_SHUFFLE,
     seed: int | None = None,
     max_epochs: float | Mapping[AnyHandle, float] | None = None,
+    unique_tokens: Mapping[AnyHandle, int] | None = None,
+    unique_share: Mapping[AnyHandle, float] | None = None,
 ) -> LmDataConfig:
     """A mixture of caches that a pipeline builds, keyed by their handles' names.
 
@@ -189,7 +202,7 @@ def mixture(
                 "Use one, or rename one."
             )
 
-    def by_name(values: Mapping[AnyHandle, float]) -> dict[str, float]:
+    def by_name(values: Mapping[AnyHandle, Number]) -> dict[str, Number]:
         for name, count in Counter(handle.name for handle in values).items():
             if count > 1:
                 raise DataError(f'Source "{name}" is given {count} times in one mapping. Give it once.')
@@ -204,6 +217,8 @@ def mixture(
         shuffle=shuffle,
         seed=seed,
         max_epochs=by_name(max_epochs) if isinstance(max_epochs, Mapping) else max_epochs,
+        unique_tokens=by_name(unique_tokens or {}),
+        unique_share=by_name(unique_share or {}),
     )
     if not ctx.is_fingerprint:
         _open_caches(config, None)
@@ -220,6 +235,8 @@ def lm_mixture_data_config(
     shuffle: Shuffle = True,
     seed: int | None = None,
     max_epochs: float | Mapping[str, float] | None = None,
+    unique_tokens: Mapping[str, int] | None = None,
+    unique_share: Mapping[str, float] | None = None,
 ) -> LmDataConfig:
     """A mixture of caches to build (each a `TokenizeConfig`) or finished ones (a cache or its path). It reads nothing.
 
@@ -232,6 +249,8 @@ def lm_mixture_data_config(
         shuffle=shuffle,
         seed=seed,
         max_epochs=max_epochs,
+        unique_tokens=unique_tokens,
+        unique_share=unique_share,
     )
     if validation is None:
         trained = {name for stage in (config.train_weights, *config.schedule.values()) for name in stage if stage[name]}
@@ -262,6 +281,26 @@ def _source_names(names: Iterable[str], components: Mapping[str, DatasetComponen
     return set(names)
 
 
+def _checked_cuts(
+    tokens: Mapping[str, float], shares: Mapping[str, float], sources: Collection[str]
+) -> tuple[dict[str, int], dict[str, float]]:
+    """Both in order of name, with counts as integers, and without the shares that keep everything."""
+    for setting, cuts in [("unique_tokens", tokens), ("unique_share", shares)]:
+        if not isinstance(cuts, Mapping):
+            raise DataError(f"{setting} must map sources to numbers, not be {cuts!r}.")
+        for name in cuts:
+            require_source(name, sources, f"{setting} names")
+    for name, share in shares.items():
+        if name in tokens:
+            raise DataError(f'Source "{name}" has both unique_tokens and unique_share. Give it one.')
+        if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 < share <= 1:
+            raise DataError(f'unique_share for "{name}" must be above 0 and at most 1, not {share!r}.')
+    return (
+        {name: whole_count(f'unique_tokens for "{name}"', tokens[name]) for name in sorted(tokens)},
+        {name: float(shares[name]) for name in sorted(shares) if shares[name] < 1},
+    )
+
+
 def _check_source_count(count: int) -> None:
     if not 1 <= count <= MAX_SOURCES:
         raise DataError(f"A mixture takes from 1 to {MAX_SOURCES:,} sources, not {count:,}.")
@@ -288,7 +327,7 @@ def _open_caches(config: LmDataConfig, executor: Executor | None) -> dict[str, C
     with ThreadPoolExecutor(REMOTE_THREADS) as pool:
         finished = [name for name in config.components if name not in sources]
         caches = dict(zip(finished, pool.map(open_cache, finished), strict=True))
-    _require_one_tokenizer(
+    require_one_tokenizer(
         {name: cache.manifest["tokenizer"]["parts"] for name, cache in caches.items()}
         | {name: tokenizers[source.tokenizer].parts for name, source in sources.items()}
     )
@@ -296,13 +335,3 @@ def _open_caches(config: LmDataConfig, executor: Executor | None) -> dict[str, C
         build_cache(source, tokenizers[source.tokenizer], executor, None)
         caches[name] = open_cache(name)
     return caches
-
-
-def _require_one_tokenizer(parts: Mapping[str, Any]) -> None:
-    first, *others = sorted(parts)
-    for name in others:
-        if difference := describe_difference(parts[first], parts[name]):
-            raise DataError(
-                f'Sources "{first}" and "{name}" use different tokenizers: {difference}. '
-                "Tokenize both with one tokenizer."
-            )

@@ -1,0 +1,1 @@
+"""From text or packed rows to a cache."""

@@ -1,0 +1,1 @@
+"""Caches, weights and an order, read as rows."""

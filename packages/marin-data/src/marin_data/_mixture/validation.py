@@ -1,0 +1,111 @@
+"""The finite rows on which a source is scored."""
+
+import os
+from functools import cached_property
+
+import numpy as np
+
+from marin_data._cache.finished import Cache, TokenizedCache, as_cache, segment_starts
+from marin_data._cache.layout import SPLITS
+from marin_data._errors import DataError, whole_count, whole_number
+from marin_data._mixture.rows import MAX_SEQ_LEN, PAGE_TOKENS, Batch, RowReader, assemble
+from marin_data._order.interleave import Positions
+
+
+class ValidationSet:
+    """One source's validation rows in stored order, the last one padded. `Batch.source` is -1."""
+
+    def __init__(self, reader: RowReader, seq_len: int, max_rows: int | None) -> None:
+        self._reader, self._seq_len = reader, seq_len
+        self._stored_rows = reader.whole_rows + bool(reader.spare_tokens)
+        self.num_rows: int = min(self._stored_rows, max_rows or self._stored_rows)
+
+    def rows(self, start: int, stop: int) -> Batch:
+        start = whole_number("start", start, 0, self.num_rows)
+        stop = whole_number("stop", stop, start, self.num_rows)
+        rows = _spread(range(start, stop), self.num_rows, self._stored_rows)
+        reads = [(np.arange(len(rows)), self._reader.read(rows))] if len(rows) else []
+        batch = assemble(np.full(len(rows), -1), self._seq_len, reads)
+        if len(rows) and rows[-1] == self._reader.whole_rows:
+            batch.loss_weight[-1, self._reader.spare_tokens :] = 0
+            batch.segment_ids[-1, self._reader.spare_tokens :] = -1
+        return batch
+
+    @cached_property
+    def num_bytes(self) -> float:
+        """The UTF-8 size of the tokens that are scored, each times its weight. Special tokens count 0."""
+        token_bytes, step = self._reader.cache.tokenizer.token_bytes, max(1, PAGE_TOKENS // self._seq_len)
+        total = 0.0
+        for start in range(0, self.num_rows, step):
+            batch = self.rows(start, min(start + step, self.num_rows))
+            total += float(
+                np.sum(batch.loss_weight * token_bytes[batch.tokens], where=~segment_starts(batch.segment_ids))
+            )
+        return total
+
+
+def validation_set(
+    cache: TokenizedCache | str | os.PathLike[str],
+    seq_len: int,
+    *,
+    held_out: bool,
+    max_rows: int | None = None,
+    max_bytes: int | None = None,
+) -> ValidationSet:
+    """One cache's validation rows, as a mixture would give them.
+
+    With `held_out` they are its validation split. Without, they are its `validation_paths`, or else all of it.
+    `max_rows` keeps evenly spread rows. `max_bytes` keeps evenly spread whole documents, as many as hold that much text
+    on average, and these are the same documents under any tokenizer.
+    """
+    opened, seq_len = as_cache(cache), whole_number("seq_len", seq_len, 1, MAX_SEQ_LEN)
+    reader = validation_reader(opened.folder.location, opened, seq_len, held_out)
+    if max_bytes is not None:
+        if max_rows is not None:
+            raise DataError("max_rows would choose other text for each tokenizer. Give it or max_bytes, not both.")
+        if opened.row_length:
+            raise DataError(f"The cache at {opened.folder.location} holds packed rows. Limit it with max_rows.")
+        _keep_documents(reader, whole_count("max_bytes", max_bytes))
+    return ValidationSet(reader, seq_len, None if max_rows is None else whole_count("max_rows", max_rows))
+
+
+def scored_splits(cache: Cache, held_out: bool) -> tuple[str, ...]:
+    has_own_split = cache.parts("validation") and cache.settings.get("validation_share") is None
+    return ("validation",) if held_out or has_own_split else SPLITS
+
+
+def validation_reader(name: str, cache: Cache, seq_len: int, held_out: bool) -> RowReader:
+    reader = RowReader(name, cache, scored_splits(cache, held_out), seq_len)
+    if reader.stream.num_tokens == 0:
+        remedy = (
+            "give store_rows validation rows" if cache.row_length else "raise validation_share or give validation_paths"
+        )
+        raise DataError(
+            f'Source "{name}" is scored on held-out documents, and none of its {cache.total("train", "documents"):,} '
+            f"was held out. Take it out of validation, or {remedy}."
+        )
+    return reader
+
+
+def _keep_documents(reader: RowReader, max_bytes: int) -> None:
+    stream = reader.stream
+    documents, size = (sum(part.record[key] for part in stream.parts) for key in ("documents", "bytes"))
+    if max_bytes >= size:
+        return
+    count = max(1, documents * max_bytes // size)
+    chosen = _spread(range(count), count, documents)
+    starts, lengths, first_token = [], [], 0
+    for part in stream.parts:
+        here, chosen = np.split(chosen, [chosen.searchsorted(part.record["documents"])])
+        if len(here):
+            offsets = stream.offsets(part)
+            starts.append(first_token + offsets[here])
+            lengths.append(offsets[here + 1] - offsets[here])
+        chosen = chosen - part.record["documents"]
+        first_token += part.record["tokens"]
+    reader.keep_only(np.concatenate(starts), np.concatenate(lengths))
+
+
+def _spread(numbers: range, count: int, size: int) -> Positions:
+    """Cuts `size` items into `count` equal stretches, and gives the middle item of those with these numbers."""
+    return np.array([(2 * number + 1) * size // (2 * count) for number in numbers], np.int64)

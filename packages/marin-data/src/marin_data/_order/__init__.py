@@ -1,0 +1,1 @@
+"""Which row of which source comes where. This is pure arithmetic."""

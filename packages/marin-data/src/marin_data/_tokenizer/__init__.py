@@ -1,0 +1,1 @@
+"""A tokenizer: its files, its identity, and running it."""
