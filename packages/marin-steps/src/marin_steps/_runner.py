@@ -150,7 +150,7 @@ class StepRunner:
     def _build(self, graph: Graph) -> Scheduler:
         nodes = [node for node in graph if node.must_build]
         leases = Leases(self._store, self._lease_seconds, self._backend._has_remote_workers)
-        with leases, display(nodes, self._progress) as shown:
+        with leases, display(nodes, self._progress, self._warned) as shown:
             self._refresh_stamps(graph, leases)
             scheduler = Scheduler(nodes, self._backend, leases, shown, resume_other_code=self._on_stale != "rebuild")
             scheduler.run()

@@ -8,16 +8,17 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, cast
 
 from marin_steps._backends.machine import Machine
-from marin_steps._engine.backend import Worker, WorkerPool
-from marin_steps._engine.current import RunningStep
+from marin_steps._engine.backend import Environment, Worker, WorkerPool, variables
+from marin_steps._engine.current import Report, RunningStep
 from marin_steps._engine.job import Job, Lost, Outcome, execute
+from marin_steps._engine.stopping import TERMINATED, stop_on_sigterm
 from marin_steps._errors import StepError
 from marin_steps._resources import Resources
-from marin_steps._store.lease import presence
+from marin_steps._store.lease import every, presence
 from marin_steps._store.logs import capture_process
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ import os, sys
 if {cores}: os.sched_setaffinity(0, {cores})
 sys.path[:] = {path!r}
 from marin_steps._backends.local import serve
-serve({descriptor}, {cpus})
+serve({descriptor})
 """
 
 
@@ -43,7 +44,7 @@ class LocalWorkers(WorkerPool):
     """
 
     def __init__(
-        self, count: int | None = None, pin: bool = True, env: Mapping[str, str] | None = None, *, retries: int = 2
+        self, count: int | None = None, pin: bool = True, env: Environment = None, *, retries: int = 2
     ) -> None:
         super().__init__(retries)
         self._machine = Machine.detect()
@@ -51,7 +52,7 @@ class LocalWorkers(WorkerPool):
         if self._count < 1:
             raise StepError(f"LocalWorkers needs a count of at least 1, not {count}.")
         self._pin = pin and hasattr(os, "sched_setaffinity")
-        self._env = dict(env or {})
+        self._env = env
 
     def _lacks(self, resources: Resources) -> str | None:
         return self._machine.lacks(resources)
@@ -70,8 +71,8 @@ class LocalWorkers(WorkerPool):
         load = Counter(core for worker in others for core in worker.cores)
         cores = sorted(self._machine.cores, key=lambda core: load[core])[: resources.cpus] if self._pin else []
         gpus = [gpu for gpu in self._machine.gpus if not any(gpu in worker.gpus for worker in others)][: resources.gpus]
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self._machine.gpus else {}
-        return _Process(resources, cores, gpus, {**os.environ, **visible, **self._env})
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        return _Process(resources, cores, gpus, {**os.environ, **visible, **variables(self._env, resources)})
 
 
 class _Process(Worker):
@@ -85,11 +86,11 @@ class _Process(Worker):
         alive = presence(os.getpid())[0]
         # The guard leads a new process group, and kills that group when its input closes, as it does when the runner
         # dies in any way. That reaches the step's own children too, and works while the step holds the GIL.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0, pass_fds=[alive]
-        )
+        # Slurm and a machine that shuts down send SIGTERM to every process, and the guard must outlast that.
+        guard = ["/bin/sh", "-c", "trap '' TERM; read line; kill -s KILL 0"]
+        self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, process_group=0, pass_fds=[alive])
         path = [os.path.abspath(entry) for entry in sys.path]
-        boot = _BOOT.format(cores=cores, path=path, descriptor=theirs.fileno(), cpus=resources.cpus)
+        boot = _BOOT.format(cores=cores, path=path, descriptor=theirs.fileno())
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", boot],
@@ -100,24 +101,28 @@ class _Process(Worker):
                 pass_fds=[theirs.fileno(), alive],
             )
 
-    def run(self, job: Job, report: Callable[[float], None]) -> Outcome:
+    def run(self, job: Job, report: Callable[[Report], None]) -> Outcome:
         with contextlib.suppress(EOFError, OSError):
-            self._connection.send((os.getcwd(), job))
+            self._connection.send((os.getcwd(), self.resources, job))
             # A child that the step forked can keep the connection open after the worker has died.
             while self._process.poll() is None:
                 if self._connection.poll(1):
-                    if not isinstance(message := self._connection.recv(), float):
+                    if not isinstance(message := self._connection.recv(), Report):
                         return cast(Outcome, message)
                     report(message)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        if (status := self._process.returncode) is not None and status < 0:
+        status = -signal.SIGTERM if self._process.returncode == TERMINATED else self._process.returncode
+        if status is not None and status < 0:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
             return Lost(f"its worker was ended by {signal.Signals(-status).name}{hint}")
         return Lost(f"its worker exited with status {status}")
 
     def has_died(self) -> bool:
         return self._process.poll() is not None
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
 
     def stop(self) -> None:
         if self._guard.returncode is None:  # Until the guard is reaped, the group's id cannot be reused.
@@ -127,30 +132,38 @@ class _Process(Worker):
         self._process.wait()
 
 
-def serve(descriptor: int, cpus: int) -> None:
+def serve(descriptor: int) -> None:
     """A worker's whole life."""
     from multiprocessing.connection import Connection
 
+    stop_on_sigterm()
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            folder, job = connection.recv()
+            folder, resources, job = connection.recv()
             os.chdir(folder)
-            _serve_one(connection, job, cpus)
+            _serve_one(connection, resources, job)
 
 
-def _serve_one(connection: "Connection[object, object]", job: Job, cpus: int) -> None:
-    lock, next_report = threading.Lock(), 0.0
+def _serve_one(connection: "Connection[object, object]", resources: Resources, job: Job) -> None:
+    lock, sent, next_report, has_ended = threading.Lock(), Report(), 0.0, False
 
-    def report(fraction: float) -> None:
-        nonlocal next_report
+    def send() -> None:
+        nonlocal sent, next_report
         with lock:
-            if time.monotonic() >= next_report:
-                next_report = time.monotonic() + _REPORT_SECONDS
-                connection.send(fraction)
+            if not has_ended and (report := step._report()) != sent:
+                sent, next_report = report, time.monotonic() + _REPORT_SECONDS
+                connection.send(report)
 
-    outcome = execute(job, RunningStep(report, cpus=cpus), capture_process, lambda: os.killpg(0, signal.SIGKILL))
+    def send_if_due() -> None:
+        if time.monotonic() >= next_report:
+            send()
+
+    step = RunningStep(resources, send_if_due)
+    with every(_REPORT_SECONDS, send):
+        outcome = execute(job, step, capture_process, lambda: os.killpg(0, signal.SIGKILL))
+    send()
     with lock:
-        next_report = float("inf")
+        has_ended = True
         connection.send(outcome)

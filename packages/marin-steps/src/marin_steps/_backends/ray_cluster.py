@@ -6,11 +6,11 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from marin_steps._backends.ray_placement import Cluster
-from marin_steps._engine.backend import Worker, WorkerPool
+from marin_steps._engine.backend import Environment, Worker, WorkerPool, variables
 from marin_steps._errors import StepError, describe
 from marin_steps._planning.graph import Node
 from marin_steps._resources import Resources
@@ -28,7 +28,7 @@ class Ray(WorkerPool):
     def __init__(
         self,
         address: str | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Environment = None,
         *,
         retries: int = 5,
         wait_seconds: float = 1800.0,
@@ -36,7 +36,7 @@ class Ray(WorkerPool):
         super().__init__(retries)
         if importlib.util.find_spec("ray") is None:
             raise StepError('The Ray backend needs the ray extra: pip install "./packages/marin-steps[ray]"')
-        self._address, self._env, self._wait_seconds = address, dict(env or {}), wait_seconds
+        self._address, self._env, self._wait_seconds = address, env, wait_seconds
         self._connection = contextlib.ExitStack()
         self._cluster = Cluster([])
 
@@ -74,7 +74,7 @@ class Ray(WorkerPool):
     def _spawn(self, resources: Resources) -> Worker:
         from marin_steps._backends.ray_gang import Gang
 
-        return Gang(resources, self._env, self._wait_seconds, make_room=self._retire_idle)
+        return Gang(resources, variables(self._env, resources), self._wait_seconds, make_room=self._retire_idle)
 
     def _retire_idle(self) -> None:
         with self._lock:

@@ -23,8 +23,9 @@ from marin_steps._backends.ray_executor import ClusterExecutor
 from marin_steps._backends.ray_placement import Cluster, bundle
 from marin_steps._display.progress import duration
 from marin_steps._engine.backend import Worker
-from marin_steps._engine.current import RunningStep
-from marin_steps._engine.job import Failed, Job, Lost, Outcome, Produced, execute
+from marin_steps._engine.current import Report, RunningStep, merged
+from marin_steps._engine.job import Failed, Interrupted, Job, Lost, Outcome, Produced, execute
+from marin_steps._engine.stopping import SAVE_SECONDS, stop_on_sigterm
 from marin_steps._errors import StepError, describe
 from marin_steps._resources import Resources
 from marin_steps._store.logs import capture_process
@@ -38,8 +39,11 @@ _START_SECONDS = 600.0
 class _Host:
     """Lives in the actor. It has a second thread, which answers while the first runs a step."""
 
-    def __init__(self) -> None:
-        self._fraction = 0.0
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._step = RunningStep(resources)
+        if threading.current_thread() is threading.main_thread():
+            stop_on_sigterm()
 
     def free_address(self) -> str:
         host = ray.util.get_node_ip_address()
@@ -47,14 +51,13 @@ class _Host:
             probe.bind((host, 0))
             return f"{f'[{host}]' if ':' in host else host}:{probe.getsockname()[1]}"
 
-    def run(self, checkout: Checkout, packed: bytes, rank: int, hosts: int, coordinator: str | None) -> Outcome:
-        self._fraction = 0.0
+    def run(self, checkout: Checkout, packed: bytes, rank: int, coordinator: str | None) -> Outcome:
+        executor = functools.partial(ClusterExecutor, checkout)
+        self._step = step = RunningStep(self._resources, new_executor=executor, rank=rank, coordinator=coordinator)
         try:
             checkout.enter()
         except StepError as error:
             return Failed(str(error), None)
-        executor = functools.partial(ClusterExecutor, checkout)
-        step = RunningStep(self._advance, executor, rank=rank, hosts=hosts, coordinator=coordinator)
         # Ray has put streams of its own here, which do not write to descriptors 1 and 2.
         with open(1, "w", 1, closefd=False) as out, contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
             return execute(pickle.loads(packed), step, capture_process, stop=lambda: os._exit(1))
@@ -65,11 +68,11 @@ class _Host:
         except Exception as error:
             return Failed(describe(error))
 
-    def _advance(self, fraction: float) -> None:
-        self._fraction = fraction
+    def report(self) -> Report:
+        return self._step._report()
 
-    def fraction(self) -> float:
-        return self._fraction
+    def ask_to_stop(self) -> bool:
+        return self._step._ask_to_stop()
 
 
 class Gang(Worker):
@@ -80,10 +83,11 @@ class Gang(Worker):
         self._env, self._wait_seconds, self._make_room = env, wait_seconds, make_room
         self._group: Any = None
         self._hosts: list[Any] = []
-        self._is_stopped = False
+        self._is_stopped = self._is_asked_to_stop = False
+        self._is_running = False
         self._lock = threading.Lock()
 
-    def run(self, job: Job, report: Callable[[float], None]) -> Outcome:
+    def run(self, job: Job, report: Callable[[Report], None]) -> Outcome:
         try:
             if not self._hosts and (lack := self._assemble()):
                 return Failed(f"{self.resources} needed, but {lack}", None)
@@ -91,16 +95,24 @@ class Gang(Worker):
         except RayError as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             return Lost(f"a worker or its node was lost ({': '.join([type(error).__name__, *lines[-1:]])[:300]})")
+        finally:
+            self._is_running = self._is_asked_to_stop = False
 
     def has_died(self) -> bool:
         try:
-            self._ping(_POLL_SECONDS)
+            if self._hosts:
+                self._ping(_POLL_SECONDS)
         except RayError as error:
             return not isinstance(error, GetTimeoutError)
         return False
 
-    def _ping(self, seconds: float) -> None:
-        ray.get([host.fraction.remote() for host in self._hosts], timeout=seconds)
+    def ask_to_stop(self) -> None:
+        self._is_asked_to_stop = True
+        if not self._is_running:
+            self.stop()
+
+    def _ping(self, seconds: float) -> Report:
+        return merged(ray.get([host.report.remote() for host in self._hosts], timeout=seconds))
 
     def _assemble(self) -> str | None:
         """Reserves all hosts at once, so that two gangs cannot each hold half of what the other needs."""
@@ -146,34 +158,62 @@ class Gang(Worker):
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, rank),
             "max_concurrency": 2,
         }
-        return ray.remote(_Host).options(**options).remote()
+        return ray.remote(_Host).options(**options).remote(self.resources)
 
-    def _run(self, packed: bytes, report: Callable[[float], None]) -> Outcome:
+    def _run(self, packed: bytes, report: Callable[[Report], None]) -> Outcome:
         hosts, first = self._hosts, self._hosts[0]
         self._ping(_START_SECONDS)  # No rank starts before all are up.
         checkout = Checkout.here(self.modules.values())
         coordinator = ray.get(first.free_address.remote()) if len(hosts) > 1 else None
-        calls = [host.run.remote(checkout, packed, rank, len(hosts), coordinator) for rank, host in enumerate(hosts)]
-        pending, fraction = calls, first.fraction.remote()
-        while pending:
-            finished, pending = ray.wait(pending, timeout=_POLL_SECONDS)
-            for outcome in ray.get(finished):
-                if isinstance(outcome, Lost):
-                    return outcome
-                if isinstance(outcome, Failed):
-                    return self._blame(outcome)
-            if ray.wait([fraction], timeout=0)[0]:
-                report(ray.get(fraction))
-                fraction = first.fraction.remote()
+        self._is_running = True
+        calls = [host.run.remote(checkout, packed, rank, coordinator) for rank, host in enumerate(hosts)]
+        if unfinished := self._watch(calls, report):
+            return unfinished
         result: Outcome = ray.get(calls[0])
         return result if len(hosts) == 1 else ray.get(first.add_files.remote(packed, result))
 
-    def _blame(self, failed: Failed) -> Outcome:
-        """A rank also fails when its peer dies. It is the step's own error only if every host is still there."""
+    def _watch(self, pending: list[Any], report: Callable[[Report], None]) -> Lost | Failed | None:
+        """Passes reports on until every rank has ended, or one has ended badly."""
+        asked = [host.report.remote() for host in self._hosts]
+        while pending:
+            finished, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+            outcomes = ray.get(finished)
+            if not ray.wait(asked, num_returns=len(asked), timeout=0)[1]:
+                report(latest := merged(ray.get(asked)))
+                self._is_asked_to_stop |= latest.is_stopping
+                asked = [host.report.remote() for host in self._hosts]
+            for outcome in outcomes:
+                if isinstance(outcome, Failed):
+                    outcome = self._blame(outcome)
+                if isinstance(outcome, Interrupted):
+                    self._wind_down(pending)
+                if isinstance(outcome, Lost | Failed):
+                    self._report_last(report)
+                    return outcome
+            if self._is_asked_to_stop and pending:
+                self._wind_down(pending)
+                self._report_last(report)
+                return Interrupted()
+        self._report_last(report)
+        return None
+
+    def _wind_down(self, pending: list[Any]) -> None:
+        """If one rank must stop then all must, and they are given the time if any of them will use it."""
+        will_stop = ray.get([host.ask_to_stop.remote() for host in self._hosts], timeout=SAVE_SECONDS)
+        if any(will_stop) and pending:
+            ray.wait(pending, num_returns=len(pending), timeout=SAVE_SECONDS)
+
+    def _report_last(self, report: Callable[[Report], None]) -> None:
+        with contextlib.suppress(RayError):
+            report(self._ping(_POLL_SECONDS))
+
+    def _blame(self, failed: Failed) -> Failed | Interrupted:
+        """A rank also fails when its peer dies or stops. The error is the step's own only if all hosts are well."""
         if len(self._hosts) == 1 or failed.rank is None:
             return failed
         with contextlib.suppress(GetTimeoutError):  # A host that holds the GIL is slow to answer, but there.
-            self._ping(_SILENCE_SECONDS)
+            if self._ping(_SILENCE_SECONDS).is_stopping:
+                return Interrupted()
         return dataclasses.replace(failed, message=f"on rank {failed.rank}: {failed.message}")
 
     def stop(self) -> None:
@@ -187,6 +227,6 @@ class Gang(Worker):
         for host in self._hosts:  # Killing is only a request, so wait until each no longer answers.
             with contextlib.suppress(RayError):
                 while time.monotonic() < deadline:
-                    ray.get(host.fraction.remote(), timeout=_ANSWER_SECONDS)
+                    ray.get(host.report.remote(), timeout=_ANSWER_SECONDS)
         if self._group is not None:
             remove_placement_group(self._group)

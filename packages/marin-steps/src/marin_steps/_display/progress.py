@@ -2,9 +2,11 @@
 
 import contextlib
 import sys
+import threading
 import time
 from typing import TYPE_CHECKING
 
+from marin_steps._engine.current import Report
 from marin_steps._planning.graph import Node
 from marin_steps._store.lease import every
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from rich.progress import TaskID
 
 _QUIET_SECONDS = 30
+_NOTE_LETTERS = 80
 
 
 def duration(seconds: float) -> str:
@@ -21,6 +24,14 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def _title(node: Node) -> str:
+    return node.step.label or str(node.step)
+
+
+def _one_line(note: str) -> str:
+    return " ".join("".join(letter if letter.isprintable() else " " for letter in note[:_NOTE_LETTERS]).split())
+
+
 def _why(node: Node) -> str:
     return "; ".join(node.reasons[:2]) + "; and more, in its log" * (len(node.reasons) > 2)
 
@@ -28,29 +39,36 @@ def _why(node: Node) -> str:
 class Silent(contextlib.ExitStack):
     """Shows warnings only. The other displays build on its accounts."""
 
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: list[Node], said: set[str]) -> None:
         super().__init__()
         self._stream = sys.stderr
         self._count, self._settled = len(nodes), 0
         self._total_cost, self._done_cost = sum(node.step.cost for node in nodes), 0.0
-        self._fractions: dict[Node, float] = {}
+        self._running: dict[Node, Report] = {}
+        self._said, self._saying = said, threading.Lock()
         self._began = time.monotonic()
 
     def warn(self, text: str) -> None:
-        print(text, file=self._stream, flush=True)
+        with contextlib.suppress(OSError):  # A full disk or a closed pipe is no reason to stop the steps.
+            print(text, file=self._stream, flush=True)
 
     def note(self, text: str) -> None:
         """Says something that is not a warning."""
 
     def started(self, node: Node) -> None:
-        self._fractions[node] = 0.0
+        self._running[node] = Report()
 
-    def advanced(self, node: Node, fraction: float) -> None:
-        if node in self._fractions:
-            self._fractions[node] = fraction
+    def advanced(self, node: Node, report: Report) -> None:
+        if node in self._running:
+            self._running[node] = report
+        for text in report.said:
+            with self._saying:
+                if text not in self._said:
+                    self._said.add(text)
+                    self.warn(f"{_title(node)}: {text}")
 
     def stopped(self, node: Node) -> None:
-        self._fractions.pop(node, None)
+        self._running.pop(node, None)
 
     def settled(self, node: Node, verdict: str, was_run: bool) -> None:
         self._settled += 1
@@ -58,10 +76,10 @@ class Silent(contextlib.ExitStack):
             self._done_cost += node.step.cost
         else:
             self._total_cost -= node.step.cost
-        self.note(f"{self._tally()} {node.step} {verdict}")
+        self.note(f"{self._tally()} {_title(node)} {verdict}")
 
     def _share_done(self) -> float:
-        running = sum(node.step.cost * fraction for node, fraction in self._fractions.copy().items())
+        running = sum(node.step.cost * report.fraction for node, report in self._running.copy().items())
         return (self._done_cost + running) / self._total_cost if self._total_cost > 0 else 0.0
 
     def _tally(self) -> str:
@@ -77,15 +95,18 @@ class Lines(Silent):
         return self
 
     def note(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # A full disk or a closed pipe is no reason to stop the steps.
-            self.warn(text)
+        self.warn(text)
 
     def started(self, node: Node) -> None:
         super().started(node)
-        self.note(f"{self._tally()} {node.step} started: {_why(node)}")
+        self.note(f"{self._tally()} {_title(node)} started: {_why(node)}")
 
     def _remind(self) -> None:
-        if running := [f"{node.step} {fraction:.0%}" for node, fraction in self._fractions.copy().items()]:
+        running = [
+            f"{_title(node)} {report.fraction:.0%}" + f" ({_one_line(report.note)})" * bool(report.note)
+            for node, report in self._running.copy().items()
+        ]
+        if running:
             self.note(f"{self._tally()} running {', '.join(running)}")
 
 
@@ -94,12 +115,13 @@ class Bars(Silent):
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        title, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[note]}"))
+        columns = title, BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), note
         console = Console(file=self._stream, markup=False, highlight=False, emoji=False)
         self._bars = Progress(
             *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
-        self._overall = self._bars.add_task(self._tally(), total=1)
+        self._overall = self._bars.add_task(self._tally(), total=1, note="")
         self._tasks: dict[Node, TaskID] = {}
         self.enter_context(self._bars)
         self.enter_context(every(0.25, self._draw))
@@ -114,21 +136,23 @@ class Bars(Silent):
     def started(self, node: Node) -> None:
         super().started(node)
         if node.reasons != ["never built"]:
-            self.note(f"{node.step}: {_why(node)}")
+            self.note(f"{_title(node)}: {_why(node)}")
 
     def _draw(self) -> None:
         # Rows come and go here only, so that a thousand quick steps do not mean a thousand repaints.
-        running = self._fractions.copy()
+        running = self._running.copy()
         for node in self._tasks.keys() - running.keys():
             self._bars.remove_task(self._tasks.pop(node))
-        for node, fraction in running.items():
+        for node, (fraction, note, *_) in running.items():
             if node not in self._tasks:
-                self._tasks[node] = self._bars.add_task(f"  {node.step}", total=None)
-            self._bars.update(self._tasks[node], completed=fraction, total=1 if fraction else None)
+                self._tasks[node] = self._bars.add_task(f"  {_title(node)}", total=None, note="")
+            self._bars.update(
+                self._tasks[node], completed=fraction, total=1 if fraction else None, note=_one_line(note)
+            )
         self._bars.update(self._overall, description=self._tally(), completed=self._share_done(), refresh=True)
 
 
-def display(nodes: list[Node], is_wanted: bool) -> Silent:
-    if not is_wanted or not nodes:
-        return Silent(nodes)
-    return Bars(nodes) if sys.stderr.isatty() else Lines(nodes)
+def display(nodes: list[Node], is_wanted: bool, said: set[str] | None = None) -> Silent:
+    """What steps say is added to `said`, and not shown if it is there already."""
+    kind = Silent if not is_wanted or not nodes else Bars if sys.stderr.isatty() else Lines
+    return kind(nodes, set() if said is None else said)

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
-from typing import Self
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Self, TypeAlias
 
 from marin_steps._code.modules import Module
+from marin_steps._engine.current import Report
 from marin_steps._engine.job import Failed, Job, Lost, Outcome
 from marin_steps._errors import StepError, describe
 from marin_steps._planning.graph import Node
@@ -15,9 +17,20 @@ from marin_steps._resources import Resources
 
 _LOOKAHEAD = 256
 
+Environment: TypeAlias = Mapping[str, str] | Callable[[Resources], Mapping[str, str]] | None
+
+
+def variables(env: Environment, resources: Resources) -> dict[str, str]:
+    """What a worker's environment gains. A step that asked for no GPU sees none."""
+    given = dict((env(resources) if callable(env) else env) or {})
+    for name, value in given.items():
+        if not (isinstance(name, str) and name.isidentifier() and isinstance(value, str)):
+            raise StepError(f"env must map the names of variables to strings, not {name!r} to {value!r}.")
+    return given if resources.gpus else {"CUDA_VISIBLE_DEVICES": "", **given}
+
 
 class Backend(ABC):
-    """Where steps run. The methods are private to the package: there are three backends, and no plug-in interface."""
+    """Where steps run. The methods are private to the package: there is no plug-in interface."""
 
     _retries = 2
     _has_remote_workers = False
@@ -42,8 +55,16 @@ class Backend(ABC):
 
     @abstractmethod
     def _start(
-        self, node: Node, job: Job, report: Callable[[float], None], done: Callable[[Outcome], None]
+        self, node: Node, job: Job, report: Callable[[Report], None], done: Callable[[Outcome], None]
     ) -> None: ...
+
+    @abstractmethod
+    def _let_save(self, seconds: float) -> None:
+        """Asks the running steps to stop, and waits up to so long for those that will."""
+
+    def _ask_step_here(self) -> bool:
+        """Called in a signal handler. Asks a step that runs in this thread to stop, and returns whether it will."""
+        return False
 
     @abstractmethod
     def _cancel(self) -> None:
@@ -60,11 +81,15 @@ class Worker(ABC):
         self.modules: dict[str, Module] = {}  # By path: the source that its steps are credited to.
 
     @abstractmethod
-    def run(self, job: Job, report: Callable[[float], None]) -> Outcome: ...
+    def run(self, job: Job, report: Callable[[Report], None]) -> Outcome: ...
 
     @abstractmethod
     def has_died(self) -> bool:
         """Asked of an idle worker, whose death must not count against the next step."""
+
+    @abstractmethod
+    def ask_to_stop(self) -> None:
+        """Makes `run` return soon: once the step has saved, or at once if it is not one that does."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -89,6 +114,15 @@ class WorkerPool(Backend):
     def close(self) -> None:
         self._cancel()
         self._retire(self._workers)
+
+    def _let_save(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for worker in self._workers.copy():
+            if worker.is_busy:
+                worker.ask_to_stop()
+        # Not Thread.join: if Ctrl-C interrupts that, the thread counts as ended although it runs.
+        while any(map(threading.Thread.is_alive, self._attendants)) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _cancel(self) -> None:
         self._retire(worker for worker in self._workers if worker.is_busy)
@@ -117,7 +151,7 @@ class WorkerPool(Backend):
                     fallback = fallback or node
             return fallback
 
-    def _start(self, node: Node, job: Job, report: Callable[[float], None], done: Callable[[Outcome], None]) -> None:
+    def _start(self, node: Node, job: Job, report: Callable[[Report], None], done: Callable[[Outcome], None]) -> None:
         try:
             job = job.packed()
         except Exception as error:

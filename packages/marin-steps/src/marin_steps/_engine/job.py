@@ -44,6 +44,13 @@ class Lost:
     reason: str
 
 
+@dataclass(frozen=True)
+class Interrupted(Lost):
+    """The step ended in good order, so its other ranks are about to."""
+
+    reason: str = "it was asked to stop"
+
+
 Outcome: TypeAlias = Produced | Failed | Lost
 
 
@@ -100,6 +107,8 @@ def execute(
                 with capture(log), running(step):
                     run, config, result_type = job.load()
                     result = run(config)
+                if step._has_seen_stop:  # It may have left its loop early, and what it returns is not the result.
+                    return Interrupted()
                 if step.rank > 0:
                     return Produced()
                 if isinstance(result_type, type) and not isinstance(result, result_type):
@@ -108,12 +117,17 @@ def execute(
                     )
                 stored, canonical = encode_result(result, job.prefix)
                 return Produced(stored, sha256(canonical), job.manifest() if step.hosts == 1 else {})
-            except (Exception, SystemExit):
+            except (Exception, SystemExit) as error:
                 with contextlib.suppress(OSError):
-                    traceback.print_exc(file=log)
+                    if step._has_seen_stop:
+                        print(f"Stopped: {describe(error)}", file=log)
+                    else:
+                        traceback.print_exc(file=log)
                 raise
     except LeaseLost:
         return Lost("another runner took the step over")
     except (Exception, SystemExit) as error:
+        if step._is_asked_to_stop:
+            return Interrupted()
         on_error(error)
         return Failed(describe(error), step.rank)

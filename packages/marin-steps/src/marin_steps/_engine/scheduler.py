@@ -11,7 +11,9 @@ from collections import Counter, defaultdict
 from marin_steps._display.progress import Silent, duration
 from marin_steps._engine.attempt import Attempt
 from marin_steps._engine.backend import Backend
+from marin_steps._engine.current import Report
 from marin_steps._engine.job import Failed, Lost, Outcome, Produced
+from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
 from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._planning.graph import Node
 from marin_steps._store.lease import Leases
@@ -44,26 +46,42 @@ class Scheduler:
         self._running: dict[Node, Attempt] = {}
         self._outcomes: queue.SimpleQueue[tuple[Node, Outcome]] = queue.SimpleQueue()
         self._losses: Counter[Node] = Counter()
+        self._reached: dict[Node, float] = {}  # The fraction that the latest attempt reported.
+        self._furthest: dict[Node, float] = {}  # And the highest of the earlier ones.
         self._waits: Counter[Node] = Counter()
 
     def run(self) -> None:
+        with Interruption(self._backend._ask_step_here, self._display.warn) as interruption:
+            try:
+                while self._ready or self._running or self._postponed:
+                    self._take_turn()
+                    interruption.raise_if_held_back()
+            except BaseException:
+                self._stop()
+                raise
+
+    def _take_turn(self) -> None:
+        while self._postponed and self._postponed[0][0] <= time.time():
+            self._make_ready(heapq.heappop(self._postponed)[2])
+        if self._outcomes.empty() and (node := self._backend._choose(reversed(self._ready))):
+            del self._ready[bisect.bisect_left(self._ready, self._urgency[node], key=self._urgency.__getitem__)]
+            return self._start(node)
+        patience = self._postponed[0][0] - time.time() if self._postponed else 1.0
         try:
-            while self._ready or self._running or self._postponed:
-                while self._postponed and self._postponed[0][0] <= time.time():
-                    self._make_ready(heapq.heappop(self._postponed)[2])
-                if self._outcomes.empty() and (node := self._backend._choose(reversed(self._ready))):
-                    del self._ready[bisect.bisect_left(self._ready, self._urgency[node], key=self._urgency.__getitem__)]
-                    self._start(node)
-                    continue
-                patience = self._postponed[0][0] - time.time() if self._postponed else 1.0
-                try:
-                    node, outcome = self._outcomes.get(timeout=max(0.0, patience))
-                except queue.Empty:
-                    continue
-                self._finish(node, outcome)
-        except BaseException:
+            node, outcome = self._outcomes.get(timeout=max(0.0, patience))
+        except queue.Empty:
+            return None
+        return self._finish(node, outcome)
+
+    def _stop(self) -> None:
+        try:
+            self._backend._let_save(SAVE_SECONDS)
+        finally:
             self._backend._cancel()
-            raise
+        while not self._outcomes.empty():
+            node, outcome = self._outcomes.get()
+            if isinstance(outcome, Produced):  # It finished just in time.
+                self._finish(node, outcome)
 
     def _make_ready(self, node: Node) -> None:
         bisect.insort(self._ready, node, key=self._urgency.__getitem__)
@@ -95,8 +113,12 @@ class Scheduler:
             return self._fail(node, Failed(describe(error), None, error))
         self._running[node] = attempt
         self._display.started(node)
-        report = functools.partial(self._display.advanced, node)
+        report = functools.partial(self._hear, node)
         return self._backend._start(node, job, report, lambda outcome: self._outcomes.put((node, outcome)))
+
+    def _hear(self, node: Node, report: Report) -> None:
+        self._reached[node] = report.fraction
+        self._display.advanced(node, report)
 
     def _was_built_meanwhile(self, node: Node) -> bool:
         before = node.record and node.record.finished
@@ -132,7 +154,12 @@ class Scheduler:
                 self._retry(node, reason)
 
     def _retry(self, node: Node, reason: str) -> None:
-        self._losses[node] += 1
+        # An attempt that dies at the same place each time reports progress too, so only a new best counts.
+        reached = self._reached.pop(node, 0.0)
+        if node.step.resumable and reached > self._furthest.get(node, 0.0):
+            self._furthest[node], self._losses[node] = reached, 0
+        else:
+            self._losses[node] += 1
         if self._losses[node] > self._backend._retries:
             return self._fail(node, Failed(f"{reason} (attempts: {self._losses[node]})"))
         self._leases.release(node.key)
