@@ -11,6 +11,8 @@ from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, Optimi
 from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.reader import read_runs
+from marin_scaling._variants.compare import compare_variants
+from marin_scaling._variants.result import Multiplier, VariantComparison
 
 __all__ = [
     "Budget",
@@ -21,6 +23,7 @@ __all__ = [
     "IsoFlopRecord",
     "LossSurface",
     "ModelShape",
+    "Multiplier",
     "OptimizerSettings",
     "ScalingError",
     "ScalingFit",
@@ -28,8 +31,10 @@ __all__ = [
     "ScalingLaws",
     "ScalingWarning",
     "TpuSlice",
+    "VariantComparison",
     "choose_tpu_slice",
     "compare_labels",
+    "compare_variants",
     "fit_loss_surface",
     "fit_scaling_laws",
     "forecast_loss",
