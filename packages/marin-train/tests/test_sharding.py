@@ -99,7 +99,7 @@ def test_a_cpu_does_not_rematerialise_just_because_the_weights_are_large():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"mesh": MeshConfig(tensor=4)}, r"key heads \(2\)"),
+        ({"mesh": MeshConfig(tensor=4)}, r"key heads .* \(2\)"),
         ({"mesh": MeshConfig(data=3)}, r"batch size \(8\)"),
         ({"mesh": MeshConfig(4, 2, 2)}, "No mesh of 8 devices"),
         ({"microbatch_size": 3}, "must divide the 8 rows"),

@@ -10,7 +10,7 @@ import pytest
 from marin_train import AdamH, MeshConfig, ModelConfig, TrainConfig, TrainError, compile_for_tpu
 from marin_train._kernels.attention import attention
 from marin_train._kernels.cross_entropy import cross_entropy
-from marin_train._tpu.slices import TpuSlice
+from marin_train._parallel.tpu import TpuSlice
 
 MODEL = ModelConfig(vocab_size=1000, hidden_dim=128, num_layers=2, num_heads=2, head_dim=128, mlp_dim=256)
 CONFIG = TrainConfig(MODEL, AdamH(0.01, 0.01), batch_size=4, steps=10, z_loss=1e-4)

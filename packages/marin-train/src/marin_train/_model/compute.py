@@ -26,9 +26,9 @@ class Compute:
     fsdp: int = 1
     tensor: int = 1
 
-    def weight(self, shard: jax.Array, axis: int) -> jax.Array:
-        """A weight in the compute dtype, with the axis that FSDP splits made whole."""
-        return _gather(shard, axis, self.dtype) if self.fsdp > 1 else shard.astype(self.dtype)
+    def gather(self, shard: jax.Array, axis: int | None, dtype: str) -> jax.Array:
+        """A weight in `dtype`, with the axis that FSDP splits made whole."""
+        return shard.astype(dtype) if self.fsdp == 1 or axis is None else _gather(shard, axis % shard.ndim, dtype)
 
     def own_positions(self, x: jax.Array) -> jax.Array:
         """This device's stretch of [batch, seq]."""

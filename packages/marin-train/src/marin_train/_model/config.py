@@ -1,14 +1,22 @@
-"""The shape of a decoder, and what follows from it."""
+"""The decoder: its shape, its weights and its forward pass."""
 
+import math
 from dataclasses import dataclass, field
 
+import jax
+
 from marin_train._errors import TrainError, require_counts, require_range
+from marin_train._model.ops import Ops
 from marin_train._model.rope import Rope
+from marin_train._model.weights import Weight, Weights
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A pre-norm decoder with SwiGLU and no biases. The defaults give Delphi's Qwen3; `qk_norm=False` gives Llama."""
+    """A pre-norm decoder with SwiGLU and no biases. The defaults give Delphi's Qwen3; `qk_norm=False` gives Llama.
+
+    A subclass may replace any step of the forward pass, and the weights that it uses. The counts follow the weights.
+    """
 
     vocab_size: int
     hidden_dim: int
@@ -40,18 +48,77 @@ class ModelConfig:
     def kv_heads(self) -> int:
         return self.num_kv_heads or self.num_heads
 
-    @property
-    def layer_matrix_size(self) -> int:
-        """The entries of one layer's matrices."""
-        return self.hidden_dim * (2 * (self.num_heads + self.kv_heads) * self.head_dim + 3 * self.mlp_dim)
+    def outer_weights(self) -> dict[str, Weight | None]:
+        table = (self.vocab_size, self.hidden_dim)
+        return {
+            "embedding": Weight(table, "embedding"),
+            "final_norm": Weight((self.hidden_dim,), "norm"),
+            "head": None if self.tie_embeddings else Weight(table, "head"),
+        }
+
+    def layer_weights(self) -> dict[str, Weight | None]:
+        norm = Weight((self.hidden_dim,), "norm")
+        return {"attention_norm": norm, **self.attention_weights(), "mlp_norm": norm, **self.mlp_weights()}
+
+    def attention_weights(self) -> dict[str, Weight | None]:
+        queries, keys = self.num_heads * self.head_dim, self.kv_heads * self.head_dim
+        head_norm = Weight((self.head_dim,), "norm") if self.qk_norm else None
+        return {
+            "query": Weight((self.hidden_dim, queries), tensor="outputs"),
+            "key": Weight((self.hidden_dim, keys), tensor="outputs"),
+            "value": Weight((self.hidden_dim, keys), tensor="outputs"),
+            "query_norm": head_norm,
+            "key_norm": head_norm,
+            "output": Weight((queries, self.hidden_dim), tensor="inputs"),
+        }
+
+    def mlp_weights(self) -> dict[str, Weight | None]:
+        inward = Weight((self.hidden_dim, self.mlp_dim), tensor="outputs")
+        return {"gate": inward, "up": inward, "down": Weight((self.mlp_dim, self.hidden_dim), tensor="inputs")}
+
+    def forward(self, tokens: jax.Array, weights: Weights, ops: Ops) -> jax.Array:
+        x = ops.each_layer(self.layer, ops.embed(weights.embedding, tokens))
+        return self.norm(x, weights.final_norm, ops)
+
+    def layer(self, x: jax.Array, weights: Weights, ops: Ops) -> jax.Array:
+        """`x` is the residual stream, float32 [batch, seq, hidden]."""
+        x += ops.block(self.attention, self.norm(x, weights.attention_norm, ops), weights)
+        return x + ops.block(self.mlp, self.norm(x, weights.mlp_norm, ops), weights)
+
+    def norm(self, x: jax.Array, weight: jax.Array, ops: Ops) -> jax.Array:
+        return ops.rms_norm(x, weight, self.norm_eps)
+
+    def attention(self, x: jax.Array, weights: Weights, ops: Ops) -> jax.Array:
+        batch, seq, _ = x.shape
+        q, k, v = (
+            ops.project(x, matrix).reshape(batch, seq, -1, self.head_dim)
+            for matrix in (weights.query, weights.key, weights.value)
+        )
+        if self.qk_norm:
+            q, k = self.norm(q, weights.query_norm, ops), self.norm(k, weights.key_norm, ops)
+        attended = ops.attend(ops.rotate(q, self.rope), ops.rotate(k, self.rope), v)
+        return ops.project(attended.reshape(batch, seq, -1), weights.output)
+
+    def mlp(self, x: jax.Array, weights: Weights, ops: Ops) -> jax.Array:
+        return ops.project(ops.swiglu(ops.project(x, weights.gate), ops.project(x, weights.up)), weights.down)
+
+    def tensor_parts(self) -> int:
+        return math.gcd(self.kv_heads, self.mlp_dim)
 
     @property
     def parameter_count(self) -> int:
-        norms = 2 * self.hidden_dim + 2 * self.head_dim * self.qk_norm
-        tables = (1 if self.tie_embeddings else 2) * self.vocab_size * self.hidden_dim
-        return tables + self.num_layers * (self.layer_matrix_size + norms) + self.hidden_dim
+        return sum(copies * weight.size for weight, copies in self._every_weight())
+
+    @property
+    def active_parameter_count(self) -> int:
+        return sum(copies * weight.active_size for weight, copies in self._every_weight())
 
     def flops_per_token(self, seq_len: int) -> int:
         """Training FLOPs as Delphi counts them: three forward passes, with attention not halved for causality."""
-        attention = seq_len * self.num_heads * (4 * self.head_dim + 3)
-        return 3 * (self.num_layers * (2 * self.layer_matrix_size + attention) + 2 * self.hidden_dim * self.vocab_size)
+        matrices = sum(n * weight.active_size for weight, n in self._every_weight() if weight.role == "matrix")
+        attention = self.num_layers * seq_len * self.num_heads * (4 * self.head_dim + 3)
+        return 3 * (2 * (matrices + self.hidden_dim * self.vocab_size) + attention)
+
+    def _every_weight(self) -> list[tuple[Weight, int]]:
+        groups = (self.outer_weights(), 1), (self.layer_weights(), self.num_layers)
+        return [(weight, copies) for weights, copies in groups for weight in weights.values() if weight is not None]

@@ -15,34 +15,46 @@ import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
-from marin_train._model.config import ModelConfig
-from marin_train._model.transformer import Transformer, build_model, role
+from marin_train._model.check import check_model
+from marin_train._model.protocol import Model
+from marin_train._model.transformer import Transformer, build_model, map_weights
+from marin_train._model.weights import Weight
 
 _BITS = 16
 _PIECE = 1 << 17  # Entries drawn at a time: they stay in cache, and threads share the work.
 
 
-def init_model(config: ModelConfig, seed: int = 0) -> Transformer:
+def init_model(config: Model, seed: int = 0) -> Transformer:
     """Float32 weights from a normal truncated at ±3, times 1/sqrt(fan in), or 1/width for the embedding."""
+    check_model(config)
     device = make_single_device_sharding(jax.local_devices()[0])
     return init_sharded(config, seed, build_model(config, lambda name, shape: device))
 
 
-def init_sharded(config: ModelConfig, seed: int, shardings: Transformer) -> Transformer:
-    def draw(name: str, shape: tuple[int, ...]) -> jax.Array:
-        sharding: Sharding = getattr(shardings if hasattr(shardings, name) else shardings.layers, name)
-        return jax.make_array_from_callback(shape, sharding, lambda index: _shard(seed, name, shape, index or ()))
+def init_sharded(config: Model, seed: int, shardings: Transformer) -> Transformer:
+    def draw(name: str, weight: Weight) -> jax.Array:
+        sharding: Sharding = getattr(shardings.layers if hasattr(shardings.layers, name) else shardings, name)
+        return jax.make_array_from_callback(weight.shape, sharding, lambda at: _shard(seed, name, weight, at or ()))
 
-    return build_model(config, draw)
+    return map_weights(config, draw)
 
 
-def _shard(seed: int, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> NDArray[np.float32]:
+def _scale(weight: Weight) -> float:
+    if weight.scale is not None:
+        return weight.scale
+    if not weight.is_drawn:
+        return 1.0 if weight.role == "norm" else 0.0
+    rows, columns = weight.shape[-2:]
+    return float({"embedding": 1 / columns, "head": columns**-0.5, "matrix": rows**-0.5}[weight.role])
+
+
+def _shard(seed: int, name: str, weight: Weight, index: tuple[slice, ...]) -> NDArray[np.float32]:
+    shape = weight.shape
     axes = [np.arange(size)[part] for size, part in zip(shape, index, strict=True)]
-    values = np.ones([len(axis) for axis in axes], np.float32)
-    if role(name) == "norm":
+    values = np.full([len(axis) for axis in axes], _scale(weight), np.float32)
+    if not weight.is_drawn:
         return values
-    scale = {"embedding": 1 / shape[-1], "head": shape[-1] ** -0.5}.get(name, shape[-2] ** -0.5)
-    quantiles = (_quantiles() * scale).astype(np.float32)
+    quantiles = (_quantiles() * _scale(weight)).astype(np.float32)
     key = np.uint64(int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "little"))
     row_starts = np.ravel_multi_index(np.ix_(*axes[:-1]), shape[:-1]).reshape(-1, 1) * shape[-1]
     rows, step = values.reshape(len(row_starts), -1), math.ceil(_PIECE / len(axes[-1]))

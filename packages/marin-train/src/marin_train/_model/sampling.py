@@ -2,23 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpy.typing import ArrayLike, NDArray
 
 from marin_train._errors import TrainError, require_counts, require_range
-from marin_train._kernels.attention import attention
-from marin_train._kernels.matmul import product
-from marin_train._model.compute import Compute
-from marin_train._model.transformer import Layer, Transformer, check_tokens, rms_norm
-
-Cache = tuple[jax.Array, jax.Array]
-"""Keys and values, each [layers, batch, kv_heads, positions, head_dim]."""
+from marin_train._model.cache import read_prompts, read_token
+from marin_train._model.transformer import Transformer, check_tokens
 
 
 @dataclass(frozen=True)
@@ -94,7 +85,7 @@ def _sample(
     for slot, index in enumerate(indices):
         lengths[slot] = len(rows[index])
         prompts[slot, : lengths[slot]] = rows[index]
-    logits, cache = _read_prompts(model, prompts, lengths, capacity=prompts.shape[1] + sampling.max_new_tokens)
+    logits, cache = read_prompts(model, prompts, lengths, capacity=prompts.shape[1] + sampling.max_new_tokens)
     running = {slot: np.random.default_rng([sampling.seed, index]) for slot, index in enumerate(indices)}
     for drawn in range(sampling.max_new_tokens):
         scores, tokens = np.asarray(logits), np.zeros(batch, np.int32)
@@ -107,58 +98,7 @@ def _sample(
                 del running[slot]
         if not running:
             return
-        logits, cache = _read_token(model, cache, tokens, lengths + drawn)
-
-
-@partial(jax.jit, static_argnames="capacity")
-def _read_prompts(model: Transformer, tokens: jax.Array, lengths: jax.Array, capacity: int) -> tuple[jax.Array, Cache]:
-    config, compute = model.config, _compute(model)
-    batch, seq = tokens.shape
-    rotation = config.rope.rotation(np.arange(seq)[None], config.head_dim)
-
-    def block(x: jax.Array, layer: Layer) -> tuple[jax.Array, Cache]:
-        q, k, v = layer.before_attention(x, rotation, config, compute)
-        attended = attention(q, k, v, jnp.zeros_like(tokens), compute.platform)
-        k, v = (jnp.pad(part.swapaxes(1, 2), ((0, 0), (0, 0), (0, capacity - seq), (0, 0))) for part in (k, v))
-        return layer.after_attention(x, attended, config, compute), (k, v)
-
-    x, cache = lax.scan(block, model.embedding[tokens].astype(jnp.float32), model.layers)
-    return _logits(model, x[np.arange(batch), lengths - 1]), cache
-
-
-@partial(jax.jit, donate_argnames="cache")
-def _read_token(model: Transformer, cache: Cache, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Cache]:
-    config, compute = model.config, _compute(model)
-    _, batch, kv_heads, capacity, head_dim = cache[0].shape
-    rotation = config.rope.rotation(positions[:, None], head_dim)
-    visible = (jnp.arange(capacity, dtype=positions.dtype)[None] <= positions[:, None])[:, None, None]
-
-    def block(
-        carry: tuple[jax.Array, Cache], numbered: tuple[jax.Array, Layer]
-    ) -> tuple[tuple[jax.Array, Cache], None]:
-        (x, (keys, values)), (number, layer) = carry, numbered
-        q, k, v = layer.before_attention(x, rotation, config, compute)
-        keys = keys.at[number, np.arange(batch), :, positions].set(k[:, 0])
-        values = values.at[number, np.arange(batch), :, positions].set(v[:, 0])
-        grouped = q.reshape(batch, kv_heads, -1, head_dim)
-        scores = product("bkgd,bksd->bkgs", grouped, keys[number], compute.platform) * head_dim**-0.5
-        shares = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf), axis=-1).astype(compute.dtype)
-        attended = product("bkgs,bksd->bkgd", shares, values[number], compute.platform).astype(compute.dtype)
-        return (layer.after_attention(x, attended.reshape(q.shape), config, compute), (keys, values)), None
-
-    x = model.embedding[tokens[:, None]].astype(jnp.float32)
-    (x, cache), _ = lax.scan(block, (x, cache), (jnp.arange(config.num_layers), model.layers))
-    return _logits(model, x[:, 0]), cache
-
-
-def _logits(model: Transformer, x: jax.Array) -> jax.Array:
-    compute = _compute(model)
-    hidden = rms_norm(x, model.final_norm, model.config.norm_eps).astype(compute.dtype)
-    return product("bd,vd->bv", hidden, model.output_head, compute.platform)
-
-
-def _compute(model: Transformer) -> Compute:
-    return Compute(model.embedding.dtype.name, jax.default_backend())
+        logits, cache = read_token(model, cache, tokens, lengths + drawn)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -52,7 +52,7 @@ def grow_vocabulary(
 
     return dataclasses.replace(
         model,
-        config=dataclasses.replace(model.config, vocab_size=size),
+        config=dataclasses.replace(model.config, vocab_size=size),  # type: ignore[type-var]
         # An embedding that is not also the head takes the full spread, so that new tokens read differently at once.
         embedding=grown(model.embedding, _HEAD_SPREAD if model.head is None else 1.0),
         head=None if model.head is None else grown(model.head, _HEAD_SPREAD),

@@ -1,5 +1,6 @@
 """Where each array lives on the mesh of ("data", "fsdp", "tensor")."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from marin_train._model.config import ModelConfig
-from marin_train._model.transformer import Transformer, build_model
+from marin_train._model.protocol import Model, width_of
+from marin_train._model.transformer import Transformer, map_weights
+from marin_train._model.weights import Weight
 from marin_train._parallel.hardware import Device
 
 AXES = ("data", "fsdp", "tensor")
@@ -17,33 +19,33 @@ ROW_AXES = ("data", "fsdp")
 BATCHES = PartitionSpec(None, ROW_AXES)
 """Of arrays [steps, rows, seq]."""
 
-# FSDP always splits the hidden axis: a vocabulary may have any size. Norm weights are whole everywhere.
-_WEIGHTS: dict[str, tuple[str | None, ...]] = {
-    **dict.fromkeys(("embedding", "head"), (None, "fsdp")),
-    **dict.fromkeys(("query", "key", "value", "gate", "up"), (None, "fsdp", "tensor")),
-    **dict.fromkeys(("output", "down"), (None, "tensor", "fsdp")),
-}
-
 
 def make_mesh(devices: Sequence[Device], shape: tuple[int, int, int]) -> Mesh:
-    if devices[0].platform == "tpu":
+    """A mesh that is smaller than `devices` takes as many from each host."""
+    if devices[0].platform == "tpu" and math.prod(shape) == len(devices):
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     else:  # The last axes talk the most, so they get the devices of one host.
-        grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
+        hosts = len({device.process_index for device in devices})
+        by_host = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(hosts, -1)
+        grid = by_host[:, : math.prod(shape) // hosts].reshape(shape)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def weight_specs(config: ModelConfig) -> Transformer:
-    return build_model(config, lambda name, shape: PartitionSpec(*_WEIGHTS.get(name, ())))
+def weight_specs(config: Model) -> Transformer:
+    return map_weights(config, lambda name, weight: _spec(weight, width_of(config)))
 
 
-def abstract_model(config: ModelConfig, mesh: Mesh) -> Transformer:
-    def describe(name: str, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(
-            shape, "float32", sharding=NamedSharding(mesh, PartitionSpec(*_WEIGHTS.get(name, ())))
-        )
+def abstract_model(config: Model, mesh: Mesh) -> Transformer:
+    def describe(name: str, weight: Weight) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, _spec(weight, width_of(config)))
+        return jax.ShapeDtypeStruct(weight.shape, "float32", sharding=sharding)
 
-    return build_model(config, describe)
+    return map_weights(config, describe)
+
+
+def _spec(weight: Weight, width: int) -> PartitionSpec:
+    splits = {weight.fsdp_axis(width): "fsdp", weight.tensor_axis: "tensor"}
+    return PartitionSpec(*(splits.get(axis) for axis in range(-len(weight.shape), 0)))
 
 
 def shard_like_weights(state: Any, model: Transformer, mesh: Mesh) -> Any:

@@ -13,8 +13,8 @@ import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 import jax
 
 from marin_train._errors import TrainError
+from marin_train._parallel.tpu import TpuSlice
 from marin_train._storage import missing_extra
-from marin_train._tpu.slices import TpuSlice
 from marin_train._training.config import TrainConfig
 from marin_train._training.step import abstract_step
 

@@ -1,0 +1,70 @@
+"""The model's own forward pass, with attention that keeps its keys and values."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from marin_train._kernels.matmul import product
+from marin_train._model.ops import Ops
+from marin_train._model.transformer import Transformer
+
+Cache = list[dict[str, jax.Array]]
+"""For each place where the model attends, "keys" and "values": [layers, batch, kv_heads, positions, head_dim]."""
+
+
+class _Keeping(Ops):
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        self.keep(k, v)
+        return super().attend(q, k, v)
+
+    def keep(self, k: jax.Array, v: jax.Array) -> dict[str, jax.Array]:
+        kept = {"keys": k, "values": v}
+        self.records.append({name: x.astype(self.compute.dtype).swapaxes(1, 2) for name, x in kept.items()})
+        return self.records[-1]
+
+    def report(self, name: str, values: jax.Array) -> None:
+        """Nothing is logged while sampling."""
+
+
+class _Recalling(_Keeping):
+    """One new token in each row, which attends to the cache and to itself."""
+
+    cache: Cache
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        dtype, platform = self.compute.dtype, self.compute.platform
+        earlier = {name: stacked[self.layer_number] for name, stacked in self.cache[len(self.records)].items()}
+        own = self.keep(k, v)
+        batch, kv_heads, capacity, head_dim = earlier["keys"].shape
+        grouped = q.astype(dtype).reshape(batch, kv_heads, -1, head_dim)
+        before, itself = (product("bkgd,bksd->bkgs", grouped, part["keys"], platform) for part in (earlier, own))
+        visible = (jnp.arange(capacity, dtype=self.positions.dtype)[None] < self.positions)[:, None, None]
+        scores = jnp.concatenate([jnp.where(visible, before, -jnp.inf), itself], axis=-1)
+        shares = jax.nn.softmax(scores * head_dim**-0.5, axis=-1)
+        attended = product("bkgs,bksd->bkgd", shares[..., :-1].astype(dtype), earlier["values"], platform)
+        return (attended + shares[..., -1:] * own["values"]).astype(dtype).reshape(q.shape)
+
+
+@partial(jax.jit, static_argnames="capacity")
+def read_prompts(model: Transformer, tokens: jax.Array, lengths: jax.Array, capacity: int) -> tuple[jax.Array, Cache]:
+    """The logits that follow the first `lengths` tokens of each row, and a cache with room for `capacity` tokens."""
+    batch, seq = tokens.shape
+    ops = _Keeping(model.compute, jnp.zeros_like(tokens))
+    hidden, head = model.hidden_states(tokens, ops)
+    cache = jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * 3 + [(0, capacity - seq), (0, 0)]), ops.records)
+    return product("bd,vd->bv", hidden[np.arange(batch), lengths - 1], head, model.compute.platform), cache
+
+
+@partial(jax.jit, donate_argnames="cache")
+def read_token(model: Transformer, cache: Cache, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, Cache]:
+    """The logits that follow one more token in each row."""
+    ops = _Recalling(model.compute, jnp.zeros_like(tokens)[:, None], positions[:, None])
+    ops.cache = cache
+    hidden, head = model.hidden_states(tokens[:, None], ops)
+
+    def write(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old.at[:, np.arange(len(tokens)), :, positions].set(new[:, :, :, 0].swapaxes(0, 1))
+
+    return product("bd,vd->bv", hidden[:, 0], head, model.compute.platform), jax.tree.map(write, cache, ops.records)

@@ -1,0 +1,111 @@
+"""Whether a class meets `Model`, found out without compiling anything."""
+
+import dataclasses
+import numbers
+import traceback
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from marin_train._errors import TrainError
+from marin_train._model.compute import Compute
+from marin_train._model.ops import Ops, as_metrics
+from marin_train._model.protocol import Model, tensor_parts, width_of
+from marin_train._model.transformer import OUTER_WEIGHTS, Transformer, build_model, weight_tree
+from marin_train._model.weights import Weight
+
+_MEMBERS = [name for name in vars(Model) if not name.startswith("_")]
+_BATCH, _SEQ = 3, 16
+
+
+def check_model(config: Any) -> None:
+    """Raises a `TrainError` that names what the model's class lacks or gets wrong."""
+    kind = type(config).__name__
+    if isinstance(config, type):
+        raise TrainError(f"A model is an instance, as in {config.__name__}(...), and not the class itself.")
+    if not dataclasses.is_dataclass(config) or not config.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        raise TrainError(f"A model must be a frozen dataclass, such as ModelConfig, and {kind} is not.")
+    fields = {field.name for field in dataclasses.fields(config)}
+    if ignored := sorted(set(vars(type(config)).get("__annotations__", ())) - config.__dataclass_fields__.keys()):
+        raise TrainError(f"{kind} needs @dataclass(frozen=True) of its own, or {ignored[0]} is not one of its fields.")
+    if missing := [name for name in _MEMBERS if name not in fields and not hasattr(type(config), name)]:
+        raise TrainError(f"The model {kind} lacks {', '.join(missing)}. A subclass of ModelConfig has them all.")
+    try:
+        hash(config)
+    except TypeError as error:
+        raise TrainError(f"The fields of the model {kind} must be hashable, so use tuples ({error}).") from None
+    reported_shapes(config)
+
+
+def metric_names(config: Model) -> tuple[str, ...]:
+    """What the model logs at each step."""
+    shapes = reported_shapes(config)
+    return tuple(sorted(jax.eval_shape(as_metrics, shapes))) if shapes else ()
+
+
+@lru_cache(maxsize=256)
+def reported_shapes(config: Model) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes of `Ops.sums`, from a trace of the forward pass."""
+    try:
+        _check_weights(config)
+        _check_counts(config)
+        return _trace(config)
+    except TrainError as error:
+        raise TrainError(f"The model {type(config).__name__}: {error}") from None
+    except Exception as error:  # The user's code may raise anything.
+        raise TrainError(f"The model {type(config).__name__} fails{_place(error)}: {error!r}") from error
+
+
+def _check_weights(config: Model) -> None:
+    outer, layer = config.outer_weights(), config.layer_weights()
+    for method, weights in {"outer_weights": outer, "layer_weights": layer}.items():
+        if not isinstance(weights, Mapping):
+            raise TrainError(f"{method}() must give a dict of names to Weight(shape), not {weights!r}.")
+        for name, weight in weights.items():
+            if not (isinstance(name, str) and name.isidentifier() and isinstance(weight, Weight | None)):
+                raise TrainError(f"{method}() must map names such as up_bias to Weight(shape), not {name!r}: {weight}.")
+    if unknown := sorted(outer.keys() - set(OUTER_WEIGHTS)):
+        raise TrainError(f'outer_weights() has "{unknown[0]}", but there is room only for {", ".join(OUTER_WEIGHTS)}.')
+    if taken := sorted(layer.keys() & set(OUTER_WEIGHTS)):
+        raise TrainError(f'layer_weights() has "{taken[0]}", which is the name of an outer weight.')
+    embedding, head = outer.get("embedding"), outer.get("head")
+    if embedding is None or embedding.shape[:-1] != (config.vocab_size,) or (head and head.shape != embedding.shape):
+        raise TrainError('outer_weights() needs an "embedding" of [vocab_size, width], and a "head" of that or none.')
+    parts = tensor_parts(config)
+    for name, weight in layer.items():
+        if weight is not None and weight.tensor_axis is not None and weight.shape[weight.tensor_axis] % parts:
+            raise TrainError(f'tensor_parts() is {parts}, which does not divide the {weight.tensor} of "{name}".')
+
+
+def _check_counts(config: Model) -> None:
+    weights = jax.tree.leaves(weight_tree(config))
+    if config.parameter_count != (size := sum(weight.size for weight in weights)):
+        raise TrainError(f"parameter_count is {config.parameter_count!r}, but its weights have {size} entries.")
+    active, flops = config.active_parameter_count, config.flops_per_token(_SEQ)
+    if not (isinstance(active, numbers.Integral) and 0 < active <= size):
+        raise TrainError(f"active_parameter_count must be a whole number from 1 to {size}, not {active!r}.")
+    if not (isinstance(flops, numbers.Real) and flops > 0):
+        raise TrainError(f"flops_per_token(seq_len) must give a positive number, not {flops!r}.")
+
+
+def _trace(config: Model) -> dict[str, jax.ShapeDtypeStruct]:
+    def forward(model: Transformer, tokens: jax.Array) -> Any:
+        ops = Ops(Compute(platform="any"), tokens)
+        return model.hidden_states(tokens, ops)[0], ops.sums()
+
+    model = build_model(config, lambda name, shape: jax.ShapeDtypeStruct(shape, "float32"))
+    hidden, sums = jax.eval_shape(forward, model, jax.ShapeDtypeStruct((_BATCH, _SEQ), "int32"))
+    if hidden.shape != (wanted := (_BATCH, _SEQ, width_of(config))):
+        raise TrainError(f"forward() must give [batch, seq, width], which is {wanted} here, not {hidden.shape}.")
+    return dict(sums)
+
+
+def _place(error: Exception) -> str:
+    """The innermost line that is in neither a library nor this package."""
+    ours = Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if "site-packages" not in f.filename and not Path(f.filename).is_relative_to(ours)]
+    return f" in {theirs[-1].name}() at {theirs[-1].filename}:{theirs[-1].lineno}" if theirs else ""

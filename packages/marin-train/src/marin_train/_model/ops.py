@@ -1,0 +1,151 @@
+"""The operations that a model's forward pass is written in."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from marin_train._kernels.attention import attention
+from marin_train._kernels.experts import experts
+from marin_train._kernels.matmul import matmul
+from marin_train._model.compute import Compute
+from marin_train._model.rope import Rope, rotate
+from marin_train._model.weights import Weight, Weights
+
+Carry = TypeVar("Carry")
+
+PENALTY = "penalty"
+"""The name under which `Ops.sums` holds what is added to the objective."""
+
+
+class Ops:
+    """One device's part in one forward pass. It hides kernels, sharding, rematerialisation and the sampling cache.
+
+    Activations are [batch, seq, ...]. Anything in `jax.numpy` may be mixed with these operations.
+
+    Attributes:
+        segment_ids: [batch, seq]. A document is a run of one id, and padding has -1.
+        positions: [batch or 1, seq], counted from the start of the row.
+        layer_number: Inside `each_layer`, an integer scalar from 0.
+    """
+
+    def __init__(self, compute: Compute, segment_ids: jax.Array, positions: Any = None) -> None:
+        self.compute = compute
+        self.segment_ids = segment_ids
+        self.positions = np.arange(segment_ids.shape[1])[None] if positions is None else positions
+        self.layer_number: Any = None
+        self.records: list[dict[str, jax.Array]] = []
+        """What the pass leaves beside its result. What was left inside a layer is stacked over the layers."""
+
+    def bind(self, layers: Weights, described: Mapping[str, Weight | None], width: int, count: int) -> None:
+        """Give `each_layer` this device's shards of the stacked weights."""
+        self._layers, self._described, self._width, self._count = layers, described, width, count
+
+    def whole(self, shards: Weights, described: Mapping[str, Weight | None]) -> Weights:
+        """Undo FSDP's split, and bring the matrices to the compute dtype."""
+        arrays = dict(vars(shards))
+        for name, weight in described.items():
+            if weight is not None:
+                # An embedding stays in float32, or a frequent token's gradient would be summed in bfloat16.
+                dtype = self.compute.dtype if weight.role in ("matrix", "head") else arrays[name].dtype.name
+                arrays[name] = self.compute.gather(arrays[name], weight.fsdp_axis(self._width), dtype)
+        return Weights(**arrays)
+
+    def each_layer(self, layer: Callable[[Carry, Weights, "Ops"], Carry], x: Carry) -> Carry:
+        """Pass `x`, an array or a tuple of them, through `layer(x, weights, ops)` with each layer's weights in turn."""
+        earlier = len(self.records)
+
+        def step(x: Carry, numbered: tuple[jax.Array, Weights]) -> tuple[Carry, Any]:
+            inner = copy.copy(self)
+            inner.layer_number, inner.records = numbered[0], list(self.records)
+            x = layer(x, self.whole(numbered[1], self._described), inner)
+            return x, inner.records[earlier:]
+
+        if self.compute.remat != "none":
+            kept = ("matmul", "attention") if self.compute.remat == "matmuls" else ()
+            step = jax.checkpoint(step, policy=jax.checkpoint_policies.save_only_these_names(*kept), prevent_cse=False)
+        x, records = lax.scan(step, x, (np.arange(self._count, dtype=np.int32), self._layers))
+        self.records += records
+        return x
+
+    def embed(self, table: jax.Array, tokens: jax.Array) -> jax.Array:
+        """The float32 rows of `table` for `tokens`."""
+        return table[self.compute.own_positions(tokens)].astype(jnp.float32)
+
+    def block(self, function: Callable[..., jax.Array], x: jax.Array, weights: Weights) -> jax.Array:
+        """`function(x, weights, ops)` in float32. Under tensor parallelism it sees whole rows and its own part of the
+        matrices, and the parts' results are summed."""
+        return self.compute.leave_block(function(self.compute.enter_block(x), weights, self))
+
+    def project(self, x: jax.Array, matrix: jax.Array) -> jax.Array:
+        """[..., inputs] by [inputs, outputs], in the compute dtype."""
+        x, matrix = x.astype(self.compute.dtype), matrix.astype(self.compute.dtype)
+        result: jax.Array = checkpoint_name(matmul(x, matrix, self.compute.platform), "matmul")
+        return result
+
+    def rms_norm(self, x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+        """Over the last axis, in float32."""
+        x = x.astype(jnp.float32)
+        scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+        return x * scale * lax.broadcast_to_rank(weight.astype(jnp.float32), x.ndim)
+
+    def swiglu(self, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+
+    def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
+        """RoPE on [batch, seq, heads, head_dim], in float32."""
+        return rotate(x.astype(jnp.float32), rope.rotation(self.positions, x.shape[-1]))
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        """Causal attention inside each document, scaled by 1/sqrt(head_dim). All are [batch, seq, heads, head_dim],
+        and `k` and `v` may have fewer heads."""
+        q, k, v = (x.astype(self.compute.dtype) for x in (q, k, v))
+        return attention(q, k, v, self.segment_ids, self.compute.platform)
+
+    def experts(
+        self, x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
+    ) -> jax.Array:
+        """Each token's `chosen` SwiGLU experts, summed with its `shares`. Both are [batch, seq, active]."""
+        flat = (array.reshape(-1, array.shape[-1]) for array in (x.astype(self.compute.dtype), chosen, shares))
+        tokens, chosen, shares = flat
+        return experts(tokens, chosen, shares, gate, up, down, self.compute.platform).reshape(x.shape)
+
+    def report(self, name: str, values: jax.Array) -> None:
+        """Log the mean of `values` [batch, seq] over the step's tokens, padding aside, and over the layers.
+
+        With a third axis, each layer's means stay apart, and the extremes are logged as NAME/min and NAME/max.
+        """
+        real = self.compute.own_positions(self.segment_ids != -1)
+        if values.shape[1] != real.shape[1]:  # Inside a block, where each part of the tensor axis has whole rows.
+            values = self.compute.own_positions(values)
+        real = jnp.expand_dims(real, range(2, values.ndim))
+        total = jnp.sum(jnp.where(real, values.astype(jnp.float32), 0), axis=(0, 1))
+        self.records.append({name if values.ndim == 2 else f"{name}/": total})
+
+    def penalize(self, values: jax.Array) -> None:
+        """Add to the objective the mean of `values` [batch, seq], taken as in `report`. The logged loss omits it."""
+        self.report(PENALTY, values)
+
+    def sums(self) -> dict[str, jax.Array]:
+        """What was reported, summed over this device's tokens. A name that ends in "/" keeps its further axes."""
+        sums: dict[str, jax.Array] = {}
+        for record in self.records:
+            for name, total in record.items():
+                sums[name] = sums.get(name, 0) + (total if name.endswith("/") else total.mean())
+        return sums
+
+
+def as_metrics(means: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """The scalars to log, from `Ops.sums` over a whole step, divided by its tokens."""
+    metrics = {}
+    for name, mean in means.items():
+        if name.endswith("/"):
+            metrics |= {f"{name}min": mean.min(), f"{name}max": mean.max()}
+        elif name != PENALTY:
+            metrics[name] = mean
+    return metrics
