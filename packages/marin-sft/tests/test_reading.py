@@ -5,7 +5,8 @@ import sys
 
 import pytest
 from chats import WEATHER, assistant, call, user
-from marin_sft import ChatError, Conversation, _records, read_conversations, render
+from marin_sft import ChatError, Conversation, read_conversations, render
+from marin_sft._reading import records
 
 CHAT = [user("Café?"), assistant("Oui.\u2028")]
 ROW = json.dumps({"messages": CHAT}, ensure_ascii=False)
@@ -147,8 +148,8 @@ def test_a_damaged_file_is_refused(data, complaint):
 
 
 def test_input_past_the_limits_is_refused(monkeypatch):
-    monkeypatch.setattr(_records, "MAX_LINE_BYTES", 50)
-    monkeypatch.setattr(_records, "MAX_DOCUMENT_BYTES", 150)
+    monkeypatch.setattr(records, "MAX_LINE_BYTES", 50)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_BYTES", 150)
     assert read(f"[{ROW}]") == [Conversation(CHAT)]
     with pytest.raises(ChatError, match="line 1: the line is longer than the limit"):
         read(ROW)

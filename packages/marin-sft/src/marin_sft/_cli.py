@@ -12,13 +12,13 @@ from typing import Any
 
 import click
 
-from marin_sft._conversations import Conversation, read_conversations
-from marin_sft._encoder import ChatEncoder
 from marin_sft._errors import ChatError
-from marin_sft._format import TrainOn, lay_out
-from marin_sft._markers import join_pieces
-from marin_sft._prepare import prepare_tokenizer
+from marin_sft._format.layout import TrainOn, lay_out
+from marin_sft._format.markers import join_pieces
+from marin_sft._reading.conversations import Conversation, read_conversations
 from marin_sft._summary import summarise
+from marin_sft._tokenizer.encoder import ChatEncoder
+from marin_sft._tokenizer.prepare import prepare_tokenizer
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

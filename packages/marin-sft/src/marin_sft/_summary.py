@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from marin_sft._bins import fill_bins
-from marin_sft._conversations import Conversation
-from marin_sft._encoder import ChatEncoder
-from marin_sft._format import TrainOn
-from marin_sft._markers import Marker, split_pieces
-from marin_sft._messages import ROLES, check_conversation
-from marin_sft._reply import parse_call
+from marin_sft._format.layout import TrainOn
+from marin_sft._format.markers import Marker, split_pieces
+from marin_sft._format.messages import ROLES, check_conversation
+from marin_sft._format.reply import parse_call
+from marin_sft._packing.bins import fill_bins
+from marin_sft._reading.conversations import Conversation
+from marin_sft._tokenizer.encoder import ChatEncoder
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from marin_sft._backend import Definition
 from marin_sft._errors import ChatError, import_extra
-from marin_sft._format import DELPHI_V0_CHAT_TEMPLATE
-from marin_sft._markers import Marker
+from marin_sft._format.layout import DELPHI_V0_CHAT_TEMPLATE
+from marin_sft._format.markers import Marker
+from marin_sft._tokenizer.backend import Definition
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "marin_sft_format"

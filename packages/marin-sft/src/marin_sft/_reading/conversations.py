@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from marin_sft._errors import ChatError
-from marin_sft._layouts import read_row
-from marin_sft._messages import check_conversation
-from marin_sft._records import read_records
+from marin_sft._format.messages import check_conversation
+from marin_sft._reading.layouts import read_row
+from marin_sft._reading.records import read_records
 
 Source = str | os.PathLike[str] | IO[bytes]
 

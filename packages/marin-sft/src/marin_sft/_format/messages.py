@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from marin_sft._errors import ChatError
-from marin_sft._markers import Marker
+from marin_sft._format.markers import Marker
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]

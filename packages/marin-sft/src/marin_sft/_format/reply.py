@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from marin_sft._markers import BLANK_LINE, Marker, Piece, join_pieces, split_pieces
-from marin_sft._messages import describe, split_reasoning, to_json
+from marin_sft._format.markers import BLANK_LINE, Marker, Piece, join_pieces, split_pieces
+from marin_sft._format.messages import describe, split_reasoning, to_json
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from itertools import groupby
 from typing import Any
 
 from marin_sft._errors import ChatError
-from marin_sft._messages import as_list, describe
-from marin_sft._records import parse_json
+from marin_sft._format.messages import as_list, describe
+from marin_sft._reading.records import parse_json
 
 Object = dict[str, Any]
 

@@ -5,10 +5,10 @@ from importlib.resources import files
 from typing import Literal, NamedTuple
 
 from marin_sft._errors import ChatError
-from marin_sft._markers import BLANK_LINE, Marker, Piece, join_pieces
-from marin_sft._messages import Message, Tool, Turn, check_conversation
+from marin_sft._format.markers import BLANK_LINE, Marker, Piece, join_pieces
+from marin_sft._format.messages import Message, Tool, Turn, check_conversation
 
-DELPHI_V0_CHAT_TEMPLATE: str = files("marin_sft").joinpath("delphi_v0.jinja").read_text(encoding="utf-8")
+DELPHI_V0_CHAT_TEMPLATE: str = files("marin_sft._format").joinpath("delphi_v0.jinja").read_text(encoding="utf-8")
 
 TrainOn = Literal["all", "last"]
 

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from marin_sft._backend import Definition, Tokenizer
-from marin_sft._definition import for_text_after_a_marker, in_version_1, with_exact_turns, with_markers
 from marin_sft._errors import ChatError
-from marin_sft._folder import TokenizerFiles, find_roles, read_source, write_folder
-from marin_sft._markers import Marker
+from marin_sft._format.markers import Marker
+from marin_sft._tokenizer.backend import Definition, Tokenizer
+from marin_sft._tokenizer.definition import for_text_after_a_marker, in_version_1, with_exact_turns, with_markers
+from marin_sft._tokenizer.folder import TokenizerFiles, find_roles, read_source, write_folder
 
 _SAMPLE = 'Two lines,\n\nand {"a": 12}.\n'
 

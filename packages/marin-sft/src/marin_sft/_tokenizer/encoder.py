@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_sft._backend import Tokenizer
-from marin_sft._definition import for_text_after_a_marker, with_exact_turns
 from marin_sft._errors import ChatError
-from marin_sft._folder import TokenizerFiles, find_roles, read_local
-from marin_sft._format import Span, TrainOn, generation_prompt, lay_out
-from marin_sft._markers import BLANK_LINE, Marker, Piece
-from marin_sft._messages import ROLES, Message, Tool
-from marin_sft._reply import Reply, parse_pieces
+from marin_sft._format.layout import Span, TrainOn, generation_prompt, lay_out
+from marin_sft._format.markers import BLANK_LINE, Marker, Piece
+from marin_sft._format.messages import ROLES, Message, Tool
+from marin_sft._format.reply import Reply, parse_pieces
+from marin_sft._tokenizer.backend import Tokenizer
+from marin_sft._tokenizer.definition import for_text_after_a_marker, with_exact_turns
+from marin_sft._tokenizer.folder import TokenizerFiles, find_roles, read_local
 
 Ids = Sequence[int] | NDArray[np.integer]
 

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_sft._bins import fill_bins
 from marin_sft._errors import ChatError
+from marin_sft._packing.bins import fill_bins
 
 
 class Encoded(Protocol):

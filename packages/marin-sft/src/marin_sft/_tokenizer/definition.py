@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from marin_sft._backend import Definition
-from marin_sft._markers import Marker
+from marin_sft._format.markers import Marker
+from marin_sft._tokenizer.backend import Definition
 
 Component = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""From encoded conversations to rows of one length."""

@@ -1,0 +1,1 @@
+"""Chat tokenizers: preparing one, and encoding conversations with it."""
