@@ -1,7 +1,5 @@
-import json
-from pathlib import Path
-
 import pytest
+from golden import CASES
 from hypothesis import HealthCheck, settings
 from marin_sft import ChatEncoder, prepare_tokenizer
 from small_tokenizers import STYLES, save
@@ -33,7 +31,4 @@ def encoder(encoders):
 
 @pytest.fixture(scope="session")
 def delphi_cases():
-    path = Path(__file__).parent / "../../../../shared/data/chat/cases.jsonl"
-    if not path.exists():
-        pytest.skip("../shared/data is not beside the repository")
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+    return CASES

@@ -68,6 +68,21 @@ def test_reasoning_inside_the_content_is_read_as_reasoning(content):
     assert body(assistant(content)) == "<|start_think|>\nhm\n<|end_think|>\n\nyes"
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Strip it:\n```python\nre.sub('<think>.*</think>', '', text)\n```",
+        "Models write between <think> and </think>, then answer.",
+        "It ends with </think> and a blank line.",
+        "Split on `</think>` first.",
+        'Call text.split("</think>").',
+        "Like so:\n```\nthoughts\n</think>\n```",
+    ],
+)
+def test_a_tag_that_is_only_mentioned_stays_text(content):
+    assert body(assistant(content)) == content
+
+
 def test_only_the_first_closing_tag_ends_the_reasoning():
     assert body(assistant("a</think>b</think>c")) == "<|start_think|>\na\n<|end_think|>\n\nb</think>c"
 
@@ -85,6 +100,12 @@ def test_arguments_as_a_dict_and_as_a_string_are_encoded_once():
 def test_null_keys_of_a_message_change_nothing():
     padded = assistant("hi", reasoning_content=None, tool_calls=None, weight=None, name=None)
     assert body(padded) == "hi"
+
+
+def test_the_encoder_honours_other_tools_flags(encoder):
+    assert supervised(encoder, encoder.encode([assistant("a", train=False), user("b"), assistant("c")])) == [
+        "c<|eot_id|>"
+    ]
 
 
 def test_text_parts_are_joined():
@@ -118,6 +139,8 @@ def test_render_and_the_template_both_refuse(message, complaint):
         (assistant("x", reasoning_content=["y"]), "reasoning_content must be a string"),
         (assistant("x", tool_calls=[{"arguments": {}}]), 'needs a "name"'),
         (assistant("x", tool_calls=[{"name": "f", "parameters": {"a": 1}}]), 'rename them to "arguments"'),
+        (assistant("x", tool_calls=[{"name": "f", "args": {"a": 1}}]), 'has "args"'),
+        (assistant("x", train=False, weight=1), "disagree"),
         (assistant("x", tool_calls=[call("f", {"a": float("nan")})]), "cannot be written as JSON"),
         *[(assistant("x", weight=weight), "weight must be") for weight in (-1, float("nan"), 10**400, "1")],
     ],

@@ -1,5 +1,7 @@
 import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -139,6 +141,49 @@ def test_another_tokenizers_files_are_never_overwritten(tmp_path):
     with pytest.raises(ChatError, match="would overwrite"):
         prepare_tokenizer(source, source)
     assert read(source / "tokenizer.json") == gpt2_style()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chat_template.jinja", "{{ mine }}"),
+        ("generation_config.json", '{"temperature": 0.6}'),
+        ("tokenizer_config.json", '{"marin_sft_format": 1, "chat_template": "{{ mine }}"}'),
+        ("config.json", "{}"),
+    ],
+)
+def test_a_prepared_folder_that_the_user_has_added_to_is_not_overwritten(folders, tmp_path, name, text):
+    prepare_tokenizer(folders["gpt2"], tmp_path)
+    (tmp_path / name).write_text(text)
+    before = contents(tmp_path)
+    with pytest.raises(ChatError, match="would overwrite"):
+        prepare_tokenizer(folders["llama-3"], tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_that_an_earlier_release_prepared_is_replaced_and_nothing_beside_it(folders, tmp_path):
+    shutil.copytree(Path(__file__).parent / "stored/tokenizer-v1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tokenizer.json.partial").write_text("mine")
+    prepare_tokenizer(folders["llama-3"], tmp_path)
+    assert contents(tmp_path) == contents(folders["llama-3"]) | {"tokenizer.json.partial": b"mine"}
+
+
+@pytest.mark.parametrize("where", ["added_tokens_decoder", "added_tokens.json", "roles"])
+def test_tokens_that_only_the_settings_list_keep_their_ids(tmp_path, where):
+    listed = {"added_tokens_decoder": {"271": {"content": "<|open|>"}, "272": {"content": "<|close|>"}}}
+    settings = {"added_tokens_decoder": listed, "roles": {"bos_token": "<|open|>"}}.get(where, {})
+    source = save(gpt2_style(), tmp_path / "base", eos_token="<|close|>", **settings)
+    if where == "added_tokens.json":
+        (source / where).write_text('{"<|close|>": 272, "<|open|>": 271}')
+    prepared = prepare_tokenizer(source, tmp_path / "chat")
+    assert (prepared.new_ids, prepared.stop_ids) == (tuple(range(273, 283)), (276, 272))
+    assert ChatEncoder(tmp_path / "chat").decode([271, 272]) == "<|open|><|close|>"
+
+
+def test_settings_that_give_a_token_anothers_id_are_refused(tmp_path):
+    source = save(gpt2_style(), tmp_path / "base", added_tokens_decoder={"270": {"content": "<|mine|>"}})
+    with pytest.raises(ChatError, match=r"<\|mine\|> the id 270"):
+        prepare_tokenizer(source, tmp_path / "chat")
 
 
 @pytest.mark.parametrize(

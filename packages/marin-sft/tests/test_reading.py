@@ -1,12 +1,19 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import sys
+import tracemalloc
+from unittest import mock
 
 import pytest
-from chats import WEATHER, assistant, call, user
+from chats import WEATHER, assistant, call, texts, user
+from hypothesis import given
+from hypothesis import strategies as st
 from marin_sft import ChatError, Conversation, read_conversations, render
-from marin_sft._reading import records
+from marin_sft._reading import json_text, records
+from marin_sft._reading.streams import zstd
 
 CHAT = [user("Café?"), assistant("Oui.\u2028")]
 ROW = json.dumps({"messages": CHAT}, ensure_ascii=False)
@@ -147,14 +154,68 @@ def test_a_damaged_file_is_refused(data, complaint):
         read(data)
 
 
-def test_input_past_the_limits_is_refused(monkeypatch):
-    monkeypatch.setattr(records, "MAX_LINE_BYTES", 50)
-    monkeypatch.setattr(records, "MAX_DOCUMENT_BYTES", 150)
-    assert read(f"[{ROW}]") == [Conversation(CHAT)]
+def test_input_past_the_limit_is_refused(monkeypatch):
+    for module in (records, json_text):
+        monkeypatch.setattr(module, "MAX_ROW_BYTES", 50)
+    monkeypatch.setattr(json_text, "_CHUNK_BYTES", 8)
     with pytest.raises(ChatError, match="line 1: the line is longer than the limit"):
         read(ROW)
-    with pytest.raises(ChatError, match="convert it to JSONL"):
-        read(f"[{ROW},{ROW}]")
+    with pytest.raises(ChatError, match=r"\(row 1\): the row is longer than the limit"):
+        read(f"[{ROW}]")
+
+
+@given(st.integers(1, 40), st.sampled_from([None, 1]), st.booleans(), st.lists(texts(), min_size=1, max_size=3))
+def test_a_document_reads_alike_wherever_its_chunks_end(chunk, indent, escaped, prompts):
+    rows = [{"messages": [user(prompt, weight=1.5e-3, name=None)], "train": True} for prompt in prompts]
+    data = json.dumps(rows, indent=indent, ensure_ascii=escaped)
+    whole = read(data)
+    with mock.patch.object(json_text, "_CHUNK_BYTES", chunk):
+        assert [(chat, chat.origin) for chat in read(data)] == [(chat, chat.origin) for chat in whole]
+        with pytest.raises(
+            ChatError, match=f"line {data.count(chr(10)) + 1}: .*column {len(data.split(chr(10))[-1]) + 2}"
+        ):
+            read(data + " oops")
+
+
+def test_an_array_on_one_line_is_read_in_constant_memory():
+    row = json.dumps({"messages": [user("x" * 100_000)]})
+    packed = io.BytesIO(gzip.compress(f"[{','.join([row] * 300)}]".encode(), 1))
+    tracemalloc.start()
+    count = sum(1 for _ in read_conversations(packed))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (count, peak < 12e6) == (300, True)
+
+
+@pytest.mark.parametrize("codec", [gzip, bz2, lzma, zstd])
+def test_a_compressed_file_is_read_to_its_end_or_refused(codec):
+    packed = codec.compress(f"{ROW}\n".encode())
+    assert read(packed + packed) == [Conversation(CHAT)] * 2
+    for damaged in (packed + packed[:-5], packed + b"damage" + packed):
+        with pytest.raises(ChatError, match="cannot be read"):
+            read(damaged)
+
+
+def test_padding_between_xz_streams_ends_nothing():
+    assert len(read((lzma.compress(f"{ROW}\n".encode()) + bytes(8)) * 2)) == 2
+
+
+def test_a_folders_files_are_read_or_named(tmp_path, caplog):
+    (tmp_path / "a.jsonl.zst").write_bytes(zstd.compress(ROW.encode()))
+    (tmp_path / "b.json.xz").write_bytes(lzma.compress(ROW.encode()))
+    for name in ("c.csv", "README.md", "dataset_info.json"):
+        (tmp_path / name).write_text("{}")
+    assert len(list(read_conversations(tmp_path))) == 2
+    assert "not reading 'c.csv', 'dataset_info.json'." in caplog.text
+
+
+def test_a_folder_with_brackets_is_not_a_pattern(tmp_path):
+    for name in ("exp1/a.jsonl", "exp1/b.jsonl", "exp[1]/a.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(ROW, encoding="utf-8")
+    assert ["exp[1]" in chat.origin for chat in read_conversations(tmp_path / "exp[1]/*.jsonl")] == [True]
+    with pytest.raises(ChatError, match="No file"):
+        list(read_conversations(tmp_path / "exp[1]/b.jsonl"))
 
 
 def test_folders_globs_and_open_files(tmp_path):

@@ -41,7 +41,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Look at chat data as a model will see it, in the Delphi format.
 
-    FILES are JSONL, JSON or Parquet files, or folders of them, in the OpenAI, ShareGPT or Alpaca layout.
+    FILES are JSONL, JSON or Parquet files, or folders of them, in the OpenAI, Anthropic, ShareGPT, Alpaca or
+    prompt-completion layout.
     """
 
 

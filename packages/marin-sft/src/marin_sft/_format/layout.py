@@ -61,7 +61,7 @@ def generation_prompt(enable_thinking: bool | None) -> Span:
 
 
 def _weights(turns: list[Turn], train_on: TrainOn) -> list[float]:
-    weights = [float(turn.role == "assistant") if turn.weight is None else turn.weight for turn in turns]
+    weights = [float(turn.role == "assistant") if turn.weight is None else float(turn.weight) for turn in turns]
     if train_on == "all":
         return weights
     last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
-from marin_sft._errors import ChatError
+from marin_sft._errors import ChatError, describe
 from marin_sft._format.markers import Marker
+from marin_sft._format.weights import message_weight
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
@@ -15,8 +15,8 @@ Tool = Mapping[str, Any]
 ROLES = ("system", "user", "assistant", "tool")
 MAX_NESTING = 64
 MAX_CHARACTERS = 2**25
-_MAX_WEIGHT = 1e30  # Still finite in float32.
-_TEXT_PART_TYPES = (None, "text", "input_text", "output_text")
+ARGUMENT_SYNONYMS = ("parameters", "args", "input", "params", "kwargs")
+TEXT_PART_TYPES = (None, "text", "input_text", "output_text")
 _encode_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
 
@@ -54,12 +54,24 @@ def split_reasoning(content: str) -> tuple[str, str]:
     """The reasoning that is written inside an assistant's content, and the reply that follows it."""
     if content.lstrip().startswith(Marker.THINK.value) and Marker.THINK_END.value in content:
         opening, closing = Marker.THINK.value, Marker.THINK_END.value
-    elif "</think>" in content:
+    elif "</think>" in content and _is_reasoning(content.partition("</think>")[0]):
         opening, closing = "<think>", "</think>"
     else:
         return "", content
     reasoning, _, reply = content.partition(closing)
     return reasoning.split(opening, 1)[-1], reply.lstrip("\n")
+
+
+def _is_reasoning(before: str) -> bool:
+    """Whether the text before a closing tag is reasoning, and not the start of a reply that mentions the tag.
+
+    Some servers put the opening tag in the prompt, so it may be missing. The template has the same rule.
+    """
+    if "<think>" in before:
+        return before.lstrip().startswith("<think>")
+    in_code = before.count("`") % 2 == 1
+    in_a_sentence = before.endswith(" ") and before[-2:-1] not in ".!?\n "
+    return not (in_code or in_a_sentence or before.endswith(('"', "'", "(", "“", "‘", "**")))
 
 
 def to_json(value: object, what: str) -> str:
@@ -80,17 +92,6 @@ def as_list(value: object, what: str) -> Sequence[Any]:
     return value
 
 
-def describe(value: object) -> str:
-    """Names a value in an error, briefly and without its control characters."""
-    if isinstance(value, Mapping):
-        return f"an object with the keys {[str(key)[:30] for key in list(value)[:8]]}"
-    if isinstance(value, list | tuple):
-        return "a list"
-    if isinstance(value, str):
-        return repr(value[:40]) + ("..." if len(value) > 40 else "")
-    return "null" if value is None else repr(value)[:40]
-
-
 def _turn(message: object, is_first: bool) -> Turn:
     if not isinstance(message, Mapping):
         raise ChatError(f'expected an object with "role" and "content", not {describe(message)}')
@@ -103,7 +104,7 @@ def _turn(message: object, is_first: bool) -> Turn:
     if "content" not in message and not calls and not reasoning:
         raise ChatError(f'there is no "content" in {describe(message)}')
     text = to_json(content, "the content") if role == "tool" and isinstance(content, dict) else _text(content)
-    weight = _weight(message.get("weight"))
+    weight = message_weight(message, content, float(role == "assistant"))
     if role != "assistant":
         if calls or reasoning:
             raise ChatError(f"a {role} message cannot hold tool calls or reasoning; only an assistant's can")
@@ -127,7 +128,7 @@ def _text(content: object) -> str:
 
 def _part_text(part: object) -> str:
     if isinstance(part, Mapping):
-        if part.get("type") not in _TEXT_PART_TYPES:
+        if part.get("type") not in TEXT_PART_TYPES:
             raise ChatError(f"the content has a part of type {describe(part['type'])}, and the format holds only text")
         text = part.get("text")
     else:
@@ -142,8 +143,8 @@ def _call_json(call: object) -> str:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise ChatError(f'a tool call needs a "name" that is text and not empty, but this is {describe(function)}')
     arguments = function.get("arguments")
-    if arguments is None and function.get("parameters") is not None:
-        raise ChatError('a tool call has "parameters"; rename them to "arguments"')
+    if arguments is None and (misnamed := [key for key in ARGUMENT_SYNONYMS if function.get(key) is not None]):
+        raise ChatError(f'a tool call has "{misnamed[0]}"; rename them to "arguments"')
     if isinstance(arguments, str):
         written = _unicode(arguments, "the arguments")
     else:
@@ -155,14 +156,6 @@ def _tool_line(tool: object, number: int) -> str:
     if not isinstance(tool, dict):
         raise ChatError(f"tool {number} must be an object that holds its JSON schema, not {describe(tool)}")
     return to_json(tool, f"tool {number}")
-
-
-def _weight(weight: object) -> float | None:
-    if weight is None:
-        return None
-    if not isinstance(weight, Real) or weight < 0 or not weight <= _MAX_WEIGHT:
-        raise ChatError(f"the weight must be a finite number, zero or more, not {describe(weight)}")
-    return float(weight)
 
 
 def _unicode(text: str, what: str) -> str:

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from marin_sft._errors import describe
 from marin_sft._format.markers import BLANK_LINE, Marker, Piece, join_pieces, split_pieces
-from marin_sft._format.messages import describe, split_reasoning, to_json
+from marin_sft._format.messages import split_reasoning, to_json
 
 
 @dataclass(frozen=True)

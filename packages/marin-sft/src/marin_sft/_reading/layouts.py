@@ -1,136 +1,149 @@
-"""Reads a row in the OpenAI, ShareGPT or Alpaca layout as messages and tools in the OpenAI shape."""
+"""Reads a row, in whichever layout it has, as messages and tools in the OpenAI shape."""
 
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from marin_sft._errors import ChatError
-from marin_sft._format.messages import as_list, describe
-from marin_sft._reading.records import parse_json
+from marin_sft._errors import ChatError, describe
+from marin_sft._format.weights import WEIGHT_KEYS, stated_weight
+from marin_sft._reading.content import CALL_KEYS, REASONING_KEYS, is_rejected, role_named
+from marin_sft._reading.fields import Fields, Object, decoded, listed
+from marin_sft._reading.turns import read_turns
 
-Object = dict[str, Any]
-
-_ROLE_ALIASES = {
-    "developer": "system",
-    "human": "user",
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "bot", "model"], "assistant"),
-    **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
-}
+_CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output")
+_REPLIES = ("completion", "answer")
+_PROMPTS = ("instruction", "prompt", "question", "query", "input")
+_SELECTORS = ("roles_to_train", "train_on_turns", "train_turns", "completion_mask", "assistant_masks", "loss_masks")
 
 
-def read_row(value: object) -> tuple[list[Object], list[Object] | None]:
-    row = _fields(value)
-    if (turns := _one_of(row, "messages", "conversations", "conversation")) is not None:
-        messages = []
-        for number, turn in enumerate(_list(turns, "messages"), 1):
-            try:
-                messages.append(_message(turn))
-            except ChatError as error:
-                raise ChatError(f"message {number}: {error}") from None
-        messages = _with_results_in_call_order(messages)
-    elif "instruction" in row:
-        messages = _alpaca(row)
-    else:
-        raise ChatError(
-            'expected a row with "messages" (OpenAI), "conversations" (ShareGPT) or "instruction" (Alpaca), '
-            f"not {describe(value)}"
-        )
-    if (system := _one_of(row, "system", "system_prompt")) and messages:
+class Row(NamedTuple):
+    messages: list[Object]
+    tools: list[Object] | None
+    ignored: list[str]
+
+
+def read_row(value: object) -> Row:
+    row = Fields(value)
+    context, trained = _messages(row)
+    messages, tools_in_messages = read_turns([*map(_as_context, context), *trained], row)
+    if (system := row.take("system", "system_prompt")) and messages:
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
         elif messages[0]["content"] != system:
             raise ChatError('the row has both a "system" field and a different system message; keep one')
-    options = _fields(_decoded(row.get("chat_template_kwargs"), "chat_template_kwargs") or {})
-    tools = [_decoded(tool, "a tool") for tool in _list(_one_of(options | row, "tools", "functions"), "tools")]
-    return messages, tools or None
+    if (scale := _weight(row)) != 1:
+        for message in messages:
+            if weight := message.get("weight", message["role"] == "assistant"):
+                message["weight"] = weight * scale
+    options = row.child(decoded(row.take("chat_template_kwargs"), "chat_template_kwargs") or {}, "template")
+    offered = row.take("tools", "functions") or options.take("tools", "functions")
+    tools = [decoded(tool, "a tool") for tool in listed(offered, "tools")]
+    tools += [tool for tool in tools_in_messages if tool not in tools]
+    return Row(messages, tools or None, row.unread())
 
 
-def _message(value: object) -> Object:
-    fields = _fields(value)
-    role = _one_of(fields, "role", "from")
-    if not isinstance(role, str):
-        raise ChatError(f'expected a "role" or "from" in {describe(value)}')
-    role = role.strip().lower()
-    content = _one_of(fields, "content", "value", "refusal")
-    calls = _one_of(fields, "tool_calls", "function_call")
-    if role in ("function_call", "tool_call") and not calls:
-        role, content, calls = "assistant", None, content
-    calls = list(map(_call, _list(calls, "tool_calls")))
-    reasoning = _one_of(fields, "reasoning_content", "reasoning", "thinking")
-    if content is None and not calls and not reasoning:
-        raise ChatError(f'there is no "content" or "value" in {describe(value)}')
-    optional = {"reasoning_content": reasoning, "tool_calls": calls or None}
-    optional |= {key: fields.get(key) for key in ("tool_call_id", "weight")}
-    message = {"role": _ROLE_ALIASES.get(role, role), "content": "" if content is None else content}
-    return message | {key: field for key, field in optional.items() if field is not None}
+def _messages(row: Fields) -> tuple[list[Any], list[Any]]:
+    """The messages that only lead up to a completion, and the rest."""
+    turns = row.take("messages", "conversations", "conversation")
+    chosen = row.take(*_CHOSEN)
+    if turns is not None:
+        turns = listed(turns, "messages")
+        if calls := [key for key in CALL_KEYS if row.values.get(key)]:
+            raise ChatError(f'"{calls[0]}" is beside the messages; move it into the message that makes the calls')
+        if chosen is not None:
+            return _prompt_and_completion(turns, _as_messages(chosen, row))
+        if not _ends_in_a_reply(turns) and (reply := _reply(row)) is not None:
+            return turns, _as_messages(reply, row)
+        return [], turns
+    is_whole_chat = _is_messages(chosen) and _speaker(chosen[0]) != "assistant"
+    if is_whole_chat and not _is_messages(row.values.get("prompt")):
+        return [], chosen
+    prompt, reply = row.first(*_PROMPTS), _reply(row) if chosen is None else chosen
+    if prompt is None:
+        raise ChatError(
+            'expected a row with "messages" (OpenAI), "conversations" (ShareGPT), "instruction" (Alpaca) or "prompt" '
+            f'and "completion", not {describe(row.values)}'
+        )
+    if reply is None and not any(row.values.get(key) for key in CALL_KEYS):
+        raise ChatError(f'a row with a prompt needs an "output" or a "completion", but this is {describe(row.values)}')
+    if _is_messages(prompt):
+        return _prompt_and_completion(prompt, _as_messages(reply, row))
+    return [], [*_history(row), {"role": "user", "content": _prompt_text(prompt, row)}, *_as_messages(reply, row)]
 
 
-def _call(value: object) -> Any:
-    call = _decoded(value, "a tool call")
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    # Servers log a call without arguments so, and written as it is, it would not be JSON.
-    if isinstance(function, dict) and function.get("arguments") == "":
-        function["arguments"] = {}
-    return call
+def _reply(row: Fields) -> Any:
+    reply = row.take("output", "response")
+    return row.first(*_REPLIES) if reply is None else reply
 
 
-def _with_results_in_call_order(messages: list[Object]) -> list[Object]:
-    """The format has no ids, so only its position ties a result to a call."""
-    ordered: list[Object] = []
-    for role, group in groupby(messages, lambda message: message["role"]):
-        run = list(group)
-        if role == "tool" and ordered:
-            calls = ordered[-1].get("tool_calls", [])
-            places = {str(call.get("id")): place for place, call in enumerate(calls) if isinstance(call, dict)}
-            if len(places) == len(calls) and all(str(result.get("tool_call_id")) in places for result in run):
-                run.sort(key=lambda result: places[str(result.get("tool_call_id"))])
-        ordered += run
-    return ordered
+def _prompt_and_completion(prompt: list[Any], completion: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Preference data often repeats the prompt, or the whole conversation, in its chosen completion."""
+    if completion[: len(prompt)] == prompt or prompt[-len(completion) :] == completion:
+        return [], max(prompt, completion, key=len)
+    if _ends_in_a_reply(prompt):
+        raise ChatError("its messages end in a reply, and it has another as its completion or chosen reply; keep one")
+    return prompt, completion
 
 
-def _alpaca(row: Object) -> list[Object]:
-    reply = _one_of(row, "output", "response")
-    if reply is None:
-        raise ChatError(f'an Alpaca row needs an "output", but this is {describe(row)}')
-    prompt = [part for part in (row["instruction"], _one_of(row, "input", "context")) if part not in (None, "")]
-    if not prompt or not all(isinstance(part, str) for part in prompt):
-        raise ChatError('the "instruction" and "input" must be strings, and not both empty')
+def _as_messages(reply: Any, row: Fields) -> list[Any]:
+    if _is_messages([reply]):
+        return [reply]
+    if _is_messages(reply):
+        return list(reply)
+    if isinstance(reply, list) and len(reply) > 1 and all(isinstance(item, str) for item in reply):
+        raise ChatError('the reply is a list of replies; give one, or name a pair "chosen" and "rejected"')
+    extras = {"reasoning_content": row.take(*REASONING_KEYS), "tool_calls": row.take(*CALL_KEYS)}
+    return [{"role": "assistant", "content": reply, **extras}]
+
+
+def _prompt_text(prompt: Any, row: Fields) -> str:
+    input_is_prompt = row.values.keys().isdisjoint(_PROMPTS[:-1])
+    extra = row.take("context") if input_is_prompt else row.take("input", "context")
+    parts = [part for part in (prompt, extra) if part not in (None, "")]
+    if not parts or not all(isinstance(part, str) for part in parts):
+        raise ChatError('the "instruction" or "prompt", and any "input", must be strings, and not both empty')
+    return "\n\n".join(parts)
+
+
+def _history(row: Fields) -> list[Object]:
     messages = []
-    for exchange in [*_list(row.get("history"), "history"), ["\n\n".join(prompt), reply]]:
+    for exchange in listed(row.take("history"), "history"):
         if not isinstance(exchange, list) or len(exchange) != 2 or None in exchange:
             raise ChatError('each item of "history" must be a pair of a prompt and a reply')
         messages += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
     return messages
 
 
-def _fields(value: object) -> Object:
-    if not isinstance(value, dict):
-        raise ChatError(f"expected a JSON object, not {describe(value)}")
-    fields: Object = {}
-    for key, field in value.items():
-        if field is not None and fields.setdefault(str(key).strip().lower(), field) is not field:
-            raise ChatError(f"the key {describe(key)} occurs twice, in different spellings; keep one")
-    return fields
+def _weight(row: Fields) -> float:
+    """What the row as a whole says of being trained on."""
+    labels = row.values.get("labels")
+    per_token = ["labels"] if isinstance(labels, list) and any(isinstance(label, int) for label in labels) else []
+    if selectors := per_token + [key for key in _SELECTORS if key in row.values]:
+        raise ChatError(f'"{selectors[0]}" may say what is trained, and is not read; use a "weight" on each message')
+    flags = {key: value for key, value in row.values.items() if key in WEIGHT_KEYS}
+    # NeMo's rows name the role that is not trained. A number under "loss" is somebody's measurement.
+    if str(flags.get("mask")).lower() in ("user", "human"):
+        del flags["mask"]
+    if isinstance(flags.get("loss"), float):
+        del flags["loss"]
+    row.mark_read(flags)
+    weight = stated_weight(flags)
+    return 0 if is_rejected(row) else 1 if weight is None else weight
 
 
-def _one_of(fields: Object, *keys: str) -> Any:
-    """The value under whichever of these synonyms is used. An empty one gives way to another."""
-    present = [key for key in keys if key in fields]
-    filled = [key for key in present if fields[key] not in ("", [])] or present[:1]
-    if any(fields[key] != fields[filled[0]] for key in filled[1:]):
-        raise ChatError(f'"{filled[0]}" and "{filled[1]}" mean the same but hold different values; keep one')
-    return fields[filled[0]] if filled else None
+def _as_context(message: Any) -> Any:
+    """As in TRL, a reply inside the prompt is not trained on, unless it says so itself."""
+    if isinstance(message, dict) and _speaker(message) not in ("user", "system", "tool"):
+        return message if stated_weight(message) is not None else {**message, "weight": 0}
+    return message
 
 
-def _list(value: object, what: str) -> list[Any]:
-    value = _decoded(value, what)
-    return [value] if isinstance(value, dict) else list(as_list(value, what))
+def _is_messages(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(_speaker(item) for item in value)
 
 
-def _decoded(value: Any, what: str) -> Any:
-    """Tables often hold nested data as a string of JSON."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value) if value.strip() else None
-    except ChatError as error:
-        raise ChatError(f"{what} is a string, and {error}") from None
+def _ends_in_a_reply(messages: list[Any]) -> bool:
+    return bool(messages) and _speaker(messages[-1]) == "assistant"
+
+
+def _speaker(message: object) -> str:
+    fields = {str(key).strip().lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
+    return role_named(str(fields.get("role") or fields.get("from") or ""))

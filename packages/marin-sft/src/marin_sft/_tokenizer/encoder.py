@@ -17,7 +17,8 @@ from marin_sft._format.messages import ROLES, Message, Tool
 from marin_sft._format.reply import Reply, parse_pieces
 from marin_sft._tokenizer.backend import Tokenizer
 from marin_sft._tokenizer.definition import for_text_after_a_marker, with_exact_turns
-from marin_sft._tokenizer.folder import TokenizerFiles, find_roles, read_local
+from marin_sft._tokenizer.folder import TokenizerFiles, read_local
+from marin_sft._tokenizer.settings import find_roles
 
 Ids = Sequence[int] | NDArray[np.integer]
 

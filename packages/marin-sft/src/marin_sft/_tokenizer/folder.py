@@ -1,8 +1,10 @@
 """A tokenizer's files: finding them, on disk or on the Hub, and writing them for transformers."""
 
+import hashlib
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,26 +13,18 @@ from marin_sft._errors import ChatError, import_extra
 from marin_sft._format.layout import DELPHI_V0_CHAT_TEMPLATE
 from marin_sft._format.markers import Marker
 from marin_sft._tokenizer.backend import Definition
+from marin_sft._tokenizer.settings import find_roles
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "marin_sft_format"
 _HUB_NAME = re.compile(r"(?:hf://)?(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>[\w./-]+))?")
-_USUAL_END_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+# The SHA-256 of each template that an earlier release wrote.
+_EARLIER_TEMPLATES = ("20001fbc07d9fa65dea163b3daaf0e60a6b9643ffb999cc575b5993d29c707d4",)
 
 
 class TokenizerFiles(NamedTuple):
     definition: Definition
     settings: dict[str, Any]
-
-
-class Roles(NamedTuple):
-    """The tokens that end a document and that pad."""
-
-    eos: str
-    pad: str
-
-    def stop_ids(self, ids: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(dict.fromkeys([ids[Marker.END_OF_TURN.value], ids[self.eos]]))
 
 
 def read_source(source: str) -> TokenizerFiles:
@@ -48,16 +42,6 @@ def read_local(path: Path) -> TokenizerFiles:
     if path.name == "tokenizer.json":
         return _read_files(path.with_name)
     return _read_files({"tokenizer.json": path}.get)
-
-
-def find_roles(settings: Mapping[str, Any], ids: Mapping[str, int]) -> Roles:
-    def first_known(key: str, *defaults: str) -> str:
-        named = settings.get(key)
-        named = named.get("content") if isinstance(named, dict) else named
-        return next(token for token in (named, *defaults) if isinstance(token, str) and token in ids)
-
-    eos = first_known("eos_token", *_USUAL_END_OF_TEXT, Marker.END_OF_TURN.value)
-    return Roles(eos, first_known("pad_token", eos))
 
 
 def write_folder(folder: Path, files: TokenizerFiles, ids: Mapping[str, int]) -> None:
@@ -85,17 +69,40 @@ def write_folder(folder: Path, files: TokenizerFiles, ids: Mapping[str, int]) ->
         "chat_template.jinja": DELPHI_V0_CHAT_TEMPLATE,
         "tokenizer.json": json.dumps(files.definition, ensure_ascii=False) + "\n",
     }
-    in_the_way = [name for name in contents if (folder / name).exists()]
-    if in_the_way and _VERSION_KEY not in _read_object(folder / "tokenizer_config.json"):
-        raise ChatError(f"writing it would overwrite {folder / in_the_way[0]}; choose another folder")
+    own_keys = {*settings, *generation, "model_max_length"}
     try:
+        changed = {name: text for name, text in contents.items() if not _holds(folder / name, text)}
+        for name in changed:
+            if (folder / name).exists() and not _may_replace(folder, name, own_keys):
+                raise ChatError(f"writing it would overwrite {folder / name}; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
-        for name, text in contents.items():
-            unfinished = folder / f"{name}.partial"
-            unfinished.write_bytes(text.encode())
-            unfinished.replace(folder / name)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+            for name, text in changed.items():
+                Path(scratch, name).write_bytes(text.encode())
+                Path(scratch, name).replace(folder / name)
     except OSError as error:
         raise ChatError(f"it cannot be written to {folder}: {error.strerror}") from error
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.exists() and path.read_bytes() == text.encode()
+
+
+def _may_replace(folder: Path, name: str, own_keys: set[str]) -> bool:
+    """Whether this package wrote the file, nobody has added to it, and no model beside it depends on it."""
+    if _VERSION_KEY not in _read_object(folder / "tokenizer_config.json") or (folder / "config.json").exists():
+        return False
+    if name == "tokenizer.json":
+        return True
+    if name == "chat_template.jinja":
+        return _is_own_template((folder / name).read_bytes())
+    content = _read_object(folder / name)
+    template = str(content.get("chat_template", DELPHI_V0_CHAT_TEMPLATE))
+    return content.keys() <= own_keys and _is_own_template(template.encode())
+
+
+def _is_own_template(template: bytes) -> bool:
+    return template == DELPHI_V0_CHAT_TEMPLATE.encode() or hashlib.sha256(template).hexdigest() in _EARLIER_TEMPLATES
 
 
 def _read_files(locate: Callable[[str], Path | None]) -> TokenizerFiles:
@@ -106,6 +113,9 @@ def _read_files(locate: Callable[[str], Path | None]) -> TokenizerFiles:
     if not isinstance(definition.get("model"), dict) or not definition["model"].get("vocab"):
         raise ChatError(f"{path.name} is not a tokenizer: it has no model with a vocabulary")
     settings = _read_object(locate("special_tokens_map.json")) | _read_object(locate("tokenizer_config.json"))
+    if "added_tokens_decoder" not in settings:
+        listed = _read_object(locate("added_tokens.json"))
+        settings["added_tokens_decoder"] = {id_: {"content": token} for token, id_ in listed.items()}
     if settings.get(_VERSION_KEY, FORMAT_VERSION) != FORMAT_VERSION:
         raise ChatError(
             f"it is in format version {settings[_VERSION_KEY]}, and this release of marin-sft reads version "

@@ -8,7 +8,8 @@ from marin_sft._errors import ChatError
 from marin_sft._format.markers import Marker
 from marin_sft._tokenizer.backend import Definition, Tokenizer
 from marin_sft._tokenizer.definition import for_text_after_a_marker, in_version_1, with_exact_turns, with_markers
-from marin_sft._tokenizer.folder import TokenizerFiles, find_roles, read_source, write_folder
+from marin_sft._tokenizer.folder import TokenizerFiles, read_source, write_folder
+from marin_sft._tokenizer.settings import find_roles, tokens_in_settings
 
 _SAMPLE = 'Two lines,\n\nand {"a": 12}.\n'
 
@@ -43,8 +44,11 @@ def _prepare(source: TokenizerFiles, folder: Path) -> PreparedTokenizer:
     before = Tokenizer(source.definition)
     if (decoded := before.decode(before.encode(_SAMPLE))).removeprefix(" ") != _SAMPLE:
         raise ChatError(f"it decodes {_SAMPLE!r} as {decoded!r}, and a chat needs a tokenizer that keeps all its text")
-    old_ids = before.vocabulary()
-    definition = with_exact_turns(with_markers(in_version_1(source.definition), old_ids))
+    listed = tokens_in_settings(source.settings, before.vocabulary())
+    old_ids = before.vocabulary() | {token["content"]: token["id"] for token in listed}
+    definition = in_version_1(source.definition)
+    definition = {**definition, "added_tokens": [*definition.get("added_tokens", []), *listed]}
+    definition = with_exact_turns(with_markers(definition, old_ids))
     after = Tokenizer(definition, match_special=True)
     _check_edits(before, after, definition)
     ids = after.vocabulary()
