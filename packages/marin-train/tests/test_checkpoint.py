@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import shutil
-import signal
 import tempfile
 import time
 import zlib
@@ -17,9 +16,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from marin_train import CheckpointConfig, load_model
 from marin_train._checkpoint import format as checkpoint_format
-from marin_train._checkpoint.checkpointer import CheckpointConfig, Checkpointer, Run, load_model
-from marin_train._errors import Diverged, Preempted, TrainError
+from marin_train._checkpoint.checkpointer import Checkpointer
+from marin_train._checkpoint.run import Run
+from marin_train._errors import Diverged, TrainError
 from marin_train._model.config import ModelConfig
 from marin_train._model.initialization import init_model
 from marin_train._storage import kvstore
@@ -246,19 +247,30 @@ def test_a_state_that_is_not_finite_is_never_saved(tmp_path):
     assert names(tmp_path) == ["step-00000003", "step-00000004"]
 
 
-def test_sigterm_saves_and_stops(tmp_path):
-    before = signal.getsignal(signal.SIGTERM)
-    with pytest.raises(Preempted, match="step 7"), Checkpointer(tmp_path, CheckpointConfig(), RUN) as checkpoints:
-        checkpoints.after_step(6, state_at(6))
-        signal.raise_signal(signal.SIGTERM)
-        checkpoints.after_step(7, state_at(7))
-    assert names(tmp_path) == ["step-00000007"]
-    assert signal.getsignal(signal.SIGTERM) == before
+@pytest.mark.parametrize("name", ["notes.txt", "arrays/notes.txt", "arrays/weights/notes.txt", "export/config.json"])
+def test_retention_deletes_only_what_it_wrote(tmp_path, caplog, name):
+    only_one = CheckpointConfig(every_steps=1, keep=1)
+    save(tmp_path, [2], only_one)
+    mine = [tmp_path / "checkpoints/step-00000002" / name, tmp_path / "checkpoints/step-00000001/notes.txt"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    save(tmp_path, [3, 4], only_one)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert not list(tmp_path.glob("checkpoints/step-00000002/arrays/*/c*"))
+    assert restore(tmp_path) == 4
+    assert not caplog.text
 
 
-def test_sigterm_after_the_last_step_is_not_swallowed(tmp_path):
-    with pytest.raises(Preempted), Checkpointer(tmp_path, CheckpointConfig(), RUN):
-        signal.raise_signal(signal.SIGTERM)
+@pytest.mark.parametrize("folder", ["notes::v2", "exp[1]", "a*b", "file:x", "50%25 off"])
+def test_a_local_path_is_only_a_path(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").write_text("mine")
+    save(f"{folder}/run", [1, 2], CheckpointConfig(every_steps=1, keep=1))
+    assert names(tmp_path / folder / "run") == ["step-00000002"]
+    assert restore(f"{folder}/run") == 2
+    assert sorted(os.listdir()) == sorted(["notes", folder])
+    assert (tmp_path / "notes").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -289,11 +301,22 @@ def test_a_new_run_continues_from_one_whose_rows_so_far_are_the_same(tmp_path):
         restore(first, branch)
     assert restore(second, branch, continue_from=first) == 3
     assert restore(second, branch, continue_from=first / "checkpoints/step-00000002") == 2
-    save(second, [4], run=branch)
+    with Checkpointer(second, EVERY_STEP, branch) as checkpoints:
+        checkpoints.restore(state_at(0), continue_from=first)
+        checkpoints.after_step(4, state_at(4))
+    for other in (None, first / "checkpoints/step-00000002"):
+        with pytest.raises(TrainError, match=r"started from continue_from \(step 3"):
+            restore(second, branch, continue_from=other)
     assert restore(second, branch, continue_from=first) == 4
     assert files(first) == untouched
     with pytest.raises(TrainError, match="no checkpoint to continue from"):
         restore(tmp_path / "third", continue_from=tmp_path / "absent")
+    with pytest.raises(TrainError, match="is the folder of a run's checkpoints"):
+        restore(tmp_path / "third", continue_from=first / "checkpoints")
+    save(first, [4, 5])
+    assert restore(second, branch, continue_from=first) == 4, "the trunk may go on"
+    shutil.rmtree(first)
+    assert restore(second, branch, continue_from=first) == 4, "or be deleted"
 
 
 def test_load_model_takes_a_run_or_one_checkpoint(tmp_path):

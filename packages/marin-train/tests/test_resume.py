@@ -6,7 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -18,15 +19,18 @@ from marin_train import (
     CheckpointConfig,
     Diverged,
     MeshConfig,
+    Muon,
     Preempted,
     TrainError,
+    evaluate,
+    init_model,
     load_hf,
     load_model,
     save_hf,
     train,
 )
 from test_checkpoint import assert_same, files, flip_a_bit, names, restore, save
-from toy_data import CONFIG, MODEL, logged, toy_data
+from toy_data import CONFIG, MODEL, CountingRows, logged, toy_data
 
 FINAL = "checkpoints/final-00000012"
 EVERY_FOURTH = replace(CONFIG, checkpoints=CheckpointConfig(every_steps=4))
@@ -99,6 +103,116 @@ def test_a_new_run_continues_from_another(tmp_path, unbroken):
     stop_at(8, tmp_path / "trunk")
     assert finish(tmp_path / "branch", continue_from=tmp_path / "trunk") == 8 * CONFIG.batch_size
     assert files(tmp_path / "branch" / FINAL) == files(unbroken / FINAL)
+
+
+@dataclass(frozen=True)
+class Annealed(CountingRows):
+    """Other rows from `turn` on."""
+
+    turn: int = 0
+
+    def _row(self, index):
+        return super()._row(index + 1000 * (index >= self.turn))
+
+    def identity(self, rows):
+        return super().identity(rows) + "/annealed" * (rows > self.turn)
+
+
+@pytest.mark.parametrize("step", [1, 7, 12])
+def test_a_branch_equals_the_same_run_trained_whole(tmp_path, step):
+    annealed = Annealed(turn=step * CONFIG.batch_size, validation=toy_data().validation)
+    train(CONFIG, annealed, tmp_path / "whole", progress=False)
+    train(CONFIG, toy_data(), tmp_path / "trunk", progress=False, until=step)
+    annealed.reads.clear()
+    train(CONFIG, annealed, tmp_path / "branch", progress=False, continue_from=tmp_path / "trunk")
+    assert all(start >= annealed.turn for start, _ in annealed.reads)
+    assert_identical(tmp_path / "branch", tmp_path / "whole")
+
+
+def test_only_finished_weights_are_given_as_finished(tmp_path, unbroken):
+    train(EVERY_FOURTH, toy_data(), tmp_path, progress=False, until=9)
+    with pytest.raises(TrainError, match=r"has not finished.*step 9 of 12"):
+        load_model(tmp_path, finished=True)
+    with pytest.raises(TrainError, match="beyond until=3"):
+        finish(tmp_path, until=3)
+    finish(tmp_path)
+    assert_same(load_model(tmp_path, finished=True, sharded=True), load_model(unbroken))
+    flip_a_bit(tmp_path / FINAL / "arrays/model.head/c.0.0")
+    with pytest.raises(TrainError, match="final-00000012 is damaged"):
+        load_model(tmp_path, finished=True)
+
+
+def test_scoring_apart_repeats_the_runs_score_and_compiles_nothing(unbroken, caplog):
+    with jax.log_compiles():
+        score = evaluate(load_model(unbroken), toy_data().validation, compute_dtype="float32", mesh=CONFIG.mesh)
+    assert [score.bits_per_byte] == logged(unbroken, "eval/macro_bpb")
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("step", [0, 8, 12])
+def test_should_stop_saves_and_stops_off_the_main_thread(tmp_path, unbroken, step):
+    steps = []
+    options = {"callback": lambda record: steps.append(record["step"]), "should_stop": lambda: step in steps}
+    with ThreadPoolExecutor() as pool, pytest.raises(Preempted, match=f"step {step}"):
+        pool.submit(train, replace(CONFIG, eval_every=8), toy_data(), tmp_path, progress=False, **options).result()
+    assert finish(tmp_path) == (None if step == 12 else step * CONFIG.batch_size)
+    assert files(tmp_path / FINAL) == files(unbroken / FINAL)
+
+
+def test_should_stop_leaves_the_signals_alone(tmp_path):
+    handlers = {signal.getsignal(signal.SIGTERM)}
+    finish(tmp_path, should_stop=lambda: handlers.add(signal.getsignal(signal.SIGTERM)))
+    assert len(handlers) == 1
+
+
+def test_sigterm_after_the_last_step_is_not_swallowed(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+
+    def terminate(record):
+        if "eval/macro_loss" in record:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Preempted):
+        finish(tmp_path, callback=terminate)
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_run_resumes_only_from_the_same_start(tmp_path):
+    finish(tmp_path, initial_model=init_model(MODEL, seed=1), until=4)
+    for other in (init_model(MODEL, seed=2), None):
+        with pytest.raises(TrainError, match="started from initial_model"):
+            finish(tmp_path, initial_model=other)
+    assert finish(tmp_path, initial_model=init_model(MODEL, seed=1)) == 4 * CONFIG.batch_size
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": replace(MODEL, mlp_dim=8)}, r"mlp_dim: 24 -> 8\)\. continue_from needs the same model"),
+        ({"optimizer": Muon(0.1, 0.1)}, "another optimizer: the state of its AdamH does not fit this run's Muon"),
+    ],
+)
+def test_continuing_from_a_run_that_does_not_fit_says_why(tmp_path, unbroken, changes, message):
+    with pytest.raises(TrainError, match=message):
+        finish(tmp_path, replace(CONFIG, **changes), continue_from=unbroken)
+
+
+@pytest.mark.parametrize(
+    ("harm", "message", "kept"),
+    [
+        (lambda lines: [*lines[:2], b"\0\0\n", b"[]\n", b'{"step": "x"}\n', *lines[3:]], "is damaged: 3 lines", 11),
+        (lambda lines: lines[:3], "is cut short", 6),
+        (None, "is missing", 4),
+    ],
+)
+def test_damage_to_the_log_is_named_and_costs_only_the_log(tmp_path, unbroken, caplog, harm, message, kept):
+    stop_at(8, tmp_path)
+    log = tmp_path / "metrics.jsonl"
+    log.write_bytes(b"".join(harm(log.read_bytes().splitlines(keepends=True)))) if harm else log.unlink()
+    assert finish(tmp_path) == 8 * CONFIG.batch_size
+    assert f"metrics.jsonl {message}" in caplog.text
+    assert len(logged(tmp_path)) == kept
+    assert files(tmp_path / FINAL) == files(unbroken / FINAL)
 
 
 def test_the_stored_example_of_version_1_still_resumes(tmp_path):

@@ -97,7 +97,7 @@ def test_other_rates_and_lengths_compile_nothing(run, tmp_path, caplog):
 
 
 @pytest.mark.full
-def test_any_optax_transformation_is_applied_with_its_own_state(tmp_path):
+def test_any_optax_transformation_is_applied_with_its_own_state(tmp_path, caplog):
     start, data = init_model(MODEL, seed=5), toy_data(validation={})
     config = replace(CONFIG, optimizer=optax.sgd(0.1, momentum=0.5), steps=3)
     result = train(config, data, tmp_path, initial_model=start, progress=False)
@@ -108,6 +108,7 @@ def test_any_optax_transformation_is_applied_with_its_own_state(tmp_path):
         velocity = jax.tree.map(lambda v, g: 0.5 * v + np.asarray(g), velocity, grads)
         model = jax.tree.map(lambda p, v: p - 0.1 * v, model, velocity)
     assert_close(result.model, model, 1e-5)
+    assert "sees the layers stacked" in caplog.text
 
 
 @pytest.mark.parametrize("batch_size", [8, pytest.param(5, marks=pytest.mark.full)])
@@ -133,8 +134,15 @@ def test_divergence_stops_the_run_and_names_the_step(tmp_path):
         train(config, toy_data(), tmp_path, progress=False)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1], parse_constant=pytest.fail)
     assert f"at step {last['step']}:" in str(error.value)
-    assert None in (last["train/loss"], last["grad/norm/total"])
+    assert None in (last["train/loss"], last["grad/norm/total"]) or last["train/loss"] > 100
     assert all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(load_model(tmp_path)))
+
+
+@pytest.mark.parametrize("rate", [1000, 30])
+def test_a_loss_that_blows_up_but_stays_finite_is_called_diverged(tmp_path, rate):
+    with pytest.raises(Diverged, match=r"the loss is [\d.e+]+, where a uniform guess has 3.61"):
+        train(replace(CONFIG, optimizer=AdamH(0.03, rate)), toy_data(), tmp_path, progress=False)
+    assert not (tmp_path / "checkpoints").exists()
 
 
 def test_the_progress_bar_goes_to_standard_error(tmp_path, capsys):
@@ -180,7 +188,7 @@ def test_a_validation_source_with_nothing_to_score_is_named(tmp_path):
 def test_a_model_that_does_not_suit_the_run_is_refused(tmp_path):
     with pytest.raises(TrainError, match="vocabulary of 50"):
         train(CONFIG, toy_data(vocab_size=50), tmp_path)
-    with pytest.raises(TrainError, match="mlp_dim is 8, not 24"):
+    with pytest.raises(TrainError, match="mlp_dim: 24 -> 8"):
         train(CONFIG, toy_data(), tmp_path, initial_model=init_model(replace(MODEL, mlp_dim=8)))
 
 

@@ -1,6 +1,7 @@
 """A small, fast JAX trainer for Qwen3 and Llama decoders."""
 
-from marin_train._checkpoint.checkpointer import CheckpointConfig, load_model
+from marin_train._checkpoint.reading import load_model
+from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import Diverged, Preempted, TrainError
 from marin_train._hf.weights import load_hf, save_hf
 from marin_train._model.config import ModelConfig
@@ -9,8 +10,10 @@ from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.sampling import generate
 from marin_train._model.transformer import Transformer
 from marin_train._model.vocabulary import grow_vocabulary
-from marin_train._optim.optimizers import AdamH, AdamW
-from marin_train._optim.schedules import Cosine, WarmupStableDecay
+from marin_train._optim.adam import AdamH, AdamW
+from marin_train._optim.muon import Muon, MuonH
+from marin_train._optim.protocol import Optimizer, check_optimizer
+from marin_train._optim.schedules import Cosine, Schedule, WarmupStableDecay, check_schedule
 from marin_train._parallel.hardware import initialize_distributed
 from marin_train._tpu.compile import CompileReport, compile_for_tpu
 from marin_train._training.config import MeshConfig, TrainConfig
@@ -29,8 +32,12 @@ __all__ = [
     "Llama3Scaling",
     "MeshConfig",
     "ModelConfig",
+    "Muon",
+    "MuonH",
+    "Optimizer",
     "Preempted",
     "Rope",
+    "Schedule",
     "TrainConfig",
     "TrainError",
     "TrainResult",
@@ -38,6 +45,8 @@ __all__ = [
     "Transformer",
     "ValidationSource",
     "WarmupStableDecay",
+    "check_optimizer",
+    "check_schedule",
     "compile_for_tpu",
     "evaluate",
     "generate",

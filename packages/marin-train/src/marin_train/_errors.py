@@ -1,5 +1,6 @@
 """The errors that a user can cause or cure, and the checks that configs share."""
 
+import dataclasses
 import math
 import numbers
 
@@ -9,11 +10,11 @@ class TrainError(ValueError):
 
 
 class Diverged(TrainError):
-    """The loss or the gradient stopped being finite. Nothing from that step on was saved."""
+    """The loss blew up, or the gradient stopped being finite. Nothing from that step on was saved."""
 
 
 class Preempted(TrainError):
-    """SIGTERM stopped the run after it had saved. The same call resumes it."""
+    """The run was asked to stop, and did so after it had saved. The same call resumes it."""
 
 
 def require_counts(owner: object, *names: str, minimum: int = 1) -> None:
@@ -40,3 +41,19 @@ def require_choice(owner: object, name: str, choices: tuple[str, ...]) -> None:
     value = getattr(owner, name)
     if value not in choices:
         raise TrainError(f"{type(owner).__name__}.{name} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def require_frozen_dataclass(value: object, what: str) -> None:
+    """What a user defines is compared, hashed and recorded by its fields."""
+    if isinstance(value, type):
+        raise TrainError(f"The {what} must be an instance, {value.__name__}(...), and not the class itself.")
+    if not dataclasses.is_dataclass(value):
+        raise TrainError(f"The {what} must be a frozen dataclass, and {value!r} is not a dataclass.")
+    name = type(value).__name__
+    if not value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        raise TrainError(f"The {what} {name} is not frozen. Declare it with @dataclass(frozen=True).")
+    for field in dataclasses.fields(value):
+        try:
+            hash(getattr(value, field.name))
+        except TypeError:
+            raise TrainError(f"{name}.{field.name} cannot be hashed. Use numbers, strings and tuples.") from None

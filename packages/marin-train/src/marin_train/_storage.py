@@ -1,16 +1,19 @@
 """Turns a path or URL into what fsspec and tensorstore each need to reach it."""
 
 import os
-import shutil
+import re
+from contextlib import suppress
 from typing import Any
 
 import fsspec
 import tensorstore as ts
+from fsspec.implementations.local import LocalFileSystem
 
 from marin_train._errors import TrainError
 
 Location = str | os.PathLike[str]
 
+_URL = re.compile(r"((?:\w+::)*\w[\w+]+)://")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
 
 
@@ -20,14 +23,20 @@ def missing_extra(purpose: str, extra: str) -> TrainError:
     )
 
 
+def scheme_of(location: Location) -> str | None:
+    """None for a local path, which is only a path: "notes::v2" is no chain of URLs, and "exp[1]" is no pattern."""
+    url = _URL.match(os.fspath(location))
+    return url[1] if url and url[1] != "file" else None
+
+
 def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
     """The filesystem that holds `location`, and the path inside it."""
-    url = os.fspath(location)
-    scheme, _ = fsspec.core.split_protocol(url)
-    # Other processes write the same folders, so a remembered listing would be wrong.
-    options = {"auto_mkdir": True} if scheme in (None, "file") else {"use_listings_cache": False}
+    url, scheme = os.fspath(location), scheme_of(location)
+    if scheme is None:
+        return LocalFileSystem(auto_mkdir=True), os.path.realpath(os.path.expanduser(url.removeprefix("file://")))
     try:
-        fs, path = fsspec.url_to_fs(url, **options)
+        # Other processes write the same folders, so a remembered listing would be wrong.
+        fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         if scheme in _EXTRAS and isinstance(error, ImportError):
             raise missing_extra(f"Reaching {url}", _EXTRAS[scheme]) from error
@@ -37,11 +46,10 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
 
 def kvstore(folder: Location) -> dict[str, Any]:
     """The tensorstore spec of a local, `s3://` or `gs://` folder."""
-    url = os.fspath(folder)
-    scheme, rest = fsspec.core.split_protocol(url)
-    if scheme in (None, "file"):
-        return {"driver": "file", "path": os.path.realpath(filesystem(url)[1]) + "/"}  # It refuses "a//b".
-    bucket, _, path = (rest.rstrip("/") + "/").partition("/")
+    url, scheme = os.fspath(folder), scheme_of(folder)
+    if scheme is None:
+        return {"driver": "file", "path": filesystem(url)[1] + "/"}
+    bucket, _, path = (url.partition("://")[2].rstrip("/") + "/").partition("/")
     if scheme in ("gs", "gcs"):
         return {"driver": "gcs", "bucket": bucket, "path": path}
     if scheme == "s3":
@@ -49,13 +57,22 @@ def kvstore(folder: Location) -> dict[str, Any]:
     raise TrainError(f'Checkpoints cannot be kept at {url}: "{scheme}" is not supported. Use a path, s3:// or gs://.')
 
 
-def remove(folder: Location) -> None:
-    """Deletes a local, `s3://` or `gs://` folder, if it exists."""
-    spec = kvstore(folder)
-    if spec["driver"] != "file":  # fsspec would read run[12] as a pattern here, and delete from run1.
-        ts.KvStore.open(spec).result().delete_range(ts.KvStore.KeyRange()).result()
-    elif os.path.isdir(spec["path"]):
-        shutil.rmtree(spec["path"])
+def remove_matching(folder: Location, ours: re.Pattern[str]) -> bool:
+    """Deletes the files whose path inside `folder` matches, and the folders that this empties. True if none is left."""
+    fs, path = filesystem(folder)
+    names = [file.removeprefix(f"{path.rstrip('/')}/") for file in fs.find(path)]
+    doomed = [name for name in names if ours.fullmatch(name)]
+    if scheme_of(folder) is not None:
+        store = ts.KvStore.open(kvstore(folder)).result()
+        for deletion in [store.write(name, None) for name in doomed]:
+            deletion.result()
+    else:
+        for name in doomed:
+            os.unlink(f"{path}/{name}")
+        for emptied in sorted({os.path.dirname(name) for name in doomed} | {""}, reverse=True):
+            with suppress(OSError):
+                os.rmdir(f"{path}/{emptied}")
+    return len(doomed) == len(names)
 
 
 def _s3_settings() -> dict[str, Any]:

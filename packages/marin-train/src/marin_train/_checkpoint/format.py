@@ -22,13 +22,16 @@ import tensorstore as ts
 from numpy.typing import NDArray
 
 from marin_train._errors import TrainError
-from marin_train._storage import filesystem, kvstore, remove
+from marin_train._storage import filesystem, kvstore, remove_matching, scheme_of
 
 FORMAT = "marin-train-checkpoint"
 VERSION = 1
 
 _MANIFEST = "checkpoint.json"
 _FOLDER_NAME = re.compile(r"(step|final)-(\d{8,})")
+# All that is ever deleted. A kill can leave tensorstore's lock files behind.
+_ARRAY_FILE = re.compile(r"[^/]+/(zarr\.json|c(\.\d+)*)(\.__lock)?")
+_MANIFEST_FILE = re.compile(r"checkpoint\.json(\.__lock)?")
 _MAX_CHUNK_BYTES = 64 * 2**20
 # tensorstore's errors that speak of the way to the store, and say nothing of what is stored.
 _UNREACHABLE = re.compile(r"PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED")
@@ -55,7 +58,7 @@ class HostArray:
 
 def copy_to_host(tree: Any) -> dict[str, HostArray]:
     """A copy that stays valid after the next step has overwritten the devices' buffers."""
-    arrays = _named_leaves(tree)
+    arrays = named_leaves(tree)
     owned = {name: [s for s in array.addressable_shards if s.replica_id == 0] for name, array in arrays.items()}
     for shards in owned.values():
         for shard in shards:
@@ -110,11 +113,11 @@ class Checkpoint:
         self._write_manifest({"complete": True, "step": self.step, **metadata, "arrays": listing})
 
     def delete(self) -> None:
+        """Deletes the checkpoint's own files. Whatever else a user keeps in its folder stays."""
         if os.path.islink(self.url):  # What it points to belongs to another run.
             os.unlink(self.url)
-        else:
-            self._clear()
-            remove(self.url)
+        elif self._clear():
+            remove_matching(self.url, _MANIFEST_FILE)
 
     def manifest(self) -> dict[str, Any] | None:
         """The manifest, or None if the writing or deleting of this checkpoint never ended."""
@@ -139,7 +142,7 @@ class Checkpoint:
 
     def read(self, manifest: Mapping[str, Any], template: Tree) -> Tree:
         """The arrays that `template` names, sharded as its leaves are. Each host reads only its own shards."""
-        wanted = _named_leaves(template)
+        wanted = named_leaves(template)
         for name, leaf in wanted.items():
             stored = manifest["arrays"].get(name, "nothing")
             if stored != (needed := {"shape": list(leaf.shape), "dtype": leaf.dtype.name}):
@@ -174,9 +177,10 @@ class Checkpoint:
             }
         return spec
 
-    def _clear(self) -> None:
+    def _clear(self) -> bool:
+        """Whether arrays/ is gone. If it is not, only the manifest tells that this folder is not damaged."""
         self._write_manifest({"complete": False})
-        remove(f"{self.url}/arrays")
+        return remove_matching(f"{self.url}/arrays", _ARRAY_FILE)
 
     def _write_manifest(self, content: Mapping[str, Any]) -> None:
         manifest = {"format": FORMAT, "version": VERSION, **content}
@@ -190,11 +194,20 @@ def find_checkpoints(location: str) -> list[Checkpoint]:
     if is_checkpoint(location):
         return [Checkpoint(0, False, location.rstrip("/"))]
     fs, path = filesystem(location)
-    if not fs.exists(f"{path}/checkpoints"):
+    if not fs.isdir(f"{path}/checkpoints"):
         return []
-    names = (entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(f"{path}/checkpoints", detail=False))
+    folders = filter(fs.isdir, fs.ls(f"{path}/checkpoints", detail=False))
+    names = (folder.rstrip("/").rpartition("/")[2] for folder in folders)
     matches = filter(None, map(_FOLDER_NAME.fullmatch, names))
     return sorted((Checkpoint.under(location, int(match[2]), match[1] == "final") for match in matches), reverse=True)
+
+
+def run_folder(location: str) -> str | None:
+    """The folder of the run that `location` is, or is a checkpoint of. None for a checkpoint that was moved."""
+    if not is_checkpoint(location):
+        return location
+    parent = (location if scheme_of(location) else filesystem(location)[1]).rstrip("/").rpartition("/")[0]
+    return parent.removesuffix("/checkpoints") if parent.endswith("/checkpoints") else None
 
 
 def is_checkpoint(location: str) -> bool:
@@ -215,7 +228,7 @@ def _checksum(manifest: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def _named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     named = {quote(jax.tree_util.keystr(path, simple=True, separator="."), safe=""): leaf for path, leaf in leaves}
     if len(named) != len(leaves):

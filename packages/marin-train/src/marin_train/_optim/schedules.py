@@ -5,11 +5,19 @@ n, so that no update is spent on a rate of zero.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_train._errors import TrainError, require_range
+from marin_train._errors import TrainError, require_frozen_dataclass, require_range
+
+
+class Schedule(Protocol):
+    """A frozen dataclass that can be called. It runs in NumPy, and is never compiled."""
+
+    def __call__(self, step: NDArray[np.integer], steps: int, /) -> NDArray[np.float64]:
+        """The share of the peak rate at each of the given steps, from 0 to `steps - 1`, of a run of `steps`."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,29 @@ class Cosine:
         return _ramp(step + 1, self.warmup * steps) * (self.floor + (1 - self.floor) * left)
 
 
-Schedule = WarmupStableDecay | Cosine
+def check_schedule(schedule: object) -> None:
+    """Raises a `TrainError` that names what `schedule` lacks to be a `Schedule`."""
+    require_frozen_dataclass(schedule, "schedule")
+    if not callable(schedule):
+        raise TrainError(f"The schedule {type(schedule).__name__} lacks the method __call__(self, step, steps).")
+    shares_at(schedule, np.arange(1000), 1000)
+
+
+def shares_at(schedule: Schedule, step: NDArray[np.integer], steps: int) -> NDArray[np.float64]:
+    name = type(schedule).__name__
+    try:
+        shares = np.broadcast_to(np.asarray(schedule(step, steps), np.float64), step.shape)
+    except Exception as error:
+        raise TrainError(
+            f"The schedule {name} failed with {error!r}. Its __call__(self, step, steps) takes a NumPy array of "
+            "steps and the run's length, and gives a share of the peak rate for each step."
+        ) from error
+    for index in np.flatnonzero(~(np.isfinite(shares) & (shares >= 0)))[:1]:
+        raise TrainError(
+            f"The schedule {name} gives {shares[index]} at step {step[index]} of {steps}. "
+            "A share of the peak rate must be finite and not negative."
+        )
+    return shares
 
 
 def _ramp(position: NDArray[np.integer], length: float) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 """Loss and bits per byte on held-out rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from statistics import fmean
@@ -15,14 +15,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_train._errors import TrainError
 from marin_train._model.batch import Batch, item
+from marin_train._model.config import ModelConfig
 from marin_train._model.transformer import Transformer
-from marin_train._optim.optimizers import AdamW
+from marin_train._optim.adam import AdamW
 from marin_train._parallel.hardware import all_devices
 from marin_train._parallel.sharding import abstract_model, copy_to_mesh
 from marin_train._training.config import ComputeDtype, MeshConfig, TrainConfig
 from marin_train._training.data import ValidationSource, load_batches
 from marin_train._training.loss import summed_loss
 from marin_train._training.plan import Plan, make_plan
+
+_ROWS_PER_DEVICE = 4
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,28 @@ def evaluate(
     compute_dtype: ComputeDtype = "auto",
     mesh: MeshConfig | None = None,
 ) -> Evaluation:
-    """Score every row of each source. The batch size, by default four rows a device, changes only the rounding."""
+    """Score every row of each source. The batch size and the mesh change only the rounding.
+
+    With a run's `compute_dtype` and `mesh`, this repeats the score that `train` gave, and shares its compilation.
+    """
     if not validation:
         raise TrainError("There is no validation source to evaluate on.")
     check_sources(validation)
-    devices = all_devices()
     seq_len = np.shape(next(iter(validation.values())).rows(0, 1).tokens)[-1]
-    rows = 4 * len(devices) if batch_size is None else batch_size
-    config = TrainConfig(model.config, AdamW(0), rows, 1, compute_dtype=compute_dtype, mesh=mesh or MeshConfig())
-    plan = make_plan(config, seq_len, devices)
-    return evaluate_sharded(copy_to_mesh(model, abstract_model(model.config, plan.mesh)), validation, plan)
+    plan = evaluation_plan(model.config, seq_len, compute_dtype, mesh or MeshConfig(), batch_size)
+    return evaluate_with(model, validation, plan)
+
+
+def evaluation_plan(
+    model: ModelConfig, seq_len: int, compute_dtype: ComputeDtype, mesh: MeshConfig, batch_size: int | None = None
+) -> Plan:
+    """It does not depend on a run's batch size or optimizer, so all runs of one shape share one compilation."""
+    devices = all_devices()
+    if batch_size is None:
+        parts = mesh.data * mesh.fsdp if mesh.data and mesh.fsdp else len(devices)
+        batch_size = _ROWS_PER_DEVICE * math.lcm(parts, (mesh.data or 1) * (mesh.fsdp or 1))
+    config = TrainConfig(model, AdamW(0), batch_size, steps=1, compute_dtype=compute_dtype, mesh=mesh)
+    return make_plan(config, seq_len, devices)
 
 
 def check_sources(validation: Mapping[str, ValidationSource]) -> None:
@@ -68,14 +83,27 @@ def check_sources(validation: Mapping[str, ValidationSource]) -> None:
             raise TrainError(f'Validation source "{name}" has no rows. Hold out more of it, or leave it out.')
 
 
-def evaluate_sharded(model: Transformer, validation: Mapping[str, ValidationSource], plan: Plan) -> Evaluation:
-    scores = {name: _score(model, name, validation[name], plan) for name in sorted(validation)}
+def evaluate_with(
+    model: Transformer,
+    validation: Mapping[str, ValidationSource],
+    plan: Plan,
+    before_each_call: Callable[[], object] = lambda: None,
+) -> Evaluation:
+    like = abstract_model(plan.model, plan.mesh)
+    if not all(map(_is_placed, jax.tree.leaves(model), jax.tree.leaves(like))):
+        model = copy_to_mesh(model, like)
+    scores = {name: _score(model, name, validation[name], plan, before_each_call) for name in sorted(validation)}
     return Evaluation(fmean(s.loss for s in scores.values()), fmean(s.bits_per_byte for s in scores.values()), scores)
 
 
-def _score(model: Transformer, name: str, source: ValidationSource, plan: Plan) -> Score:
+def _is_placed(array: Any, like: jax.ShapeDtypeStruct) -> bool:
+    return isinstance(array, jax.Array) and (array.dtype, array.sharding) == (like.dtype, like.sharding)
+
+
+def _score(model: Transformer, name: str, source: ValidationSource, plan: Plan, before: Callable[[], object]) -> Score:
     sums, rows_per_call = np.zeros(2), plan.steps_per_call * plan.batch_size
     for start in range(0, source.num_rows, rows_per_call):
+        before()
         stop = min(start + rows_per_call, source.num_rows)
         try:
             batches = load_batches(source, start, stop, plan)

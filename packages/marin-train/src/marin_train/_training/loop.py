@@ -3,28 +3,38 @@
 import dataclasses
 import logging
 import math
+import os
 import time
+import zlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
+import optax
+from jax.experimental import multihost_utils
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from marin_train._checkpoint.checkpointer import Checkpointer, Run
-from marin_train._errors import Diverged, TrainError
+from marin_train._checkpoint.checkpointer import Checkpointer
+from marin_train._checkpoint.format import run_folder
+from marin_train._checkpoint.run import Run, changes, describe_model
+from marin_train._errors import Diverged, Preempted, TrainError, require_counts
 from marin_train._model.transformer import Transformer
-from marin_train._optim.optimizers import AdamH, AdamW, rule_of
+from marin_train._optim.protocol import check_optimizer, is_rate, rule_of
 from marin_train._parallel.hardware import all_devices, peak_flops
+from marin_train._parallel.hosts import on_any_host
 from marin_train._storage import Location
 from marin_train._training.config import TrainConfig
 from marin_train._training.data import TrainingData, load_batches
-from marin_train._training.evaluation import Evaluation, check_sources, evaluate_sharded
-from marin_train._training.metrics import Metrics, MetricsLog, evaluation_metrics
+from marin_train._training.evaluation import Evaluation, check_sources, evaluate_with, evaluation_plan
+from marin_train._training.metrics import Metrics, MetricsLog, evaluation_metrics, is_first_host
 from marin_train._training.plan import Plan, make_plan
 from marin_train._training.step import abstract_state, compiled_step, initial_state, step_settings
+from marin_train._training.stopping import DivergenceWatch, sigterm_watch
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +56,9 @@ def train(
     callback: Callable[[Metrics], object] | None = None,
     progress: bool = True,
     continue_from: Location | None = None,
+    *,
+    should_stop: Callable[[], bool] | None = None,
+    until: int | None = None,
 ) -> TrainResult:
     """Train to `config.steps`, resuming from the newest good checkpoint under `output_path` if there is one.
 
@@ -54,49 +67,68 @@ def train(
         callback: Called on the first host with each record of `output_path/metrics.jsonl`.
         progress: Whether to draw a bar on standard error.
         continue_from: Another run or checkpoint to go on from, optimizer and step included.
+        should_stop: Asked on every host between calls to the devices, in place of listening for SIGTERM.
+        until: The step to end at, on the schedule of `config.steps`. Other runs can then continue from this one.
 
     Raises:
-        Diverged: The loss or the gradient stopped being finite.
-        Preempted: SIGTERM arrived, and a checkpoint was saved.
+        Diverged: The loss blew up, or the gradient stopped being finite.
+        Preempted: The run was asked to stop, and has saved.
     """
     _check(config, data, initial_model, continue_from)
+    folder, run = os.fspath(output_path), _describe(config, data, initial_model, until)
     plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer)
     logger.info("Training with %s", plan.summary())
-    run = Run(config.model, config.batch_size, config.steps, data.identity, _recorded_settings(config))
+    every, watch = config.eval_every or config.steps, DivergenceWatch(config.model.vocab_size, config.steps)
 
-    with Checkpointer(output_path, config.checkpoints, run) as checkpoints:
+    with (
+        nullcontext(should_stop) if should_stop else sigterm_watch(folder) as is_asked_to_stop,
+        Checkpointer(folder, config.checkpoints, run) as checkpoints,
+    ):
         restored = checkpoints.restore(abstract_state(plan, rule), continue_from)
-        step, state = restored or (0, initial_state(plan, rule, config.seed, initial_model))
-        every = config.eval_every or config.steps
+        step, state = restored or (
+            0,
+            initial_state(plan, rule, config.seed, initial_model, step_settings(config, plan, 0)),
+        )
+        history = run_folder(os.fspath(continue_from)) if continue_from and checkpoints.branched else folder
 
         def load(start: int) -> tuple[int, Any]:
             stop = min(start + plan.steps_per_call, checkpoints.next_stop(start), (start // every + 1) * every)
             return stop, load_batches(data, start * config.batch_size, stop * config.batch_size, plan)
 
-        with MetricsLog(output_path, step, callback) as log, _progress_bar(progress) as bar:
-            task = bar.add_task("Training", total=config.steps, completed=step, loss="")
+        def stop_if_asked() -> None:
+            if on_any_host(bool(is_asked_to_stop()))[0]:
+                log.flush()
+                checkpoints.save(step, state)
+                cause = "on request" if should_stop else "by SIGTERM"
+                raise Preempted(f"Stopped {cause} after saving step {step}. Run again to resume from {folder}.")
+
+        with MetricsLog(folder, step, config.log_every, history, callback) as log, _progress_bar(progress) as bar:
+            task = bar.add_task("Training", total=run.last_step, completed=step, loss="")
             log.write([_totals(plan, step) | {f"run/{name}": value for name, value in plan.summary().items()}])
             evaluation, loaded = None, None
             while True:
-                if data.validation and step and (step % every == 0 or step == config.steps):
-                    evaluation = evaluate_sharded(state["model"], data.validation, plan)
+                if data.validation and step and (step % every == 0 or step == run.last_step):
+                    scoring = evaluation_plan(config.model, data.seq_len, config.compute_dtype, config.mesh)
+                    evaluation = evaluate_with(state["model"], data.validation, scoring, stop_if_asked)
                     log.write([_totals(plan, step) | evaluation_metrics(evaluation)])
                     if not math.isfinite(evaluation.loss):
                         raise Diverged(f"Training diverged: the validation loss is {evaluation.loss} at step {step}.")
-                if step == config.steps:
+                if step == run.last_step:
+                    checkpoints.save(step, state)  # A branch that had no step left to take has not saved yet.
                     return TrainResult(state["model"], evaluation, plan.summary())
+                stop_if_asked()
 
                 started = time.perf_counter()
                 stop, batches = loaded or load(step)
                 settings = step_settings(config, plan, step)
                 state, report = compiled_step(plan, rule)(state, batches, settings, np.int32(stop - step))
-                loaded = load(stop) if stop < config.steps else None  # While the devices work.
-                report = np.asarray(report)[: stop - step]
+                loaded = load(stop) if stop < run.last_step else None  # While the devices work.
+                report = {name: np.asarray(values)[: stop - step] for name, values in report.items()}
 
-                log.write(_step_metrics(config, plan, step, report, settings, time.perf_counter() - started))
-                _stop_if_diverged(step, report)
+                records = _step_records(config, plan, step, report, settings, time.perf_counter() - started)
+                _log_until_diverged(records, log, watch, config)
                 step = stop
-                bar.update(task, completed=step, loss=f"loss {report[:, 0].mean():.3f}")
+                bar.update(task, completed=step, loss=f"loss {report['train/loss'].mean():.3f}")
                 checkpoints.after_step(step, state, before_save=log.flush)
 
 
@@ -107,69 +139,96 @@ def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, c
             "Raise ModelConfig.vocab_size, or use grow_vocabulary on a trained model."
         )
     check_sources(data.validation)
+    if isinstance(config.optimizer, optax.GradientTransformation):
+        logger.warning(
+            "An Optax transformation sees the layers stacked: a norm's weight has two axes, and a matrix has three. "
+            "That is wrong for one that treats a matrix as a whole or by its rank, such as Muon, LAMB or Adafactor. "
+            "Use marin_train.Muon, or return it from an Optimizer class, which sees each layer's own weights."
+        )
+    elif not type(config.optimizer).__module__.startswith("marin_train."):
+        check_optimizer(config.optimizer)
     if model is not None and continue_from is not None:
         raise TrainError("Give initial_model to start a new run, or continue_from to go on with one, but not both.")
     if model is not None and model.config != config.model:
-        changes = [
-            f"{name} is {value!r}, not {getattr(config.model, name)!r}"
-            for name, value in vars(model.config).items()
-            if value != getattr(config.model, name)
-        ]
-        raise TrainError(f"initial_model does not match: its {', '.join(changes)}. Use model=initial_model.config.")
+        changed = changes(describe_model(config.model), describe_model(model.config))
+        raise TrainError(f"initial_model does not match config.model ({changed}). Use model=initial_model.config.")
 
 
-def _recorded_settings(config: TrainConfig) -> dict[str, Any]:
+def _describe(config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None) -> Run:
     """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
-    optimizer = config.optimizer
+    optimizer: Any = config.optimizer
     recorded = {"kind": type(optimizer).__name__}
-    if isinstance(optimizer, AdamH | AdamW):
+    if dataclasses.is_dataclass(optimizer):
         recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
-    return {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
+    settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
+    start = None if initial_model is None else {"initial_model": _checksum(initial_model)}
+    run = Run(config.model, config.batch_size, config.steps, data.identity, settings, start, until)
+    if until is not None:
+        require_counts(run, "until")
+        if until > config.steps:
+            raise TrainError(f"until ({until}) is beyond the run's {config.steps} steps.")
+    return run
+
+
+def _checksum(model: Transformer) -> str:
+    crc = 0
+    for weight in jax.tree.leaves(model):
+        is_here = getattr(weight, "is_fully_addressable", True)
+        whole = weight if is_here else multihost_utils.process_allgather(weight, tiled=True)
+        crc = zlib.crc32(np.ascontiguousarray(whole, np.float32).data, crc)
+    return f"{crc:08x}"
+
+
+@lru_cache(maxsize=32)
+def _counts(model: Any, seq_len: int) -> tuple[int, int]:
+    """A model works these out from its weights, which is too slow for every record."""
+    return model.parameter_count, model.flops_per_token(seq_len)
 
 
 def _totals(plan: Plan, step: int) -> Metrics:
-    tokens = step * plan.batch_size * plan.seq_len
+    tokens, (parameters, flops_per_token) = step * plan.batch_size * plan.seq_len, _counts(plan.model, plan.seq_len)
     return {
         "step": step,
-        "parameter_count": plan.model.parameter_count,
+        "parameter_count": parameters,
         "throughput/total_tokens": tokens,
-        "throughput/total_gflops": tokens * plan.model.flops_per_token(plan.seq_len) / 1e9,
+        "throughput/total_gflops": tokens * flops_per_token / 1e9,
     }
 
 
-def _step_metrics(
-    config: TrainConfig, plan: Plan, first: int, report: Any, settings: dict[str, Any], seconds: float
+def _step_records(
+    config: TrainConfig, plan: Plan, first: int, report: dict[str, Any], settings: dict[str, Any], seconds: float
 ) -> list[Metrics]:
     """A record's "step" counts the updates made, and its loss is the one from which the last of them was made."""
-    speed = {"throughput/tokens_per_second": len(report) * plan.batch_size * plan.seq_len / seconds}
+    count = len(report["train/loss"])
+    speed = {"throughput/tokens_per_second": count * plan.batch_size * plan.seq_len / seconds}
     flops = speed["throughput/tokens_per_second"] * plan.model.flops_per_token(plan.seq_len)
     speed["throughput/gflops_per_second"] = flops / 1e9
     if peak := config.peak_flops or peak_flops(plan.mesh.devices.flat[0]):
         speed["throughput/mfu"] = 100 * flops / (peak * plan.mesh.size)
-    rates = {f"optim/{name}": settings[name].tolist() for name in ("learning_rate", "adam_lr") if name in settings}
+    rates = {f"optim/{name}": values for name, values in settings.items() if is_rate(name)}
+    columns = {name: values.tolist() for name, values in (report | rates).items()}
+    return [
+        _totals(plan, first + index + 1) | {name: values[index] for name, values in columns.items()} | speed
+        for index in range(count)
+    ]
 
-    records = []
-    for index, (loss, norm) in enumerate(report.tolist()):
-        step, diverged = first + index + 1, not math.isfinite(loss + norm)
-        if step % config.log_every == 0 or step == config.steps or diverged:
-            now = {name: values[index] for name, values in rates.items()}
-            records.append(_totals(plan, step) | {"train/loss": loss, "grad/norm/total": norm} | now | speed)
+
+def _log_until_diverged(records: list[Metrics], log: MetricsLog, watch: DivergenceWatch, config: TrainConfig) -> None:
+    due, diverged = [], None
+    for record in records:
+        step = record["step"]
+        diverged = watch.verdict(step, record["train/loss"], record["grad/norm/total"])
+        if diverged or step % config.log_every == 0 or step == config.steps:
+            due.append(record)
         if diverged:
             break
-    return records
-
-
-def _stop_if_diverged(first: int, report: Any) -> None:
-    for index in np.flatnonzero(~np.isfinite(report).all(axis=1))[:1]:
-        loss, norm = report[index]
-        raise Diverged(
-            f"Training diverged at step {first + index + 1}: the loss is {loss:.4g} and the gradient's norm is "
-            f"{norm:.4g}. Earlier checkpoints are kept. Try a lower learning rate or a longer warm-up."
-        )
+    log.write(due)
+    if diverged:
+        raise diverged
 
 
 def _progress_bar(wanted: bool) -> Progress:
     columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[loss]}")
-    shown = wanted and jax.process_index() == 0
+    shown = wanted and is_first_host()
     # Results belong on standard output, so what a callback prints must stay there.
     return Progress(*columns, console=Console(stderr=True, quiet=not shown), disable=not shown, redirect_stdout=False)

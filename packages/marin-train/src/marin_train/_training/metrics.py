@@ -1,41 +1,56 @@
 """The run's log: one JSON object a line, under the names that Levanter uses."""
 
 import json
+import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-import jax
+from jax._src import distributed
 
 from marin_train._storage import Location, filesystem
 from marin_train._training.evaluation import Evaluation
 
 Metrics = dict[str, Any]
 
+logger = logging.getLogger(__name__)
+
 _UPLOAD_SECONDS = 30
+
+
+def is_first_host() -> bool:
+    """By the rank that `initialize_distributed` was given. On a TPU, `jax.process_index()` may differ from that."""
+    return distributed.global_state.process_id == 0
 
 
 class MetricsLog:
     """Writes `metrics.jsonl` and calls the callback, on the first host only.
 
     A run that resumes at `step` takes the later steps again and repeats that step's evaluation, so their lines go.
+    The earlier lines come from the run in `history`, which is this one or the one that it branches from.
     """
 
-    def __init__(self, output_path: Location, step: int, callback: Callable[[Metrics], object] | None) -> None:
+    def __init__(
+        self,
+        output_path: Location,
+        step: int,
+        log_every: int,
+        history: Location | None,
+        callback: Callable[[Metrics], object] | None,
+    ) -> None:
         self._fs, folder = filesystem(output_path)
         self._path = f"{folder}/metrics.jsonl"
         self._callback = callback
-        self._leads = jax.process_index() == 0
+        self._leads = is_first_host()
         self._appendable = "file" in self._fs.protocol
         self._text = bytearray()  # An object store cannot append, so there the whole log is kept and put again.
         self._uploaded = time.monotonic()
         if not self._leads:
             return
-        if step and self._fs.exists(self._path):
-            *lines, _torn = self._fs.cat_file(self._path).split(b"\n")
-            self._text += b"".join(line + b"\n" for line in lines if _precedes(line, step))
+        if step and history is not None:
+            self._text += _lines_before(history, step, log_every)
         if self._appendable:
             self._fs.pipe_file(f"{self._path}.new", bytes(self._text))
             os.replace(f"{self._path}.new", self._path)
@@ -81,9 +96,26 @@ def _as_json(record: Metrics) -> Metrics:
     return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
 
 
-def _precedes(line: bytes, step: int) -> bool:
+def _lines_before(run: Location, step: int, log_every: int) -> bytes:
+    """Damage to the log must not stop a run from resuming. It is named, and costs only the lines that it hit."""
+    fs, folder = filesystem(run)
+    name = f"{os.fspath(run).rstrip('/')}/metrics.jsonl"
     try:
-        record = json.loads(line)
-    except ValueError:  # A crash of the machine can leave zeros in a file. That must not stop the run from resuming.
-        return False
-    return bool(record["step"] < step or (record["step"] == step and "train/loss" in record))
+        *lines, _torn = fs.cat_file(f"{folder}/metrics.jsonl").split(b"\n")
+    except FileNotFoundError:
+        logger.warning("%s is missing. Training goes on, with no log of the first %d steps.", name, step)
+        return b""
+    kept, broken, reached = [], [], 0
+    for number, line in enumerate(lines, start=1):
+        try:
+            record = json.loads(line)
+            if record["step"] < step or (record["step"] == step and "train/loss" in record):
+                kept.append(line + b"\n")
+            reached = max(reached, record["step"])
+        except (ValueError, KeyError, TypeError):
+            broken.append(number)
+    if broken:
+        logger.warning("%s is damaged: %d lines are left out, the first being line %d.", name, len(broken), broken[0])
+    elif reached + log_every <= step:
+        logger.warning("%s is cut short: it ends at step %d, and the checkpoint is at step %d.", name, reached, step)
+    return b"".join(kept)

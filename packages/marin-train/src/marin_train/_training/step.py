@@ -1,6 +1,6 @@
 """The compiled training step: up to `plan.steps_per_call` updates in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from marin_train._model.batch import Batch, item
 from marin_train._model.initialization import init_sharded
 from marin_train._model.transformer import Transformer
-from marin_train._optim.optimizers import AdamState, Rule, global_norm, rule_of, settings_at, transformation
+from marin_train._optim.adam import AdamState, global_norm
+from marin_train._optim.placement import place_state
+from marin_train._optim.protocol import Rule, abstract_settings, rule_of, settings_at, transformation
 from marin_train._parallel.hardware import Device
-from marin_train._parallel.sharding import abstract_model, copy_to_mesh, shard_like_weights, shardings_of
+from marin_train._parallel.sharding import abstract_model, copy_to_mesh, shardings_of
 from marin_train._training.config import TrainConfig
 from marin_train._training.data import abstract_batches
 from marin_train._training.loss import loss_and_gradient
@@ -25,6 +27,8 @@ from marin_train._training.plan import Plan, make_plan
 
 State = dict[str, Any]
 """The "model" and the "optimizer" state."""
+
+_Z_LOSS = "loss/z"  # No optimizer's field can have this name.
 
 
 def abstract_step(
@@ -42,43 +46,46 @@ def abstract_step(
 def step_settings(config: TrainConfig, plan: Plan, first: int) -> dict[str, NDArray[np.float32]]:
     """The numbers that each step of a call takes as data."""
     step = np.minimum(np.arange(first, first + plan.steps_per_call), config.steps - 1)
-    settings = settings_at(config.optimizer, step, config.steps) | {"z_loss": np.full(len(step), config.z_loss)}
+    settings = settings_at(config.optimizer, step, config.steps) | {_Z_LOSS: np.full(len(step), config.z_loss)}
     return {name: values.astype(np.float32) for name, values in settings.items()}
 
 
 @lru_cache(maxsize=32)
 def compiled_step(plan: Plan, rule: Rule) -> Any:
-    """A function of (state, batches, settings, count) to the next state and each step's (loss, gradient norm).
+    """A function of (state, batches, settings, count) to the next state and each step's metrics, by name.
 
     The count is data, so every step runs the same machine code, and no bit depends on where calls begin and end.
     """
 
     def train_steps(state: State, batches: Batch, settings: dict[str, jax.Array], count: jax.Array) -> Any:
-        def step(index: Any, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        def step(index: Any, carry: tuple[State, dict[str, jax.Array]]) -> tuple[State, dict[str, jax.Array]]:
             state, report = carry
             batch, numbers = jax.tree.map(partial(item, index), (batches, settings))
-            loss, grads = loss_and_gradient(state["model"], batch, numbers.pop("z_loss"), plan)
-            updates, moments = transformation(rule, numbers).update(grads, state["optimizer"], state["model"])
+            loss, grads = loss_and_gradient(state["model"], batch, numbers.pop(_Z_LOSS), plan)
+            optimizer = transformation(rule, numbers, state["model"])
+            updates, moments = optimizer.update(grads, state["optimizer"], state["model"])
             state = {"model": optax.apply_updates(state["model"], updates), "optimizer": moments}
-            return state, report.at[index].set(jnp.stack([loss, global_norm(grads)]))
+            metrics = {"train/loss": loss, "grad/norm/total": global_norm(grads)}
+            return state, {name: report[name].at[index].set(value) for name, value in metrics.items()}
 
-        carry = state, jnp.zeros((plan.steps_per_call, 2))
+        carry = state, dict.fromkeys(("train/loss", "grad/norm/total"), jnp.zeros(plan.steps_per_call))
         return step(0, carry) if plan.steps_per_call == 1 else lax.fori_loop(0, count, step, carry)
 
     out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
     return jax.jit(train_steps, out_shardings=out_shardings, donate_argnums=0, compiler_options=plan.compiler_options)
 
 
+@lru_cache(maxsize=32)
 def abstract_state(plan: Plan, rule: Rule) -> State:
     model = abstract_model(plan.model, plan.mesh)
-    if isinstance(rule, optax.GradientTransformation):
-        moments = jax.eval_shape(rule.init, model)
-    else:
-        moments = AdamState(jax.ShapeDtypeStruct((), "int32"), model, model)
-    return {"model": model, "optimizer": shard_like_weights(moments, model, plan.mesh)}
+    moments = jax.eval_shape(partial(_init_optimizer, rule), abstract_settings(rule), model)
+    return {"model": model, "optimizer": place_state(moments, model, plan.mesh)}
 
 
-def initial_state(plan: Plan, rule: Rule, seed: int, model: Transformer | None = None) -> State:
+def initial_state(
+    plan: Plan, rule: Rule, seed: int, model: Transformer | None = None, settings: Mapping[str, Any] | None = None
+) -> State:
+    """`settings` are those of the first call, since an optimizer's state may start from one of its numbers."""
     like = abstract_state(plan, rule)
     if model is None:
         model = init_sharded(plan.model, seed, shardings_of(like["model"]))
@@ -86,10 +93,21 @@ def initial_state(plan: Plan, rule: Rule, seed: int, model: Transformer | None =
         model = copy_to_mesh(
             jax.tree.unflatten(jax.tree.structure(like["model"]), jax.tree.leaves(model)), like["model"]
         )
-    if isinstance(rule, optax.GradientTransformation):
-        moments = jax.jit(rule.init, out_shardings=shardings_of(like["optimizer"]))(model)
-    else:  # Made on the host, which saves a compilation.
-        moments = copy_to_mesh(
-            jax.tree.map(lambda x: np.broadcast_to(0, x.shape), like["optimizer"]), like["optimizer"]
-        )
-    return {"model": model, "optimizer": moments}
+    if isinstance(like["optimizer"], AdamState):  # Made on the host, which saves a compilation.
+        zeros = jax.tree.map(lambda x: np.broadcast_to(0, x.shape), like["optimizer"])
+        return {"model": model, "optimizer": copy_to_mesh(zeros, like["optimizer"])}
+    numbers = {name: values[0] for name, values in (settings or {}).items() if name != _Z_LOSS}
+    return {"model": model, "optimizer": _compiled_init(plan, rule)(numbers, model)}
+
+
+@lru_cache(maxsize=32)
+def _compiled_init(plan: Plan, rule: Rule) -> Any:
+    def init(numbers: Mapping[str, Any], model: Transformer) -> Any:
+        # A weak type would have the step compiled a second time, once its state had lost it.
+        return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), _init_optimizer(rule, numbers, model))
+
+    return jax.jit(init, out_shardings=shardings_of(abstract_state(plan, rule)["optimizer"]))
+
+
+def _init_optimizer(rule: Rule, numbers: Mapping[str, Any], model: Transformer) -> Any:
+    return transformation(rule, numbers, model).init(model)

@@ -1,0 +1,112 @@
+"""Finding the newest checkpoint that is whole, and loading its model."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from marin_train._checkpoint.format import Checkpoint, Damaged, Tree, find_checkpoints
+from marin_train._checkpoint.run import changes, describe_model
+from marin_train._errors import TrainError
+from marin_train._model.config import ModelConfig
+from marin_train._model.rope import Llama3Scaling, Rope
+from marin_train._model.transformer import Transformer, build_model
+from marin_train._parallel.hardware import all_devices
+from marin_train._parallel.hosts import on_any_host
+from marin_train._parallel.sharding import abstract_model, make_mesh
+from marin_train._storage import Location
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(
+    path: Location, *, config: ModelConfig | None = None, finished: bool = False, sharded: bool = False
+) -> Transformer:
+    """The model in a run's newest good checkpoint, or in the one checkpoint that `path` names.
+
+    Args:
+        config: The model's config. A class of your own needs it, since no code that a checkpoint names is imported.
+        finished: Accept only the weights after the run's last step, and never an earlier checkpoint.
+        sharded: Spread the weights over all devices, for `evaluate`. Every host must then make this call.
+    """
+    location = os.fspath(path)
+
+    def read(checkpoint: Checkpoint, manifest: dict[str, Any]) -> Transformer:
+        if finished and manifest["step"] != manifest["steps"]:
+            raise TrainError(
+                f"The run at {location} has not finished: its newest checkpoint is at step {manifest['step']} of "
+                f"{manifest['steps']}. It diverged, was stopped, or is still training."
+            )
+        if config is not None and (changed := changes(manifest["model"], describe_model(config))):
+            raise TrainError(f"{checkpoint.url} holds another model than config describes ({changed}).")
+        template = _template(config or _stored_config(checkpoint, manifest["model"]), sharded)
+        return checkpoint.read(manifest, {"model": template})["model"]
+
+    model, _ = read_newest(location, read, together=sharded, fall_back=not finished)
+    if model is None:
+        raise no_checkpoint(f"There is no checkpoint at {location}.", location)
+    return model
+
+
+def no_checkpoint(problem: str, location: str) -> TrainError:
+    parent, _, name = location.rstrip("/").rpartition("/")
+    if name == "checkpoints":
+        return TrainError(
+            f"{location} is the folder of a run's checkpoints. Give the run's own folder, {parent or '.'}, "
+            "for the newest of them, or give one of the folders inside it."
+        )
+    return TrainError(f"{problem} Give the folder that train() wrote to.")
+
+
+def read_newest(
+    location: str, read: Callable[[Checkpoint, dict[str, Any]], Tree], together: bool = True, fall_back: bool = True
+) -> tuple[Tree | None, set[Checkpoint]]:
+    """What `read` makes of the newest checkpoint that is whole, and the damaged ones that were passed over.
+
+    With `together`, every host makes this call, and damage that one host finds counts for all.
+    """
+    damage: dict[Checkpoint, str] = {}
+    for checkpoint in find_checkpoints(location):
+        result, problem = None, ""
+        try:
+            if (manifest := checkpoint.manifest()) is not None:
+                result = read(checkpoint, manifest)
+        except Damaged as error:
+            problem = str(error)
+        if together and on_any_host(bool(problem))[0]:
+            problem = problem or f"{checkpoint.url} is damaged in another host's shards"
+        if problem and not fall_back:
+            raise TrainError(f"{problem}. Restore it from a backup, or train the run again.")
+        if problem:
+            damage[checkpoint] = problem
+        elif result is not None:
+            for problem in damage.values():
+                logger.warning("%s. Using the older %s instead.", problem, checkpoint.url)
+            return result, set(damage)
+    if damage:
+        raise TrainError(
+            f"No checkpoint at {location} can be read:\n  " + "\n  ".join(damage.values()) + "\n"
+            "Restore one from a backup, or delete them to start again from step 0."
+        )
+    return None, set()
+
+
+def _stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig:
+    if kind := fields.get("class"):
+        raise TrainError(f"{checkpoint.url} holds a model of the class {kind}. Pass its config: config={kind}(...).")
+    if unknown := fields.keys() - {known.name for known in dataclasses.fields(ModelConfig)}:
+        raise TrainError(f"{checkpoint.url} uses {', '.join(sorted(unknown))}, which needs a newer marin-train.")
+    scaling = fields["rope"]["scaling"]
+    return ModelConfig(**{**fields, "rope": Rope(fields["rope"]["theta"], scaling and Llama3Scaling(**scaling))})
+
+
+def _template(config: ModelConfig, sharded: bool) -> Transformer:
+    if not sharded:
+        return build_model(config, lambda _, shape: jax.ShapeDtypeStruct(shape, "float32"))
+    devices = all_devices()
+    fsdp = math.gcd(len(devices), config.hidden_dim)
+    return abstract_model(config, make_mesh(devices, (len(devices) // fsdp, fsdp, 1)))

@@ -1,0 +1,153 @@
+"""What a checkpoint records of the run that wrote it, and which runs may go on from it."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from marin_train._checkpoint.format import named_leaves
+from marin_train._errors import TrainError
+from marin_train._model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+Manifest = Mapping[str, Any]
+Start = Mapping[str, Any] | None
+"""None for the seed's weights, {"initial_model": DIGEST}, or {"continue_from": DIGEST, "step": STEP}."""
+
+
+@dataclass(frozen=True)
+class Run:
+    model: ModelConfig
+    batch_size: int
+    steps: int
+    rows_identity: Callable[[int], str]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    start: Start = None
+    until: int | None = None
+
+    @property
+    def last_step(self) -> int:
+        return self.until or self.steps
+
+    def describe(self, step: int) -> dict[str, Any]:
+        rows = step * self.batch_size
+        return {
+            "steps": self.steps,
+            "rows": rows,
+            "rows_identity": self.rows_identity(rows),
+            "model": describe_model(self.model),
+            "settings": _as_stored({**self.settings, "start": self.start}),
+        }
+
+    def check_can_follow(self, url: str, manifest: Manifest, state: Any, own: bool) -> None:
+        """What holds both for a run that resumes (`own`) and for one that continues from another."""
+        step, anew = manifest["step"], "Pass its model as initial_model to start a new run from its weights."
+        if step > self.last_step:
+            limit = f"until={self.until}" if self.until else f"this run's {self.steps} steps"
+            raise TrainError(f"{url} is at step {step}, beyond {limit}.")
+        ours = self.describe(step)
+        if changed := changes(manifest["model"], ours["model"]):
+            remedy = "Train into another folder." if own else "continue_from needs the same model as that run's."
+            raise TrainError(f"{url} holds another model ({changed}). {remedy}")
+        if (manifest["rows"], manifest["rows_identity"]) != (ours["rows"], ours["rows_identity"]):
+            raise TrainError(
+                f"{url} was trained on other rows: its {manifest['rows']} rows are not the {ours['rows']} that this "
+                f"run reads in {step} steps. The data or the batch size differs. "
+                + ("Train into another folder." if own else anew)
+            )
+        needed = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in named_leaves(state).items()}
+        if differing := [
+            name for name in manifest["arrays"] | needed if manifest["arrays"].get(name) != needed.get(name)
+        ]:
+            if differing[0].startswith("model."):
+                raise TrainError(f'{url} holds another model: its class makes "{differing[0]}" differently now.')
+            theirs, mine = (m["settings"].get("optimizer", {}).get("kind") for m in (manifest, ours))
+            raise TrainError(
+                f"{url} was trained with another optimizer: the state of its {theirs} does not fit this run's {mine}, "
+                f'first at "{differing[0]}". ' + ("Train into another folder." if own else anew)
+            )
+
+    def check_same_run(self, url: str, manifest: Manifest) -> None:
+        """What must also hold for a run that resumes."""
+        settings, ours = dict(manifest["settings"]), self.describe(manifest["step"])["settings"]
+        if (start := settings.pop("start", ours["start"])) != ours["start"]:
+            raise TrainError(
+                f"{url} belongs to a run that started from {_named(start)}, and this one starts from "
+                f"{_named(self.start)}. Repeat that run's arguments, or train into another folder."
+            )
+        if changed := changes(settings, ours):
+            raise TrainError(
+                f"{url} was trained with other settings ({changed}). "
+                "Train into another folder, with continue_from if the new run should start from this checkpoint."
+            )
+        if manifest["steps"] != self.steps:
+            logger.warning(
+                "%s belongs to a run of %d steps. From here on, the schedule is that of a run of %d steps.",
+                url,
+                manifest["steps"],
+                self.steps,
+            )
+
+    def start_from(self, trunk: Manifest) -> Start:
+        """A branch with its trunk's settings and length is the same run as one trained whole, and starts as that."""
+        settings = dict(trunk["settings"])
+        start: Start = settings.pop("start", None)
+        if trunk["steps"] == self.steps and not changes(settings, _as_stored(self.settings)):
+            return start
+        history = json.dumps([trunk["settings"], trunk["steps"]], sort_keys=True)
+        return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}
+
+    def resumed_branch(self, own: Manifest, trunk: Manifest | None, is_one_checkpoint: bool) -> "Run":
+        """This run, starting from `trunk`. Since the branch left it, the trunk may have gone on or been deleted."""
+        stored = own["settings"].get("start")
+        start = stored if trunk is None else self.start_from(trunk)
+        if stored and start and not is_one_checkpoint and start.get("step", 0) > stored.get("step", 0):
+            logger.warning("continue_from is at step %d now. This run left it earlier, and resumes.", start["step"])
+            start = {**start, "step": stored.get("step")}
+        return dataclasses.replace(self, start=start)
+
+
+def describe_model(config: Any) -> dict[str, Any]:
+    kind = {} if type(config) is ModelConfig else {"class": type(config).__name__}
+    return _as_stored(kind | dataclasses.asdict(config))
+
+
+def changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """The stored fields whose values differ. A field that a later release adds is not a change."""
+    for key in ("class", "kind"):  # The fields of two classes are not worth comparing.
+        if stored.get(key) != wanted.get(key):
+            return f"{key}: {stored.get(key, 'ModelConfig')!r} -> {wanted.get(key, 'ModelConfig')!r}"
+    found = []
+    for key, old in stored.items():
+        new = wanted.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += [f"{key}: {inner}"] if (inner := changes(old, new)) else []
+        elif old != new:
+            found.append(f"{key}: {old!r} -> {new!r}")
+    return ", ".join(found)
+
+
+def _named(start: Start) -> str:
+    if start is None:
+        return "its seed"
+    if "initial_model" in start:
+        return f"initial_model (weights {start['initial_model']})"
+    return f"continue_from (step {start['step']} of run {start['continue_from']})"
+
+
+def _as_stored(content: Mapping[str, Any]) -> dict[str, Any]:
+    """As it reads back from JSON. A user's field may hold a function, which counts by its name."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        return sorted(value) if isinstance(value, frozenset) else getattr(value, "__name__", None) or repr(value)
+
+    stored: dict[str, Any] = json.loads(json.dumps(content, default=plain))
+    return stored
