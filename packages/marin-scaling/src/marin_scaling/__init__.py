@@ -9,7 +9,7 @@ from marin_scaling._laws.surface import LossSurface, fit_loss_surface
 from marin_scaling._recipes.adamh import CompletedAdamH
 from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings, ScalingHeuristic
 from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
-from marin_scaling._records import IsoFlopRecord
+from marin_scaling._records import IsoFlopRecord, TaskScore
 from marin_scaling._table.reader import read_runs
 from marin_scaling._variants.compare import compare_variants
 from marin_scaling._variants.result import Multiplier, VariantComparison
@@ -30,6 +30,7 @@ __all__ = [
     "ScalingHeuristic",
     "ScalingLaws",
     "ScalingWarning",
+    "TaskScore",
     "TpuSlice",
     "VariantComparison",
     "choose_tpu_slice",

@@ -1,6 +1,6 @@
 """Runs as NumPy columns."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from marin_scaling._records import IsoFlopRecord
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
 
 def column(runs: Sequence[IsoFlopRecord], field: str) -> Floats:
@@ -21,3 +22,9 @@ def log_column(runs: Sequence[IsoFlopRecord], field: str) -> Floats:
 def evenly_spread(count: int, most: int) -> NDArray[np.intp]:
     """At most `most` of the indices below `count`, the first and the last among them."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
+
+
+def codes(values: Iterable[Hashable]) -> Indices:
+    """A number for each distinct value, from 0 in the order that they appear."""
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(value, len(seen)) for value in values], dtype=np.intp)

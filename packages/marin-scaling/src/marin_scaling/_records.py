@@ -11,6 +11,15 @@ _LATER = {"fingerprint": "unless_default"}
 
 
 @dataclass(frozen=True)
+class TaskScore:
+    """A run on one task. `accuracy` is a share from 0 to 1, or NaN, and `bits_per_byte` is of the right answers."""
+
+    task: str
+    accuracy: float
+    bits_per_byte: float | None = None
+
+
+@dataclass(frozen=True)
 class IsoFlopRecord:
     """A run's size and its final `metric`, a loss that is positive and better when lower. NaN marks a diverged run.
 
@@ -27,6 +36,7 @@ class IsoFlopRecord:
     name: str | None = None
     seed: int | str | None = field(default=None, metadata=_LATER)
     unique_tokens: float | None = field(default=None, metadata=_LATER)
+    tasks: tuple[TaskScore, ...] = field(default=(), metadata=_LATER)
 
     def __post_init__(self) -> None:
         # NumPy integers wrap around at 2^63, which 6 x params x tokens passes at only 1e19 FLOPs.
@@ -34,6 +44,7 @@ class IsoFlopRecord:
             value = getattr(self, name)
             if value is not None or name not in ("budget", "unique_tokens"):
                 object.__setattr__(self, name, _as_float(name, value))
+        object.__setattr__(self, "tasks", tuple(self.tasks))
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,14 @@ def by_label(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]
     def order(record: IsoFlopRecord) -> tuple[object, ...]:
         numbers = (record.flops, record.params, record.tokens, record.metric, record.budget or 0.0)
         sortable = (math.inf if math.isnan(number) else number for number in numbers)
-        return (record.label, *sortable, record.name or "", str(record.seed), record.unique_tokens or 0.0)
+        return (
+            record.label,
+            *sortable,
+            record.name or "",
+            str(record.seed),
+            record.unique_tokens or 0.0,
+            repr(record.tasks),
+        )
 
     labels: dict[str, list[IsoFlopRecord]] = {}
     for record in sorted(records, key=order):

@@ -4,11 +4,12 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from marin_scaling._errors import ScalingError
+from marin_scaling._table.layouts import KnownColumns, flattened, runs_in
 
 MOST_ROWS = 50_000
 MOST_BYTES = 200_000_000
@@ -28,14 +29,14 @@ class Table(NamedTuple):
     rows: list[Row]
 
 
-def read_table(path: Path, known_columns: Callable[[Sequence[str]], int]) -> Table:
+def read_table(path: Path, known_columns: KnownColumns) -> Table:
     """The header is the line, and the separator the one, that give the most `known_columns`."""
     text = _text(path)
     if not text.strip():
         raise ScalingError("The file is empty.")
     suffix = path.suffix.lower()
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"):
-        rows = _limited(_json_rows(text))
+        rows = _limited(_json_rows(text, known_columns))
         return Table(list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
     return _delimited(text, known_columns)
 
@@ -59,7 +60,7 @@ def _limited(rows: Iterator[Row]) -> list[Row]:
     return kept
 
 
-def _delimited(text: str, known_columns: Callable[[Sequence[str]], int]) -> Table:
+def _delimited(text: str, known_columns: KnownColumns) -> Table:
     lines = io.StringIO(text, newline=None)
     top = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     try:
@@ -111,54 +112,27 @@ def _delimited_rows(records: Iterator[tuple[str, list[str]]], header: list[str])
         yield Row(place, dict(zip(header, cells, strict=False)))
 
 
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str, known_columns: KnownColumns) -> Iterator[Row]:
     # Numbers stay text, so that the label 1.10 is not the label 1.1.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
     position = count = 0
     while (position := _next_value(text, position)) < len(text):
         try:
             value, position = decoder.raw_decode(text, position)
+            is_alone = not count and _next_value(text, position) == len(text)
+            runs = runs_in(value, known_columns) if is_alone else value if isinstance(value, list) else [value]
         except json.JSONDecodeError as error:
             raise ScalingError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
         except RecursionError:
             raise ScalingError("The JSON is nested too deeply.") from None
-        alone = not count and _next_value(text, position) == len(text)
-        for run in _runs_in(value, alone):
+        for run in runs:
             count += 1
             if not isinstance(run, dict):
                 raise ScalingError(f'Run {count} is not a JSON object such as {{"tokens": 1e9, "loss": 3.2, ...}}.')
-            yield Row(f"Run {count}", _flattened(run))
+            yield Row(f"Run {count}", flattened(run))
 
 
 def _next_value(text: str, position: int) -> int:
     while position < len(text) and text[position].isspace():
         position += 1
     return position
-
-
-def _runs_in(value: object, alone: bool) -> list[object]:
-    """A list holds runs. So does a file's only object, if it wraps one list of them or is a table of columns."""
-    if isinstance(value, list):
-        return value
-    if alone and isinstance(value, dict):
-        lists = [item for item in value.values() if isinstance(item, list) and item]
-        wrapped = [item for item in lists if isinstance(item[0], dict)]
-        if len(wrapped) == 1:
-            return wrapped[0]
-        if len(lists) == len(value) and len({len(item) for item in lists}) == 1 and not wrapped:
-            return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
-    return [value]
-
-
-def _flattened(run: dict[str, object]) -> dict[str, str]:
-    cells, pending = {}, [("", run)]
-    while pending:
-        prefix, mapping = pending.pop()
-        for key, value in mapping.items():
-            if isinstance(value, dict):
-                pending.append((f"{prefix}{key}/", value))
-            else:
-                cells[prefix + key] = (
-                    value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
-                )
-    return cells

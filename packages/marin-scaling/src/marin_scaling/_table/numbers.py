@@ -29,6 +29,8 @@ def parse_column(name: str, cells: Sequence[tuple[str, str]], mark: str | None =
     readings = [_readings(name, place, text) for place, text in cells]
     shown = {next(iter(options)) for options in readings if len(options) == 1}
     doubtful = [cell for cell, options in zip(cells, readings, strict=True) if len(set(options.values())) > 1]
+    if not shown and mark:
+        _refuse_grouped_suffixes(name, doubtful, len(cells), mark)
     if not shown:
         shown = {mark} if mark else {"," if "," in text else "." for _, text in doubtful}
     if len(shown) > 1 and doubtful:
@@ -39,6 +41,17 @@ def parse_column(name: str, cells: Sequence[tuple[str, str]], mark: str | None =
         )
     chosen = "," if shown == {","} else "."
     return [options[chosen] if chosen in options else next(iter(options.values())) for options in readings], chosen
+
+
+def _refuse_grouped_suffixes(name: str, doubtful: list[tuple[str, str]], count: int, mark: str) -> None:
+    """Some write 1,400B among smaller counts. Otherwise a separator before a suffix may well be a decimal mark."""
+    grouped = [(place, text) for place, text in doubtful if text[-1].isalpha() and mark not in text]
+    if grouped and (mark == "," or len(grouped) == count):
+        place, text = grouped[0]
+        raise ScalingError(
+            f"{place}: {text!r} in column {name!r} can be read two ways, since the losses have {mark!r} for a decimal "
+            "mark. Use one decimal mark throughout the table, or write the counts in full."
+        )
 
 
 def _readings(name: str, place: str, cell: str) -> dict[str, float]:

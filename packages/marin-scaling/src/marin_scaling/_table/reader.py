@@ -3,40 +3,33 @@
 import math
 import os
 import re
-import statistics
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._records import IsoFlopRecord
-from marin_scaling._table.columns import NAMES, assign_columns, count_known, flops_unit, key
+from marin_scaling._table import doubts
+from marin_scaling._table.columns import NAMES, SIZES, Names, assign_columns, count_known, only_loss, unit
 from marin_scaling._table.files import Row, read_table
+from marin_scaling._table.history import final_rows
+from marin_scaling._table.pooling import pooled
 from marin_scaling._table.sheet import Sheet, naming
+from marin_scaling._table.strays import stray_rows
+from marin_scaling._table.tasks import read_tasks
 
 _ONLY_LABEL = "runs"
-_SIZES = ("tokens", "params", "flops")
-# Ways of counting FLOPs differ from 6ND by less than this factor, and units by more.
-_PLAUSIBLE_COST = 30
-_PLAUSIBLE_COUNT = 5000
-_UNFINISHED = {"running", "crashed", "failed", "killed", "preempted"}
 
 
 @dataclass(frozen=True)
 class RunTable:
-    """`sheet` has a row for each of `runs`, and `history_sheet` one for each of `history`.
-
-    A training history's `runs` are the last of each run's rows, and `history` is every row. Otherwise they are equal.
-    `columns` says which column each field was read from.
-    """
+    """`sheet` has a row for each of `runs`, and `columns` says which column each field was read from."""
 
     runs: list[IsoFlopRecord]
     sheet: Sheet
-    history: list[IsoFlopRecord]
-    history_sheet: Sheet
     columns: dict[str, str]
     notes: list[str]
 
@@ -47,16 +40,23 @@ def read_runs(
     *,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
+    accuracy: str | Sequence[str] = (),
 ) -> list[IsoFlopRecord]:
-    """Read a CSV, TSV, JSON or JSONL file of at most 50,000 runs. A ScalingWarning reports anything assumed.
+    """Read a CSV, TSV, JSON or JSONL file of at most 50,000 rows. A ScalingWarning reports anything assumed.
 
     `metric` names the loss column. `columns` maps our field names to the table's, as in {"params": "N"}. `where`
-    keeps only the rows whose cells have the given text, as in {"split": "fit"}.
+    keeps only the rows whose cells have the given text, as in {"split": "fit"}. `accuracy` picks the columns of
+    tasks, by name or by a pattern such as "acc_*".
     """
-    table = read_run_table(Path(path), metric, columns, where)
-    for note in table.notes:
-        warnings.warn(note, ScalingWarning, stacklevel=2)
+    table = read_run_table(Path(path), metric, columns, where, accuracy)
+    warn(table.notes)
     return table.runs
+
+
+def warn(notes: Sequence[str]) -> None:
+    """On behalf of a public function."""
+    for note in notes:
+        warnings.warn(note, ScalingWarning, stacklevel=3)
 
 
 def read_run_table(
@@ -64,45 +64,97 @@ def read_run_table(
     metric: str | None = None,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
+    accuracy: str | Sequence[str] = (),
+    *,
+    needs_metric: bool = True,
+    may_be_empty: bool = False,
+    settings: Names | None = None,
 ) -> RunTable:
+    """Unless it `needs_metric`, a table may have no loss column, and its runs' metrics are then NaN.
+
+    `settings` are further fields, with their usual names, that are meant to move the loss among runs of one size.
+    """
+    names = {**NAMES, **(settings or {})}
     chosen = {"metric" if field == "loss" else field: name for field, name in (columns or {}).items()}
-    if unknown := sorted(chosen.keys() - NAMES.keys()):
-        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(NAMES)} to the table's names.")
+    if unknown := sorted(chosen.keys() - names.keys()):
+        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(names)} to the table's names.")
     if metric is not None:
         chosen["metric"] = metric
     with naming(path):
-        return _read(path, chosen, where or {})
+        table = _read(path, chosen, names, where or {}, needs_metric)
+        if not table.runs and not may_be_empty:
+            raise ScalingError("The table holds no runs.")
+        tasks, notes = read_tasks(table.sheet, accuracy)
+        runs = [replace(run, tasks=scores) if scores else run for run, scores in zip(table.runs, tasks, strict=True)]
+        notes += [] if settings else _disagreements(table)
+    return replace(table, runs=runs, notes=table.notes + notes)
 
 
-def _read(path: Path, chosen: Mapping[str, str], where: Mapping[str, str]) -> RunTable:
-    sheet = Sheet(path, *read_table(path, lambda names: count_known(names, chosen)))
-    columns = assign_columns(sheet.header, chosen)
-    notes = []
-    if "metric" not in chosen and key(columns["metric"]) not in NAMES["metric"]:
-        notes.append(f"The loss is taken from column {columns['metric']!r}.")
-    needed = [columns[field] for field in (*_SIZES, "metric") if field in columns]
+def _read(
+    path: Path, chosen: Mapping[str, str], names: Names, where: Mapping[str, str], needs_metric: bool
+) -> RunTable:
+    sheet = Sheet(path, *read_table(path, lambda header: count_known(header, chosen, names)))
+    columns, notes = assign_columns(sheet.header, chosen, names)
+    if needs_metric and "metric" not in columns:
+        columns["metric"] = only_loss(sheet.header, columns)
+    needed = [columns[field] for field in (*SIZES, "metric") if field in columns]
     sheet, skipped = sheet.where(where).without_remarks(needed)
-    sheet = sheet.with_mark_of(columns["metric"])
-    numbers = _numbers(sheet, columns)
-    notes += skipped + _complete_sizes(numbers) + _doubtful_units(numbers) + _unfinished(sheet.header, sheet.rows)
+    sheet = sheet.with_mark_of(columns["metric"]) if "metric" in columns else replace(sheet, mark=".")
+    if "metric" in columns and "metric" not in chosen:
+        notes += doubts.rival_losses(sheet, columns)
+
+    runs, assumed = _records(sheet, columns)
+    if chosen.get("name") != "":
+        kept, of_history = final_rows(runs, sheet, columns)
+        runs, sheet, notes = [runs[index] for index in kept], sheet.only(kept), notes + of_history
+    notes += skipped + assumed + doubts.doubtful_units(runs) + doubts.unfinished(sheet)
+    return RunTable(runs, sheet, columns, notes + doubts.alike_labels(run.label for run in runs))
+
+
+def _disagreements(table: RunTable) -> list[str]:
+    labels: dict[str, list[int]] = {}
+    for index, run in enumerate(table.runs):
+        labels.setdefault(run.label, []).append(index)
+    notes = []
+    for label, indices in labels.items():
+        runs, sheet = [table.runs[index] for index in indices], table.sheet.only(indices)
+        mixed = [f"In {label!r}: " * (len(labels) > 1) + note for note in pooled(runs, sheet, table.columns)]
+        notes += mixed or stray_rows(runs, [row.place for row in sheet.rows])
+    return notes
+
+
+def _records(sheet: Sheet, columns: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
+    numbers = {field: [math.nan] * len(sheet.rows) for field in ("metric", "epochs", *SIZES, "budget", "unique_tokens")}
+    for field in (field for field in numbers if field in columns):
+        scale = 1.0 if field in ("metric", "epochs") else unit(columns[field])
+        numbers[field] = _counts(sheet, columns[field], scale)
+    notes = _complete_sizes(numbers) + _complete_unique_tokens(numbers)
     labels = _labels(sheet.rows, columns.get("label"))
-    notes += _alike(labels)
-    names, seeds = (sheet.texts(columns[f]) if f in columns else [""] * len(labels) for f in ("name", "seed"))
+    names, seeds = (
+        sheet.texts(columns[field]) if field in columns else [""] * len(labels) for field in ("name", "seed")
+    )
     runs = [
         IsoFlopRecord(
             tokens=numbers["tokens"][index],
             metric=numbers["metric"][index],
             flops=numbers["flops"][index],
             params=numbers["params"][index],
-            label=labels[index],
+            label=label,
             budget=_given(numbers["budget"][index]),
             name=names[index] or None,
             seed=_seed(seeds[index]),
             unique_tokens=_given(numbers["unique_tokens"][index]),
         )
-        for index in range(len(labels))
+        for index, label in enumerate(labels)
     ]
-    return RunTable(runs, sheet, runs, sheet, columns, notes)
+    return runs, notes
+
+
+def _counts(sheet: Sheet, column: str, scale: float) -> list[float]:
+    """A cell with a suffix of its own, as in 125M under "Params (M)", is not scaled again."""
+    cells = zip(sheet.numbers(column), sheet.texts(column), strict=True)
+    is_repeated = "flop" not in column.casefold()
+    return [value if is_repeated and text[-1:].isalpha() else value * scale for value, text in cells]
 
 
 def _given(value: float) -> float | None:
@@ -115,18 +167,9 @@ def _seed(text: str) -> int | str | None:
     return int(whole[1]) if whole else text or None
 
 
-def _numbers(sheet: Sheet, columns: Mapping[str, str]) -> dict[str, list[float]]:
-    numbers = {}
-    for field in ("metric", *_SIZES, "budget", "unique_tokens"):
-        values = sheet.numbers(columns[field]) if field in columns else [math.nan] * len(sheet.rows)
-        unit = flops_unit(columns.get(field, ""))
-        numbers[field] = [value * unit for value in values]
-    return numbers
-
-
 def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
     """Fill in whichever of a run's three sizes is absent, by FLOPs = 6ND."""
-    tokens, params, flops = (numbers[field] for field in _SIZES)
+    tokens, params, flops = (numbers[field] for field in SIZES)
     filled: Counter[str] = Counter()
     for index, (d, n, c) in enumerate(zip(tokens, params, flops, strict=True)):
         if math.isnan(c) and n > 0 and d > 0:
@@ -144,33 +187,13 @@ def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
     ]
 
 
-def _doubtful_units(numbers: dict[str, list[float]]) -> list[str]:
-    sizes = [run for run in zip(*(numbers[field] for field in _SIZES), strict=True) if all(size > 0 for size in run)]
-    if not sizes:
-        return []
-    cost = statistics.median(c / (6 * n) / d for d, n, c in sizes)
-    if not 1 / _PLAUSIBLE_COST < cost < _PLAUSIBLE_COST:
-        return [f"FLOPs are {cost:.2g} times 6 × parameters × tokens. Check the three columns' units."]
-    return [
-        f"The median run has only {median:.3g} {name}. If that means millions or billions, write 125M or 1.25e8."
-        for name, column in (("tokens", 0), ("parameters", 1))
-        if (median := statistics.median(run[column] for run in sizes)) < _PLAUSIBLE_COUNT
-    ]
-
-
-def _unfinished(header: list[str], rows: list[Row]) -> list[str]:
-    """W&B also calls a run crashed that only failed to sign off, so its state alone does not rule a run out."""
-    counts = {
-        name: sum(row.cells.get(name, "").casefold() in _UNFINISHED for row in rows)
-        for name in header
-        if key(name) == "state"
-    }
-    return [
-        f"Column {name!r} says that {count} of the runs did not finish. A run cut short misleads the fit: "
-        f"leave them out with --where {name}=finished, or in Python where=."
-        for name, count in counts.items()
-        if count
-    ]
+def _complete_unique_tokens(numbers: dict[str, list[float]]) -> list[str]:
+    unique, filled = numbers["unique_tokens"], 0
+    for index, (tokens, epochs) in enumerate(zip(numbers["tokens"], numbers["epochs"], strict=True)):
+        if math.isnan(unique[index]) and epochs > 0:
+            unique[index] = tokens / epochs
+            filled += epochs > 1
+    return [f"{filled} of the runs repeat their text. Their unique tokens are taken as tokens / epochs."] * bool(filled)
 
 
 def _labels(rows: list[Row], column: str | None) -> list[str]:
@@ -180,14 +203,3 @@ def _labels(rows: list[Row], column: str | None) -> list[str]:
     if "" in labels:
         raise ScalingError(f"{rows[labels.index('')].place} has no {column!r}, though other runs do. Fill it in.")
     return labels
-
-
-def _alike(labels: list[str]) -> list[str]:
-    spellings: dict[str, list[str]] = {}
-    for label in sorted(set(labels)):
-        spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), []).append(label)
-    return [
-        f"The labels {' and '.join(map(repr, group))} differ only in case or form, and are fitted apart."
-        for group in spellings.values()
-        if len(group) > 1
-    ]

@@ -85,8 +85,6 @@ class Sheet:
         """Less footnotes, subheadings and a last row of totals. A row with none of the `needed` columns is no run."""
         remarks = dict.fromkeys([row.place for row in self.rows if _is_remark(row, needed)] + _total_row(self.rows))
         rows = [row for row in self.rows if row.place not in remarks]
-        if not rows:
-            raise ScalingError(f"{self.path}: The table holds no runs.")
         if not remarks:
             return self, []
         note = f"Skipped {len(remarks)} of the rows, which hold no run (such as {next(iter(remarks)).lower()})."

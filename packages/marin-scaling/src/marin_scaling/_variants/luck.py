@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from marin_scaling._arrays import Floats
+from marin_scaling._arrays import Floats, codes
 from marin_scaling._variants.pairs import Pair
 
 # Variances over that of a pair's own noise, each with its prior probability.
@@ -54,7 +54,7 @@ class Posterior:
 
 def regress(pairs: Sequence[Pair], design: Floats, gains: Floats) -> Posterior:
     """Priors are flat in the coefficients and in log noise. A seed's luck is a shrunk addition to the first of them."""
-    seeds = _codes(pair.baseline.seed for pair in pairs)
+    seeds = codes(pair.baseline.seed for pair in pairs)
     of_seed = _OF_SEED if seeds.any() else _OF_ONLY_SEED
     seed_columns = (seeds[:, None] == np.arange(seeds.max() + 1)) * design[:, :1] / design[:, 0].mean()
     columns = np.column_stack([design, seed_columns, gains])
@@ -95,11 +95,6 @@ def _correlations(pairs: Sequence[Pair]) -> Iterable[tuple[Floats, float]]:
         yield np.tensordot(np.array(variances) / sum(variances), parts, 1), math.prod(probabilities)
 
 
-def _codes(values: Iterable[Hashable]) -> np.typing.NDArray[np.intp]:
-    seen: dict[Hashable, int] = {}
-    return np.array([seen.setdefault(value, len(seen)) for value in values])
-
-
 def _same(values: Iterable[Hashable]) -> Floats:
-    codes = _codes(values)
-    return np.asarray(codes[:, None] == codes, dtype=np.float64)
+    groups = codes(values)
+    return np.asarray(groups[:, None] == groups, dtype=np.float64)

@@ -11,5 +11,16 @@ except ModuleNotFoundError as error:
 from marin_scaling.report._figures import isoflop_figure, law_figure, residual_figure, tokens_figure
 from marin_scaling.report._page import Section, write_report
 from marin_scaling.report._style import new_axes
+from marin_scaling.report._variants import variants_figure, variants_section
 
-__all__ = ["Section", "isoflop_figure", "law_figure", "new_axes", "residual_figure", "tokens_figure", "write_report"]
+__all__ = [
+    "Section",
+    "isoflop_figure",
+    "law_figure",
+    "new_axes",
+    "residual_figure",
+    "tokens_figure",
+    "variants_figure",
+    "variants_section",
+    "write_report",
+]
