@@ -17,7 +17,7 @@ from marin_train._hf.weights import load_hf, save_hf
 from marin_train._model.config import ModelConfig
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.sampling import generate
-from marin_train._model.transformer import build_model, role
+from marin_train._model.transformer import build_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ModelConfig(50, 32, 2, num_heads=4, head_dim=16, mlp_dim=48, num_kv_heads=2, max_positions=65536)
@@ -29,7 +29,7 @@ def random_model(config):
     """Norm weights differ from one, so that two of them cannot be swapped unseen."""
     random = np.random.default_rng(0)
     return build_model(
-        config, lambda name, shape: jnp.asarray(random.normal(role(name) == "norm", 0.2, shape).astype(np.float32))
+        config, lambda name, shape: jnp.asarray(random.normal(name.endswith("_norm"), 0.2, shape).astype(np.float32))
     )
 
 

@@ -19,7 +19,9 @@ from marin_train import (
     CheckpointConfig,
     Diverged,
     MeshConfig,
+    MoeConfig,
     Muon,
+    MuonH,
     Preempted,
     TrainError,
     evaluate,
@@ -29,6 +31,10 @@ from marin_train import (
     save_hf,
     train,
 )
+from marin_train._checkpoint.checkpointer import Checkpointer
+from marin_train._checkpoint.run import Run
+from own_models import SquaredRelu
+from own_optimizers import Lion
 from test_checkpoint import assert_same, files, flip_a_bit, names, restore, save
 from toy_data import CONFIG, MODEL, CountingRows, logged, toy_data
 
@@ -213,6 +219,31 @@ def test_damage_to_the_log_is_named_and_costs_only_the_log(tmp_path, unbroken, c
     assert f"metrics.jsonl {message}" in caplog.text
     assert len(logged(tmp_path)) == kept
     assert files(tmp_path / FINAL) == files(unbroken / FINAL)
+
+
+def test_a_users_model_loads_only_with_its_own_config(tmp_path):
+    config = SquaredRelu(**vars(MODEL))
+    run = Run(config, batch_size=1, steps=1, rows_identity=str)
+    with Checkpointer(tmp_path, CheckpointConfig(), run) as checkpoints:
+        checkpoints.after_step(1, {"model": init_model(config)})
+    assert_same(load_model(tmp_path, config=config), init_model(config))
+    with pytest.raises(TrainError, match="a model of the class SquaredRelu"):
+        load_model(tmp_path)
+    with pytest.raises(TrainError, match="'SquaredRelu' -> 'ModelConfig'"):
+        load_model(tmp_path, config=MODEL)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("optimizer", [MuonH(0.03, 0.02), Lion(0.01)])
+def test_a_mixture_of_experts_resumes_to_the_same_bytes_and_logs_its_load(tmp_path, optimizer):
+    config = replace(CONFIG, model=MoeConfig(**vars(MODEL), experts=4), optimizer=optimizer)
+    finish(tmp_path / "whole", config)
+    finish(tmp_path / "halves", config, until=5)
+    finish(tmp_path / "halves", config)
+    assert files(tmp_path / "halves" / FINAL) == files(tmp_path / "whole" / FINAL)
+    assert load_model(tmp_path / "halves").config == config.model
+    loads = logged(tmp_path / "halves", "moe/load/max")
+    assert len(loads) == 12 and 1 <= min(loads) <= max(loads) <= 2
 
 
 def test_the_stored_example_of_version_1_still_resumes(tmp_path):

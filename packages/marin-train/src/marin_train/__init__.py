@@ -4,12 +4,17 @@ from marin_train._checkpoint.reading import load_model
 from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import Diverged, Preempted, TrainError
 from marin_train._hf.weights import load_hf, save_hf
+from marin_train._model.check import check_model
 from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
 from marin_train._model.initialization import init_model
+from marin_train._model.ops import Ops
+from marin_train._model.protocol import Model
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.sampling import generate
 from marin_train._model.transformer import Transformer
 from marin_train._model.vocabulary import grow_vocabulary
+from marin_train._model.weights import Weight
 from marin_train._optim.adam import AdamH, AdamW
 from marin_train._optim.muon import Muon, MuonH
 from marin_train._optim.protocol import Optimizer, check_optimizer
@@ -20,6 +25,7 @@ from marin_train._training.config import MeshConfig, TrainConfig
 from marin_train._training.data import TrainingData, ValidationSource
 from marin_train._training.evaluation import Evaluation, evaluate
 from marin_train._training.loop import TrainResult, train
+from marin_train._training.mesh import check_mesh
 
 __all__ = [
     "AdamH",
@@ -31,9 +37,12 @@ __all__ = [
     "Evaluation",
     "Llama3Scaling",
     "MeshConfig",
+    "Model",
     "ModelConfig",
+    "MoeConfig",
     "Muon",
     "MuonH",
+    "Ops",
     "Optimizer",
     "Preempted",
     "Rope",
@@ -45,6 +54,9 @@ __all__ = [
     "Transformer",
     "ValidationSource",
     "WarmupStableDecay",
+    "Weight",
+    "check_mesh",
+    "check_model",
     "check_optimizer",
     "check_schedule",
     "compile_for_tpu",

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 
 from marin_train._checkpoint.format import Checkpoint, Damaged, Tree, find_checkpoints
-from marin_train._checkpoint.run import changes, describe_model
+from marin_train._checkpoint.run import BUILT_IN, changes, describe_model
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
+from marin_train._model.protocol import Model, width_of
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.transformer import Transformer, build_model
 from marin_train._parallel.hardware import all_devices
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_model(
-    path: Location, *, config: ModelConfig | None = None, finished: bool = False, sharded: bool = False
+    path: Location, *, config: Model | None = None, finished: bool = False, sharded: bool = False
 ) -> Transformer:
     """The model in a run's newest good checkpoint, or in the one checkpoint that `path` names.
 
@@ -96,17 +97,19 @@ def read_newest(
 
 
 def _stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig:
-    if kind := fields.get("class"):
-        raise TrainError(f"{checkpoint.url} holds a model of the class {kind}. Pass its config: config={kind}(...).")
-    if unknown := fields.keys() - {known.name for known in dataclasses.fields(ModelConfig)}:
+    fields = dict(fields)
+    name = fields.pop("class", "ModelConfig")
+    if (kind := BUILT_IN.get(name)) is None:
+        raise TrainError(f"{checkpoint.url} holds a model of the class {name}. Use load_model(path, config=...).")
+    if unknown := fields.keys() - {known.name for known in dataclasses.fields(kind)}:
         raise TrainError(f"{checkpoint.url} uses {', '.join(sorted(unknown))}, which needs a newer marin-train.")
     scaling = fields["rope"]["scaling"]
-    return ModelConfig(**{**fields, "rope": Rope(fields["rope"]["theta"], scaling and Llama3Scaling(**scaling))})
+    return kind(**{**fields, "rope": Rope(fields["rope"]["theta"], scaling and Llama3Scaling(**scaling))})
 
 
-def _template(config: ModelConfig, sharded: bool) -> Transformer:
+def _template(config: Model, sharded: bool) -> Transformer:
     if not sharded:
         return build_model(config, lambda _, shape: jax.ShapeDtypeStruct(shape, "float32"))
     devices = all_devices()
-    fsdp = math.gcd(len(devices), config.hidden_dim)
+    fsdp = math.gcd(len(devices), width_of(config))
     return abstract_model(config, make_mesh(devices, (len(devices) // fsdp, fsdp, 1)))

@@ -13,8 +13,12 @@ import numpy as np
 from marin_train._checkpoint.format import named_leaves
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
+from marin_train._model.protocol import Model
 
 logger = logging.getLogger(__name__)
+
+BUILT_IN = {"ModelConfig": ModelConfig, "MoeConfig": MoeConfig}
 
 Manifest = Mapping[str, Any]
 Start = Mapping[str, Any] | None
@@ -23,7 +27,7 @@ Start = Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Run:
-    model: ModelConfig
+    model: Model
     batch_size: int
     steps: int
     rows_identity: Callable[[int], str]
@@ -114,7 +118,11 @@ class Run:
 
 
 def describe_model(config: Any) -> dict[str, Any]:
-    kind = {} if type(config) is ModelConfig else {"class": type(config).__name__}
+    """A user's class that has the name of one of ours is marked, so that it never loads as ours."""
+    name = type(config).__name__
+    if name in BUILT_IN and type(config) is not BUILT_IN[name]:
+        name += " (not marin-train's)"
+    kind = {} if name == "ModelConfig" else {"class": name}
     return _as_stored(kind | dataclasses.asdict(config))
 
 

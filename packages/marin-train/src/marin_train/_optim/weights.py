@@ -7,22 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from marin_train._model.transformer import role
+from marin_train._model.transformer import Transformer, weight_tree
 
 Weights = dict[str, Any]
 Roles = dict[str, str]
-"""What each weight is: "embedding", "norm", "matrix", "router" or "head"."""
+"""What each weight is: "embedding", "norm", "vector", "matrix", "router" or "head"."""
 
 
 def by_name(tree: Any) -> Weights:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def layout(model: Any) -> dict[str, tuple[str, int]]:
-    return {
-        name: ("head" if name == "head" else role(name.rpartition(".")[2]), int(name.startswith("layers.")))
-        for name in by_name(model)
-    }
 
 
 @dataclass(frozen=True)
@@ -34,11 +27,12 @@ class View:
     """Each weight's role, and the sizes of the leading axes along which it is taken apart."""
 
     @staticmethod
-    def of(model: Any, stacked: bool) -> "View":
-        arrays = by_name(model)
-        weights = {
-            name: (role, () if stacked else arrays[name].shape[:axes]) for name, (role, axes) in layout(model).items()
-        }
+    def of(model: Transformer, stacked: bool) -> "View":
+        weights = {}
+        for name, weight in by_name(weight_tree(model.config)).items():
+            role = "router" if (name, weight.role) == ("layers.router", "matrix") else weight.role
+            leading = weight.shape[:-2] if weight.is_drawn else weight.shape[: name.startswith("layers.")]
+            weights[name] = role, () if stacked else leading
         return View(jax.tree.structure(model), weights)
 
     @property

@@ -7,8 +7,9 @@ import optax
 
 from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import TrainError, require_choice, require_counts, require_range
+from marin_train._model.check import check_model
 from marin_train._model.compute import Remat
-from marin_train._model.config import ModelConfig
+from marin_train._model.protocol import Model
 from marin_train._optim.protocol import Optimizer, check_members
 
 _EXECUTION = {"fingerprint": "never"}  # Such a field changes a result by rounding at most.
@@ -33,7 +34,7 @@ class MeshConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    model: ModelConfig
+    model: Model
     optimizer: Optimizer | optax.GradientTransformation
     batch_size: int
     """Rows in a step, over all devices."""
@@ -63,8 +64,9 @@ class TrainConfig:
         require_range(self, *["peak_flops"] * (self.peak_flops is not None))
         require_choice(self, "compute_dtype", ("auto", "float32", "bfloat16"))
         require_choice(self, "remat", ("auto", "none", "matmuls", "full"))
+        check_model(self.model)
         if not isinstance(self.optimizer, optax.GradientTransformation):
             check_members(self.optimizer)
-        for name, kind in {"model": ModelConfig, "mesh": MeshConfig, "checkpoints": CheckpointConfig}.items():
+        for name, kind in {"mesh": MeshConfig, "checkpoints": CheckpointConfig}.items():
             if not isinstance(value := getattr(self, name), kind):
                 raise TrainError(f"TrainConfig.{name} must be of type {kind.__name__}, not {value!r}.")

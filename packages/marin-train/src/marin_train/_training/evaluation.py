@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_train._errors import TrainError
 from marin_train._model.batch import Batch, item
-from marin_train._model.config import ModelConfig
+from marin_train._model.protocol import Model
 from marin_train._model.transformer import Transformer
 from marin_train._optim.adam import AdamW
 from marin_train._parallel.hardware import all_devices
@@ -66,7 +66,7 @@ def evaluate(
 
 
 def evaluation_plan(
-    model: ModelConfig, seq_len: int, compute_dtype: ComputeDtype, mesh: MeshConfig, batch_size: int | None = None
+    model: Model, seq_len: int, compute_dtype: ComputeDtype, mesh: MeshConfig, batch_size: int | None = None
 ) -> Plan:
     """It does not depend on a run's batch size or optimizer, so all runs of one shape share one compilation."""
     devices = all_devices()

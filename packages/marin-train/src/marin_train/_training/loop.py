@@ -23,6 +23,7 @@ from marin_train._checkpoint.checkpointer import Checkpointer
 from marin_train._checkpoint.format import run_folder
 from marin_train._checkpoint.run import Run, changes, describe_model
 from marin_train._errors import Diverged, Preempted, TrainError, require_counts
+from marin_train._model.protocol import Model
 from marin_train._model.transformer import Transformer
 from marin_train._optim.protocol import check_optimizer, is_rate, rule_of
 from marin_train._parallel.hardware import all_devices, peak_flops
@@ -180,7 +181,7 @@ def _checksum(model: Transformer) -> str:
 
 
 @lru_cache(maxsize=32)
-def _counts(model: Any, seq_len: int) -> tuple[int, int]:
+def _counts(model: Model, seq_len: int) -> tuple[int, int]:
     """A model works these out from its weights, which is too slow for every record."""
     return model.parameter_count, model.flops_per_token(seq_len)
 

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from marin_train._model.batch import Batch, item
+from marin_train._model.check import metric_names
 from marin_train._model.initialization import init_sharded
 from marin_train._model.transformer import Transformer
 from marin_train._optim.adam import AdamState, global_norm
@@ -22,7 +23,7 @@ from marin_train._parallel.hardware import Device
 from marin_train._parallel.sharding import abstract_model, copy_to_mesh, shardings_of
 from marin_train._training.config import TrainConfig
 from marin_train._training.data import abstract_batches
-from marin_train._training.loss import loss_and_gradient
+from marin_train._training.loss import loss_gradient_and_metrics
 from marin_train._training.plan import Plan, make_plan
 
 State = dict[str, Any]
@@ -61,14 +62,15 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
         def step(index: Any, carry: tuple[State, dict[str, jax.Array]]) -> tuple[State, dict[str, jax.Array]]:
             state, report = carry
             batch, numbers = jax.tree.map(partial(item, index), (batches, settings))
-            loss, grads = loss_and_gradient(state["model"], batch, numbers.pop(_Z_LOSS), plan)
+            loss, grads, reported = loss_gradient_and_metrics(state["model"], batch, numbers.pop(_Z_LOSS), plan)
             optimizer = transformation(rule, numbers, state["model"])
             updates, moments = optimizer.update(grads, state["optimizer"], state["model"])
             state = {"model": optax.apply_updates(state["model"], updates), "optimizer": moments}
-            metrics = {"train/loss": loss, "grad/norm/total": global_norm(grads)}
+            metrics = {"train/loss": loss, "grad/norm/total": global_norm(grads), **reported}
             return state, {name: report[name].at[index].set(value) for name, value in metrics.items()}
 
-        carry = state, dict.fromkeys(("train/loss", "grad/norm/total"), jnp.zeros(plan.steps_per_call))
+        names = "train/loss", "grad/norm/total", *metric_names(plan.model)
+        carry = state, dict.fromkeys(names, jnp.zeros(plan.steps_per_call))
         return step(0, carry) if plan.steps_per_call == 1 else lax.fori_loop(0, count, step, carry)
 
     out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
