@@ -27,7 +27,7 @@ def stray_rows(runs: Sequence[IsoFlopRecord], places: Sequence[str]) -> list[str
     sound = [index for index in sized if runs[index] in usable and index not in found]
     found |= {sound[index]: text for index, text in _off_the_surface([runs[index] for index in sound])}
     notes = [
-        f"{places[index]}{f' ({runs[index].name})' if runs[index].name else ''}: {text} Check the row, since the fits use it."
+        f"{places[index]}{f' ({runs[index].name})' if runs[index].name else ''}: {text} Check the row."
         for index, text in found.items()
     ]
     rest = len(notes) - _MOST_NAMED
