@@ -10,6 +10,7 @@ from pathlib import Path
 import marin_steps
 import pytest
 from click.testing import CliRunner
+from marin_steps import StepRunner
 from marin_steps._cli import main
 from toys import TESTS, held_step, is_running, read, save, start_runner, wait_until, write
 
@@ -50,7 +51,7 @@ def cli(tmp_path, monkeypatch):
     def call(line, status=0):
         """Gives standard output, or standard error if the command is to fail."""
         monkeypatch.setattr(sys, "path", list(sys.path))
-        marin_steps._code.digest._as_imported.clear()
+        marin_steps._code.reach._as_imported.clear()
         try:
             call.last = CliRunner().invoke(main, line.split(), catch_exceptions=False)
         finally:
@@ -139,10 +140,10 @@ def test_verify_reads_what_a_cached_check_trusts(cli):
     assert cli("verify recipe:build").endswith("3 intact, 0 damaged, 0 absent\n")
     # A disk that rots changes no time stamp, so here the record is given the new one.
     words_file().write_text(words_file().read_text().upper())
-    path, status = next(Path("marin-store/text/words/.steps").glob("*.record.json")), words_file().stat()
-    record = json.loads(path.read_text())
-    record["files"]["words.txt"]["stamp"] = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
-    path.write_text(json.dumps(record))
+    store, status = StepRunner()._store, words_file().stat()
+    (record,) = store.records_named("text/words")
+    record.files["words.txt"]["stamp"] = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+    store.replace(record)
     assert cli("plan recipe:build").endswith("3 cached\n")
     assert "differ from their records" in cli("verify recipe:build", status=1)
     assert "words.txt has other content\n" in cli.last.stdout

@@ -113,7 +113,7 @@ def project(tmp_path, monkeypatch):
     def forget():
         for name in [name for name in sys.modules if name.partition(".")[0] in ("pipe", "tools", "lazy")]:
             del sys.modules[name]
-        marin_steps._code.digest._as_imported.clear()
+        marin_steps._code.reach._as_imported.clear()
         importlib.invalidate_caches()
 
     def load():
@@ -197,7 +197,7 @@ def test_a_stale_step_is_served_loudly_until_it_is_rebuilt_or_accepted(project, 
     runner = StepRunner(store, progress=False)
     old = runner.result(steps[0])
     assert not runner.run(steps).built
-    assert "main@1\n    code changed: pipe:SCALE" in capsys.readouterr().err
+    assert "main@1: code changed: pipe:SCALE\nPass --stale accept" in capsys.readouterr().err
     with pytest.raises(StepError, match="code changed: pipe:SCALE"):
         StepRunner(store, on_stale="error").run(steps)
     runner.accept(steps)

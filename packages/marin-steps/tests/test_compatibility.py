@@ -93,8 +93,8 @@ def test_the_digests_are_the_documented_hashes():
 def test_a_newer_format_version_is_refused_by_name_and_nothing_is_lost(stored, kind, pattern):
     runner, steps = stored
     (path,) = Path(runner.prefix).glob(pattern)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(StepError, match=f"is a {kind} of format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(StepError, match=f"is a {kind} of format version 99"):
         runner.run(steps)
     assert [len(os.listdir(each.path(runner.prefix))) for each in steps[1:]] == [1, 1]
 

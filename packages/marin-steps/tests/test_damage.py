@@ -82,6 +82,7 @@ def test_after_any_damage_a_run_gives_the_right_output_and_rebuilds_only_what_it
             else:
                 file.write_text(expected[index][:-1] + ("!" if harm == "flip" else ""))
                 os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+        harms = {index: harm for index, harm in harms.items() if harm != "record"}  # It has a spare.
         needed = set(targets)
         for index in reversed(range(len(steps))):
             if index in needed and index in harms:

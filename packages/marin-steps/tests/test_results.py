@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import json
 import math
 import shutil
 import sys
@@ -63,10 +62,9 @@ def test_reading_a_result_imports_nothing(runner):
     local = ArtifactStep("local", "1", lambda config: Local(1), lambda ctx: None)
     runner.run([local])
     assert runner.result(local) == Local(1)
-    path = Path(runner._store.record_path(local._key))
-    record = json.loads(path.read_text())
+    record = runner._store.read(local._key)
     for name in "this:Poem", "subprocess:Popen":
-        path.write_text(json.dumps(record | {"result": {"dataclass": name, "fields": {}}}))
+        runner._store.replace(dataclasses.replace(record, result={"dataclass": name, "fields": {}}))
         with pytest.raises(StepError, match=f"{name} is not imported.*result_type"):
             runner.result(local)
     assert "this" not in sys.modules

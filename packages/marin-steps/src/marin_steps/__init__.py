@@ -3,6 +3,7 @@
 from marin_steps._backends.in_process import InProcess
 from marin_steps._backends.local import LocalWorkers
 from marin_steps._backends.ray_cluster import Ray
+from marin_steps._code.digest import code_identity
 from marin_steps._code.loading import import_file
 from marin_steps._engine.current import current_step
 from marin_steps._errors import StepError
@@ -26,6 +27,7 @@ __all__ = [
     "StepError",
     "StepRunner",
     "Summary",
+    "code_identity",
     "current_step",
     "import_file",
     "step",

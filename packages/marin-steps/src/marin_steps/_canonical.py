@@ -5,6 +5,7 @@ import enum
 import hashlib
 import json
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypeAlias
@@ -44,7 +45,7 @@ class Encoder:
             member = value.value if isinstance(value, enum.Flag) else value.name
             return {"enum": self.class_name(kind), "member": member}
         if dataclasses.is_dataclass(kind):
-            return self._record(value, self.field_names(value, where), where)
+            return self._dataclass(value, where)
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return self._record(value, kind._fields, where)
         if isinstance(value, Mapping):
@@ -52,7 +53,8 @@ class Encoder:
                 [self._encode(key, f"a key of {where}"), self._encode(item, f"{where}[{key!r}]")]
                 for key, item in value.items()
             ]
-            return {"mapping": self.order(pairs)}
+            # Two OrderedDicts in different orders are unequal in Python too.
+            return {"mapping": pairs if isinstance(value, OrderedDict) else self.order(pairs, where)}
         if isinstance(value, set | frozenset):
             members = sorted((self._encode(item, f"a member of {where}") for item in value), key=dumps)
             return {"set" if isinstance(value, set) else "frozenset": members}
@@ -73,13 +75,21 @@ class Encoder:
         fields = {name: self._encode(getattr(value, name), f"{where}.{name}") for name in names}
         return {"dataclass": self.class_name(type(value)), "fields": fields}
 
-    def field_names(self, value: Any, where: str) -> list[str]:
-        return [field.name for field in dataclasses.fields(value) if self._counts(value, field, where)]
+    def _dataclass(self, value: Any, where: str) -> Json:
+        fields = [field for field in dataclasses.fields(value) if self.rule_of(field) != "never"]
+        encoded = self._record(value, [field.name for field in fields], where)
+        for field in fields:
+            if self.is_left_out(field, encoded["fields"][field.name], where):
+                del encoded["fields"][field.name]
+        return encoded
 
-    def _counts(self, value: Any, field: "dataclasses.Field[Any]", where: str) -> bool:
-        rule = field.metadata.get("fingerprint")
+    def rule_of(self, field: "dataclasses.Field[Any]") -> str | None:
+        return field.metadata.get("fingerprint")
+
+    def is_left_out(self, field: "dataclasses.Field[Any]", encoded: Json, where: str) -> bool:
+        rule = self.rule_of(field)
         if rule is None or rule == "never":
-            return rule is None
+            return rule is not None
         where = f"{where}.{field.name}"
         if rule != "unless_default":
             raise StepError(f'{where} has the fingerprint rule {rule!r}. Use "never" or "unless_default".')
@@ -87,12 +97,12 @@ class Encoder:
         if default is dataclasses.MISSING:
             raise StepError(f'{where} has the fingerprint rule "unless_default", but no default.')
         # Compared as text, since 1, 1.0 and True are equal in Python and NaN is not equal to itself.
-        return dumps(self._encode(getattr(value, field.name), where)) != dumps(self._encode(default, where))
+        return dumps(encoded) == dumps(self._encode(default, where))
 
     def text(self, value: str) -> Json:
         return value
 
-    def order(self, pairs: list[Json]) -> list[Json]:
+    def order(self, pairs: list[Json], where: str) -> list[Json]:
         return sorted(pairs, key=dumps)
 
     def class_name(self, kind: type) -> str:

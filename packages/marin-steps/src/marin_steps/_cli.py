@@ -7,29 +7,48 @@ import importlib
 import json
 import os
 import sys
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from importlib import metadata
+from typing import Any
 
 import click
 
 from marin_steps._backends.local import LocalWorkers
 from marin_steps._backends.ray_cluster import Ray
 from marin_steps._display import views
-from marin_steps._errors import StepError, describe, is_storage_error
+from marin_steps._errors import StepError, describe, describe_at, is_storage_error
+from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import as_steps, in_order
 from marin_steps._runner import OnStale, StepRunner
-from marin_steps._store.garbage import delete, find_garbage
-from marin_steps._store.lease import Leases
+from marin_steps._store.patterns import path_of
 from marin_steps._summary import Entry
 
 Steps = list[ArtifactStep[Any]]
 
 
-def load(pipeline: str) -> Steps:
-    """The steps of `module:function` or `path/to/file.py:function`, hashed."""
+def owner_of(pipeline: str) -> str:
+    """A name for the pipeline that is the same from any folder."""
+    if os.path.isfile(pipeline):
+        return os.path.realpath(pipeline)
+    source, _, name = pipeline.removesuffix("()").rpartition(":")
+    file = source.removesuffix(".py") + ".py"
+    return f"{os.path.realpath(file) if os.path.isfile(file) else source}:{name}"
+
+
+def load(pipeline: str, store: str | None) -> Steps:
+    """The steps of `module:function`, of `path/to/file.py:function`, or of a file that another package can read."""
+    suffix = os.path.splitext(pipeline)[1].removeprefix(".").lower()
+    for reader in metadata.entry_points(group="marin_steps.pipelines", name=suffix) if suffix.isalnum() else ():
+        try:
+            return [step.lower() for step in as_steps(reader.load()(pipeline, resolve_prefix(store)))]
+        except Exception as error:
+            raise StepError(f"Cannot load {pipeline}: {error}") from error
+    return _load_function(pipeline)
+
+
+def _load_function(pipeline: str) -> Steps:
     source, _, name = pipeline.removesuffix("()").rpartition(":")
     if not source or not name.isidentifier():
         raise StepError(f"{pipeline!r} is not of the form module:function, as in pipeline:build.")
@@ -50,10 +69,7 @@ def load(pipeline: str) -> Steps:
     except StepError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if frame.filename.startswith(folder) and "site-packages" not in frame.filename]
-        where = f" ({own[-1].filename}, line {own[-1].lineno})" if own and own[-1].filename != __file__ else ""
-        raise StepError(f"Cannot load {pipeline}: {describe(error)}{where}") from error
+        raise StepError(f"Cannot load {pipeline}: {describe_at(error, folder)}") from error
 
 
 def select(steps: Steps, patterns: Sequence[str]) -> Steps:
@@ -121,12 +137,19 @@ def _plan_lines(entries: list[Entry]) -> Iterator[str]:
 
 
 def _run(
-    steps: Steps, rebuild: Steps, store: str | None, workers: int | None, ray: str | None, stale: OnStale, as_json: bool
+    steps: Steps,
+    rebuild: Steps,
+    owner: str,
+    store: str | None,
+    workers: int | None,
+    ray: str | None,
+    stale: OnStale,
+    as_json: bool,
 ) -> None:
     if workers and ray:
         raise click.UsageError("Give --workers or --ray, not both.")
     backend = Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
-    runner = StepRunner(store, backend, on_stale=stale)
+    runner = StepRunner(store, backend, on_stale=stale, owner=owner)
     try:
         # Ray reports a lost node on standard output, which is for the result alone.
         with contextlib.redirect_stdout(sys.stderr), runner._backend:
@@ -145,10 +168,10 @@ def _run(
 @json_option
 def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
     """Say what is cached, stale or to be built, and why."""
-    entries = StepRunner(store).plan(load(pipeline))
+    entries = StepRunner(store).plan(load(pipeline, store))
     _print([json.dumps(list(map(dataclasses.asdict, entries)))] if as_json else _plan_lines(entries))
     if strict and any(entry.state == "stale" for entry in entries):
-        raise StepError("Some steps are stale. Rebuild them, or accept them if the change is harmless.")
+        raise StepError("Some steps are stale. Settle them with `run --stale rebuild`, or `run --stale accept`.")
 
 
 @main.command()
@@ -158,7 +181,7 @@ def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
 @backend_options
 @click.option(
     "--stale",
-    type=click.Choice(get_args(OnStale)),
+    type=click.Choice(["warn", "error", "rebuild", "accept"]),
     default="warn",
     show_default=True,
     help="What to do about stale steps.",
@@ -166,8 +189,8 @@ def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
 @json_option
 def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Build what is missing, or only what the given steps need."""
-    steps = load(pipeline)
-    _run(select(steps, patterns) or steps, [], **options)
+    steps = load(pipeline, options["store"])
+    _run(select(steps, patterns) or steps, [], owner_of(pipeline), **options)
 
 
 @main.command()
@@ -178,7 +201,7 @@ def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 @json_option
 def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Delete the outputs of steps and build them again."""
-    _run([], select(load(pipeline), patterns), stale="warn", **options)
+    _run([], select(load(pipeline, options["store"]), patterns), owner_of(pipeline), stale="warn", **options)
 
 
 @main.command()
@@ -187,7 +210,7 @@ def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 @store_option
 def accept(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
     """Keep stale steps as they are, and note that in their records."""
-    accepted = StepRunner(store).accept(select(load(pipeline), patterns))
+    accepted = StepRunner(store).accept(select(load(pipeline, store), patterns))
     _print([*(f"accepted {entry}" for entry in accepted), f"{len(accepted)} accepted"])
 
 
@@ -199,7 +222,7 @@ def accept(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
 def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: bool) -> None:
     """Print the records of steps, with their lineage."""
     books = StepRunner(store)._store
-    steps = select(load(pipeline), patterns)
+    steps = select(load(pipeline, store), patterns)
     records = [record for step in steps if (record := books.read(step._key))]
     if not records:
         raise StepError(f"{', '.join(map(str, steps[:5]))}: not built in {books.prefix}.")
@@ -216,17 +239,18 @@ def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: b
 @store_option
 def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
     """Read every file again and compare it with its record."""
-    steps = load(pipeline)
+    steps = load(pipeline, store)
     graph = StepRunner(store)._graph(select(steps, patterns) or steps)
     counts: Counter[str] = Counter()
     for node in dict.fromkeys(graph.targets) if patterns else graph:
         node.inspect(reread=True)
-        faults = [*node.difference.damaged, *node.difference.added]
-        verdict = "absent" if node.record is None or node.difference.absent else "damaged" if faults else "intact"
+        new = [f"{path_of(node.path, name)} is new" for name in node.difference.added]
+        faults = [*node.found.damaged, *node.difference.damaged.values(), *new]
         if node.is_intact and not faults:
             verdict = "intact"
-        elif node.record is None and node.store.files.read(node.store.record_path(node.key)) is not None:
-            verdict, faults = "damaged", [f"{node.store.record_path(node.key)} cannot be read"]
+        else:
+            is_absent = (node.record is None or node.difference.absent) and not node.found.damaged
+            verdict = "absent" if is_absent else "damaged"
         counts[verdict] += 1
         _print([f"{verdict:<8}{node.key}", *(f"          {fault}" for fault in faults if verdict == "damaged")])
     click.echo(f"{counts['intact']} intact, {counts['damaged']} damaged, {counts['absent']} absent")
@@ -240,7 +264,7 @@ def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
 @click.option("--format", "style", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
 def draw(pipeline: str, store: str | None, style: str) -> None:
     """Draw the steps, coloured by state."""
-    graph = StepRunner(store)._graph(load(pipeline))
+    graph = StepRunner(store)._graph(load(pipeline, store))
     graph.inspect()
     graph.plan()
     _print(views.drawing(graph, style))
@@ -252,13 +276,12 @@ def draw(pipeline: str, store: str | None, style: str) -> None:
 @click.option("--delete", "may_delete", is_flag=True, help="Delete what is listed.")
 def gc(pipelines: tuple[str, ...], store: str | None, may_delete: bool) -> None:
     """List the artifacts that none of these pipelines refers to."""
-    runner = StepRunner(store)
-    wanted = {step._key for pipeline in pipelines for step in in_order(load(pipeline))}
-    count = total = 0
-    with Leases(runner._store, runner._lease_seconds) as leases:
-        for garbage in find_garbage(runner._store, wanted):
-            if not may_delete or delete(runner._store, garbage, leases):
-                click.echo(f"{views.size(garbage.size):>10}  {garbage.key}")
-                count, total = count + 1, total + garbage.size
+    keep = [step for pipeline in pipelines for step in load(pipeline, store)]
+    found = StepRunner(store).garbage(keep, may_delete, owners=map(owner_of, pipelines))
+    for each in found:
+        left = f"  (left, as {each.left_because})" if each.left_because else ""
+        click.echo(f"{views.size(each.size):>10}  {each.key}{left}")
+    sizes = [each.size for each in found if not each.left_because]
+    count, total = len(sizes), sum(sizes)
     ending = "deleted" if may_delete else "unused" + ". Nothing was deleted: add --delete for that" * bool(count)
     click.echo(f"{count} artifact{'s' * (count != 1)} ({views.size(total)}) {ending}.")

@@ -16,6 +16,7 @@ class Listed(NamedTuple):
     stamp: str  # Changes whenever the content may have. Empty where the file system offers nothing of the kind.
     changed: float = 0.0  # When, for local files.
     sha256: str | None = None  # Where the listing gives it away.
+    is_version: bool = False  # The stamp is a server's name for this content, as an ETag is, and no mere time.
 
 
 class Files(Protocol):
@@ -31,7 +32,14 @@ class Files(Protocol):
     def remove(self, path: str) -> None:
         """Removes a file, if it is there."""
 
-    def remove_tree(self, path: str) -> None: ...
+    def move(self, path: str, target: str) -> None:
+        """Moves a file or a link, and makes the folders that it needs."""
+
+    def remove_empty_folders(self, path: str) -> None:
+        """Those below `path`, and then `path` itself if nothing is left."""
+
+    def entries(self, path: str) -> set[str]:
+        """The relative names of all files and links below a folder. Unlike `tree`, it follows no link below."""
 
     def make_folder(self, path: str) -> None: ...
 
@@ -95,11 +103,21 @@ class LocalFiles:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
-    def remove_tree(self, path: str) -> None:
-        if os.path.islink(path) or os.path.isfile(path):
-            os.unlink(path)
-        elif os.path.exists(path):
-            shutil.rmtree(path)
+    def move(self, path: str, target: str) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.move(path, target)
+
+    def remove_empty_folders(self, path: str) -> None:
+        for folder, _, _ in os.walk(path, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def entries(self, path: str) -> set[str]:
+        found = set()
+        for folder, folders, files in os.walk(path):
+            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+            found |= {f"{folder}/{name}"[len(path) + 1 :] for name in files + links}
+        return found
 
     def make_folder(self, path: str) -> None:
         os.makedirs(path, exist_ok=True)
@@ -173,9 +191,17 @@ class RemoteFiles:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(path)
 
-    def remove_tree(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._fresh(path).rm(path, recursive=True)
+    def move(self, path: str, target: str) -> None:
+        # Not `mv`, which reads a name with brackets as a pattern.
+        self.make_folder(target.rpartition("/")[0])
+        self._fs.cp_file(path, target)
+        self._fs.rm_file(path)
+
+    def remove_empty_folders(self, path: str) -> None:
+        """An object store has none."""
+
+    def entries(self, path: str) -> set[str]:
+        return set(self.tree(path) or ()) - {"."}
 
     def make_folder(self, path: str) -> None:
         # In an object store, which has no folders, this call would create the bucket.
@@ -208,6 +234,7 @@ class RemoteFiles:
 
 
 def _listed(info: dict[str, Any]) -> Listed:
-    marks = (info[key] for key in ("ETag", "generation", "etag", "blob_id", "mtime", "created") if info.get(key))
+    version = next((info[key] for key in ("ETag", "generation", "etag", "blob_id") if info.get(key)), None)
+    stamp = version or info.get("mtime") or info.get("created") or ""
     size = -1 if info.get("size") is None else info["size"]
-    return Listed(size, str(next(marks, "")), sha256=getattr(info.get("lfs"), "sha256", None))
+    return Listed(size, str(stamp), sha256=getattr(info.get("lfs"), "sha256", None), is_version=version is not None)

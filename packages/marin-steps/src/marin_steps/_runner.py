@@ -4,35 +4,43 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar, cast, get_args
 
 from marin_steps._backends.in_process import InProcess
-from marin_steps._code.digest import Code, Sources
 from marin_steps._code.modules import library_version
+from marin_steps._code.reach import Code, Sources
 from marin_steps._display.progress import display
+from marin_steps._display.warnings import STALE_REMEDY, by_cause, notes, warnings_about
 from marin_steps._engine.backend import Backend
 from marin_steps._engine.prerequisites import refuse_if_lacking
 from marin_steps._engine.scheduler import Scheduler
-from marin_steps._errors import StepError, describe, first_few, is_storage_error
+from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
-from marin_steps._planning.graph import Graph, Node, as_steps, now, restamped
+from marin_steps._planning.adoption import save_pins
+from marin_steps._planning.equivalence import Equivalents, Essence
+from marin_steps._planning.graph import Graph, as_steps
+from marin_steps._planning.node import Node
+from marin_steps._planning.staleness import accepted, reordered, with_added_files_noted
+from marin_steps._planning.upkeep import keep_up, rewrite
+from marin_steps._store.claims import claim
+from marin_steps._store.formats import packages_of
+from marin_steps._store.garbage import Garbage, Wanted, collect
 from marin_steps._store.lease import Leases
-from marin_steps._store.manifest import take_manifest
-from marin_steps._store.records import Record, Store
+from marin_steps._store.records import Store
 from marin_steps._summary import Entry, Failure, Summary
 
 T = TypeVar("T")
-OnStale = Literal["warn", "error", "rebuild", "accept"]
+OnStale = Literal["warn", "error", "rebuild", "accept", "serve"]
 
 
 class StepRunner:
     """Builds steps in the store at `prefix`, else at $MARIN_PREFIX, else at ./marin-store.
 
-    `on_stale` says what becomes of a stale step: served with a warning, refused, rebuilt or accepted. A runner on
-    another machine that falls silent for `lease_seconds` loses its steps to whoever wants them.
+    `on_stale` says what becomes of a stale step: served with a warning, refused, rebuilt, accepted, or served by a
+    program that reports `Summary.stale` itself. A runner on another machine that falls silent for `lease_seconds` loses
+    its steps to whoever wants them. `owner` names the pipeline, so that no other's `garbage` takes its steps.
     """
 
     def __init__(
@@ -43,9 +51,10 @@ class StepRunner:
         progress: bool = True,
         *,
         lease_seconds: float = 60.0,
+        owner: str | None = None,
     ) -> None:
         if on_stale not in get_args(OnStale):
-            raise StepError(f'on_stale must be "warn", "error", "rebuild" or "accept", not {on_stale!r}.')
+            raise StepError(f'on_stale must be "warn", "error", "rebuild", "accept" or "serve", not {on_stale!r}.')
         if backend is not None and not isinstance(backend, Backend):
             raise StepError(f"backend must be InProcess(), LocalWorkers() or Ray(), not {backend!r}.")
         if not lease_seconds > 0:
@@ -53,7 +62,8 @@ class StepRunner:
         self._store = Store(resolve_prefix(prefix))
         self._backend = backend or InProcess()
         self._on_stale, self._progress, self._lease_seconds = on_stale, progress, lease_seconds
-        self._sources = Sources()
+        self._owner = owner
+        self._sources, self._equivalents = Sources(), Equivalents(self._store)
         self._warned: set[str] = set()
 
     @property
@@ -66,8 +76,7 @@ class StepRunner:
             graph = self._graph(steps)
             graph.inspect()
             graph.plan()
-        entries = ((node, node.status()) for node in graph)
-        return [_with_upgrades(entry, node) for node, entry in entries if entry]
+        return [_with_notes(entry, node) for node, entry in graph.entries().items()]
 
     def check(self, steps: Iterable[ArtifactStep[Any]]) -> None:
         """Raises as `run` would if what must be built lacks hardware or outside data. It writes nothing."""
@@ -88,7 +97,7 @@ class StepRunner:
             with self._store_errors():
                 graph.inspect()
                 if self._on_stale == "rebuild":
-                    stale = {(node, tuple(reasons)) for node, reasons in graph.stale().items()} - handled
+                    stale = _to_rebuild(graph) - handled
                     forced += [node for node, _ in stale]
                     handled |= stale
                 graph.plan(forced)
@@ -96,18 +105,21 @@ class StepRunner:
                 if self._on_stale == "rebuild":
                     graph.follow_rebuilds()
                 built |= {node: node.reasons for node in self._pin_adopted(graph)}
+                for warning in warnings_about(list(graph)):
+                    self._warn(warning)
                 self._settle_stale(graph)
+                self._claim(graph)
             scheduler = self._build(graph)
             built |= {node: node.reasons for node in scheduler.built}
             # One pass is enough, unless a step turned stale whose other inputs have been deleted.
             forced = [node for node in forced if node.must_build]
-            is_unsettled = any(node.must_build for node in graph) or graph.stale()
+            is_unsettled = any(node.must_build for node in graph) or _to_rebuild(graph)
             if scheduler.failures or self._on_stale != "rebuild" or not is_unsettled or not scheduler.built:
                 break
         try:
             if scheduler.failures:
                 raise StepError(str(_summary(graph, built, scheduler.failures))) from scheduler.first_error
-            if built:  # An input that was just built may have come out differently.
+            if built or self._on_stale == "rebuild":  # An input that was just built may have come out differently.
                 with self._store_errors():
                     self._settle_stale(graph, is_final=True)
         except StepError as error:
@@ -120,38 +132,63 @@ class StepRunner:
         node = Node(as_steps([step])[0], self._store, Code(), [])
         with self._store_errors():
             node.inspect()
-        if not node.is_intact:
-            why = "; ".join(node.faults(node.difference)) or "it has not been built"
+        if not node.has_result:
+            why = "; ".join(node.faults(node.difference) or node.found.damaged) or "it has not been built"
             raise StepError(f"{step} has no result in {self.prefix}: {why}.")
         return cast(T, node.result())
+
+    def equivalent(self, step: ArtifactStep[T], essence: Essence) -> ArtifactStep[T]:
+        """`step`, unless it is unfinished and the store has a finished step that would do as well.
+
+        That is one of the same name and version, whose canonical config has the same `essence(config)`. The step that
+        is then returned has that one's fingerprint, and `step`'s code and inputs.
+        """
+        with self._store_errors():
+            return self._equivalents.find(as_steps([step])[0], essence)
+
+    def garbage(
+        self, keep: Iterable[ArtifactStep[Any]], delete: bool = False, *, owners: Iterable[str] = ()
+    ) -> list[Garbage]:
+        """What the store holds apart from `keep` and its dependencies. With `delete`, what may go is deleted.
+
+        `keep` must be all that this runner's owner still wants, and likewise for `owners`.
+        """
+        graph = self._graph(keep)
+        packages = packages_of({part for node in graph for part in node.code.parts})
+        wanted = Wanted({node.key for node in graph}, packages, {*owners, *filter(None, [self._owner])})
+        with self._store_errors(), Leases(self._store, self._lease_seconds) as leases:
+            return list(collect(self._store, wanted, leases if delete else None))
 
     def accept(self, steps: Iterable[ArtifactStep[Any]]) -> list[Entry]:
         """Declares that these steps' outputs are right for today's code and inputs. Returns those that were stale."""
         graph = self._graph(steps)
         with self._store_errors():
             graph.inspect()
-            stale = graph.stale()
-            return self._accept([node for node in dict.fromkeys(graph.targets) if node in stale])
+            return self._accept(graph, set(graph.targets))
 
-    def _accept(self, nodes: list[Node]) -> list[Entry]:
-        accepted = []
+    def _accept(self, graph: Graph, chosen: set[Node]) -> list[Entry]:
+        entries = []
+        stale = graph.stale()
         with Leases(self._store, self._lease_seconds) as leases:
-            for node in nodes:
-                if not leases.acquire(node.key):
+            for node in filter(chosen.__contains__, graph):
+                found = stale.get(node)
+                reasons = [*found.own, *found.behind_deleted, *found.added] if found else []
+                if node.must_build or not (reasons := reasons + reordered(node)):
+                    continue
+                if not leases.acquire(node.key) or self._store.read(node.key) != node.record:
                     raise StepError(f"{node.step} cannot be accepted while another runner builds it.")
+                self._store.replace(accepted(node, reasons))
                 node.inspect()
-                if reasons := node.staleness():
-                    self._store.replace(_accepted(node, reasons))
-                    node.inspect()
-                    accepted.append(node.entry("stale", reasons))
+                entries.append(node.entry("stale", reasons))
                 leases.release(node.key)
-        return accepted
+        return entries
 
     def _build(self, graph: Graph) -> Scheduler:
         nodes = [node for node in graph if node.must_build]
         leases = Leases(self._store, self._lease_seconds, self._backend._has_remote_workers)
         with leases, display(nodes, self._progress, self._warned) as shown:
-            self._refresh_stamps(graph, leases)
+            for node in graph:
+                keep_up(node, leases)
             scheduler = Scheduler(nodes, self._backend, leases, shown, resume_other_code=self._on_stale != "rebuild")
             scheduler.run()
         for module in {module for node in scheduler.built for module in node.code.modules}:
@@ -174,46 +211,44 @@ class StepRunner:
 
     def _pin_adopted(self, graph: Graph) -> list[Node]:
         """Pins the outside data that is new, before anything runs."""
-        pinned = []
         for node in graph:
-            if node.is_adopted and node.must_build:
-                record = node.pinned()
-                self._store.files.make_folder(self._store.books(node.step.name))
-                if not self._store.create(record) and self._store.read(node.key) is None:
-                    self._store.replace(record)
-                node.inspect()
-                if change := node.change_since_adoption():  # Another runner pinned it first.
-                    raise StepError(change)
-                node.must_build = False
-                pinned.append(node)
-            elif node.is_adopted and node.difference.absent:
-                self._warn(f"Warning: {node.step} is not at {node.path}, so it was not checked. No step needs it now.")
-        return pinned
+            graph.pin(node)
+            if node in graph.unsaved_pins:
+                save_pins(node)
+        new = [node for node in graph if node.is_adopted and node.must_build]
+        for node in new:
+            node.must_build = False
+        return new
 
-    def _refresh_stamps(self, graph: Graph, leases: Leases) -> None:
-        """Notes that touched or copied files proved the same, so that the next check need not read them."""
-        for node in graph:
-            if node.difference.restamped and node.is_intact and not node.must_build:
-                record = restamped(node)
-                with contextlib.suppress(OSError):  # A store may be read-only.
-                    if leases.acquire(node.key) and self._store.read(node.key) == node.record:
-                        self._store.replace(record)
-                leases.release(node.key)
-                node.record = record
+    def _claim(self, graph: Graph) -> None:
+        if self._owner is not None:
+            with contextlib.suppress(OSError):  # A store may be read-only.
+                claim(self._store, self._owner, (node.key for node in graph))
 
     def _settle_stale(self, graph: Graph, is_final: bool = False) -> None:
-        stale = graph.stale()
-        entries = [node.entry("stale", reasons) for node, reasons in stale.items()]
-        remedy = "\nRebuild them, or accept them if the change is harmless."
-        if not stale or (self._on_stale == "rebuild" and not is_final):
-            return
-        if self._on_stale == "error":
-            raise StepError(_listing("These steps are stale:", entries) + remedy)
         if self._on_stale == "accept":
-            self._warn(_listing("These stale steps are accepted as they were built:", self._accept(list(stale))))
-        elif news := [entry for entry in entries if str(entry) not in self._warned]:
+            if entries := self._accept(graph, set(graph)):
+                self._warn(by_cause("These stale steps are accepted as they were built:", entries))
+            return
+        if self._on_stale == "rebuild":
+            if not is_final:
+                return
+            self._leave_added_files(graph)
+        entries = [node.entry("stale", stale.reasons) for node, stale in graph.stale().items()]
+        if entries and self._on_stale == "error":
+            raise StepError(f"{by_cause('These steps are stale:', entries)}\n{STALE_REMEDY}")
+        if self._on_stale != "serve" and (news := [entry for entry in entries if str(entry) not in self._warned]):
             self._warned.update(map(str, news))
-            self._warn(_listing("Warning: these steps are stale, and are served as they were built:", news) + remedy)
+            heading = "Warning: these steps are stale, and are served as they were built:"
+            self._warn(f"{by_cause(heading, news)}\n{STALE_REMEDY}")
+
+    def _leave_added_files(self, graph: Graph) -> None:
+        with Leases(self._store, self._lease_seconds) as leases:
+            for node, stale in graph.stale().items():
+                if stale.added:
+                    self._warn(f"{'; '.join(stale.added)}. {node.step} did not write that, and leaves it alone.")
+                    rewrite(node, with_added_files_noted(node), leases)
+                    node.difference.added.clear()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -221,27 +256,29 @@ class StepRunner:
             print(text, file=sys.stderr, flush=True)
 
 
+def _to_rebuild(graph: Graph) -> set[tuple[Node, tuple[str, ...]]]:
+    """With the reasons. Where the cause lies behind deleted inputs, building those shows whether it matters."""
+    found = set()
+    for node, stale in graph.stale().items():
+        if stale.own:
+            found.add((node, tuple(stale.own)))
+        elif reasons := (*stale.behind_deleted, *stale.inherited):
+            found |= {(each, reasons) for each in node.inputs_read() if each.record is None}
+    return found
+
+
 def _summary(graph: Graph, built: dict[Node, list[str]], failures: dict[Node, Failure]) -> Summary:
-    served = {node: entry for node in graph if not node.must_build and (entry := node.status())}
+    served = {node: entry for node, entry in graph.entries().items() if not node.must_build}
     return Summary(
         built=tuple(node.entry("build", reasons) for node, reasons in built.items()),
-        cached=tuple(entry for node, entry in served.items() if node not in built and node.is_intact),
+        cached=tuple(entry for node, entry in served.items() if node not in built and node.has_result),
         stale=tuple(entry for entry in served.values() if entry.state == "stale"),
         failed=tuple(failures.values()),
         blocked=tuple(node.entry("build", node.reasons) for node in graph if node.must_build and node not in failures),
     )
 
 
-def _listing(heading: str, entries: list[Entry]) -> str:
-    """Steps that are stale for the same reasons are listed together."""
-    groups: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
-    for entry in entries:
-        groups[entry.reasons].append(f"{entry.name}@{entry.version}")
-    blocks = ["\n    ".join([", ".join(first_few(names)), *reasons]) for reasons, names in groups.items()]
-    return "\n  ".join([heading, *first_few(blocks, 20)])
-
-
-def _with_upgrades(entry: Entry, node: Node) -> Entry:
+def _with_notes(entry: Entry, node: Node) -> Entry:
     if entry.state == "build" or node.record is None:
         return entry
     upgrades = [
@@ -249,17 +286,4 @@ def _with_upgrades(entry: Entry, node: Node) -> Entry:
         for name, version in node.record.libraries.items()
         if (installed := library_version(name)) not in (version, None)
     ]
-    return dataclasses.replace(entry, reasons=(*entry.reasons, *upgrades))
-
-
-def _accepted(node: Node, reasons: list[str]) -> Record:
-    assert node.record is not None
-    record = node.record
-    has_new_files = node.is_intact and node.difference.added
-    return dataclasses.replace(
-        record,
-        code=node.code.parts,
-        inputs=record.inputs | node.input_digests(),
-        files=take_manifest(node.store.files, node.path, node.step.volatile) if has_new_files else record.files,
-        accepted=[*record.accepted, {"at": now(), "reasons": reasons}],
-    )
+    return dataclasses.replace(entry, reasons=(*entry.reasons, *notes(node), *upgrades))

@@ -15,6 +15,7 @@ from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any
 
+from marin_steps._code.loading import is_sibling, split_name
 from marin_steps._code.syntax import Dotted, Function, Reading, dotted, imported_names
 
 
@@ -23,7 +24,8 @@ class Module:
 
     def __init__(self, name: str, path: str, source: bytes) -> None:
         self.name, self.path, self.source = name, path, source
-        self.package = name if os.path.basename(path) == "__init__.py" else name.rpartition(".")[0]
+        self._folder, self.label = split_name(name)  # Where a file lies is no part of its code.
+        self.package = self.label if os.path.basename(path) == "__init__.py" else self.label.rpartition(".")[0]
         self.sha256 = hashlib.sha256(source).hexdigest()
         self.imports: defaultdict[str, list[Dotted]] = defaultdict(list)
         self.statements: defaultdict[str, list[ast.AST]] = defaultdict(list)
@@ -35,6 +37,11 @@ class Module:
         except (SyntaxError, ValueError):
             self.tree = ast.Module([], [])  # The step will fail on import, with a better message than ours.
         self._index(self.tree.body)
+
+    def absolute(self, imported: Dotted) -> Dotted:
+        """The full name of what this module imports. In a file that was loaded by path, it may be a file beside it."""
+        is_beside = self._folder and imported[0] != self.label and is_sibling(self._folder, imported[0])
+        return (self._folder, *imported) if is_beside else imported
 
     def reading(self, node: ast.AST) -> Reading:
         if node not in self._readings:

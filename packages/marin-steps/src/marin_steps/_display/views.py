@@ -3,11 +3,12 @@
 import json
 from collections.abc import Iterator
 
-from marin_steps._canonical import sha256
 from marin_steps._display.progress import duration
 from marin_steps._planning.explain import flatten
 from marin_steps._planning.graph import Graph
-from marin_steps._store.records import Record, Store
+from marin_steps._store.formats import Record
+from marin_steps._store.patterns import EVERYTHING
+from marin_steps._store.records import Store
 
 _COLOURS = {"cached": "#c8e6c9", "stale": "#ffe082", "build": "#bbdefb", "absent": "#eeeeee"}
 _FILES_SHOWN = 20
@@ -31,10 +32,13 @@ def record_lines(record: Record, store: Store) -> Iterator[str]:
     if not record.location:
         facts["took"] = duration(record.seconds)
         facts["log"] = store.log_path(record.key)
-        facts["code"] = f"{sha256(record.code)} ({len(record.code)} parts)"
+        facts["code"] = f"{record.code_digest} ({len(record.code)} parts)"
         facts["libraries"] = ", ".join(f"{name} {version}" for name, version in record.libraries.items())
     yield from (f"  {label:<12}{value}" for label, value in facts.items())
-    files = [f"{entry['sha256'][:12]}  {size(entry['size']):>10}  {name}" for name, entry in record.files.items()]
+    files = [
+        f"{entry.get('sha256', 'not read')[:12]:<12}  {size(entry['size']):>10}  {name}"
+        for name, entry in (record.files | record.pinned_later).items()
+    ]
     sections = {
         "config": [] if record.location else _fields(record.config, "config"),
         "result": [] if record.result is None else _fields(record.result, "result"),
@@ -73,7 +77,7 @@ def _lineage_lines(record: Record, store: Store) -> Iterator[str]:
         notes = [f"digest {digest[:12]}"]
         if found is None:
             notes.append("no record any more")
-        elif found.digest != digest:
+        elif found.digest != digest and found.patterns == [EVERYTHING]:  # A part of it has a digest of its own.
             notes.append(f"now {found.digest[:12]}")
         if found and found.location:
             notes.append(f"adopted from {found.location}")
@@ -86,8 +90,9 @@ def drawing(graph: Graph, style: str) -> Iterator[str]:
     """Mermaid or Graphviz source. Step names hold no character that either would have to escape."""
     ids = {node: f"n{index}" for index, node in enumerate(graph)}
     yield "flowchart LR" if style == "mermaid" else "digraph steps {\n  rankdir=LR; node [shape=box, style=filled];"
+    entries = graph.entries()
     for node, own in ids.items():
-        state = entry.state if (entry := node.status()) else "absent"
+        state = entries[node].state if node in entries else "absent"
         lines = str(node.step), f"{node.step.fingerprint()[:12]} {state}"
         if style == "mermaid":
             yield f'  {own}["{"<br>".join(lines)}"]:::{state}'

@@ -1,20 +1,26 @@
-"""The runner's side of one attempt at a step: preparing its folder and config, and publishing its record."""
+"""The runner's side of one attempt at a step: preparing its config, judging its outcome, and publishing its record."""
 
+import contextlib
+import dataclasses
 import time
+from collections.abc import Callable
 
-from marin_steps._engine.job import Job, Produced
+from marin_steps._code.loading import sources_to_send, split_name
+from marin_steps._engine.folder import Folder
+from marin_steps._engine.job import Failed, Job, Lost, Outcome, Produced
 from marin_steps._errors import StepError
 from marin_steps._identity.context import RunContext
-from marin_steps._planning.graph import Node, now
+from marin_steps._planning.node import Node, now
+from marin_steps._planning.staleness import upstream_of
+from marin_steps._store.formats import Record
 from marin_steps._store.lease import Lease
-from marin_steps._store.records import Record, pack
 
 
 class Attempt:
-    def __init__(self, node: Node, lease: Lease) -> None:
+    def __init__(self, node: Node, lease: Lease, warn: Callable[[str], None]) -> None:
         self.node, self.lease = node, lease
         self._store = node.store
-        self._code = node.code.parts
+        self._folder = Folder(node, warn)
         self._began = time.monotonic()
 
     @property
@@ -23,48 +29,62 @@ class Attempt:
 
     def prepare(self, resume_other_code: bool) -> Job:
         node, step = self.node, self.node.step
-        if step._first_phase().fingerprint != step.fingerprint():
+        if step._first_phase().fingerprint != (step._own_fingerprint or step.fingerprint()):
             raise StepError(
                 "build_config now gives another config than the one that was hashed. It must not read anything that "
                 "changes, such as the time or a loop's variable: bind those as `lambda ctx, rate=rate: ...`."
             )
-        inputs = {each.step.fingerprint(): each for each in node.inputs}
-        paths = {fingerprint: each.path for fingerprint, each in inputs.items()}
-        config = step.build_config(RunContext(node.path, paths, lambda each: inputs[each.fingerprint()].result()))
-        resumes = self._prepare_folder(resume_other_code)
+        config = step.build_config(RunContext(node.path, {each.key: each for each in node.inputs}))
+        resumes = self._folder.prepare(resume_other_code)
         heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
-        return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load)
+        sources = sources_to_send([module.path for module in node.code.modules if split_name(module.name)[0]])
+        return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load, sources)
 
-    def _prepare_folder(self, resume_other_code: bool) -> bool:
-        """Empties the output folder, unless the step resumes from it. Returns whether it does."""
-        node, store, files = self.node, self._store, self._store.files
-        inputs = node.input_digests()
-        partial = store.read_partial(node.key) if node.step.resumable and node.record is None else None
-        files.remove(store.record_path(node.key))
-        node.record = None
-        fits = partial and partial["inputs"] == inputs and (resume_other_code or partial["code"] == self._code)
-        if partial and fits and files.tree(node.path):
-            # The record credits the code that began the work, so if that has changed, the result is stale.
-            self._code = partial["code"]
-            return True
-        files.remove(store.partial_path(node.key))
-        files.remove_tree(node.path)
-        files.make_folder(node.path)
-        if node.step.resumable:
-            files.write(store.partial_path(node.key), pack("partial", {"inputs": inputs, "code": self._code}))
-        return False
+    def review(self, outcome: Outcome) -> Outcome:
+        """What the outcome comes to. Raises if an input has changed meanwhile."""
+        if isinstance(outcome, Lost):
+            with contextlib.suppress(Exception):  # The store may be what was lost.
+                if self.lease.is_held(self._store):
+                    self._folder.note_unfinished(failed=False)
+            return outcome
+        self._refuse_if_inputs_changed()
+        if self._folder.mended and not (isinstance(outcome, Produced) and self._folder.is_as_before(outcome.files)):
+            self._folder.give_up_mending()
+            return Lost("resuming did not bring back its damaged files")
+        if isinstance(outcome, Failed):
+            with contextlib.suppress(OSError):  # A full disk may be why it failed.
+                self._folder.note_unfinished(failed=True)
+        return outcome
 
-    def refuse_if_inputs_changed(self) -> None:
-        for each in self.node.inputs:
-            if faults := each.faults(each.compare()):
-                self._store.files.remove(self._store.partial_path(self.node.key))
+    def _refuse_if_inputs_changed(self) -> None:
+        for each in filter(self.node.reads_files_of, self.node.inputs):
+            difference = each.compare()
+            if not difference.unreachable and (faults := each.faults(difference)):
+                self._store.remove_partial(self.node.key)
                 raise StepError("\n".join([f"its input {each.step} changed during the run:", *faults]))
 
     def publish(self, produced: Produced) -> bool:
         """Writes the record, unless the lease was lost."""
-        node, step, store = self.node, self.node.step, self._store
-        record = Record(
+        node, store = self.node, self._store
+        record = self._folder.completed(self._record(produced))
+        if not self.lease.is_held(store):
+            return False
+        # Creating rather than overwriting fences an owner that dozes off right here. If such an owner got in first,
+        # the one that still holds the lease corrects it.
+        if not store.create(record):
+            if not self.lease.is_held(store):
+                return False
+            store.replace(record)
+        node.record = record
+        self._folder.tidy(record)
+        return True
+
+    def _record(self, produced: Produced) -> Record:
+        node, step = self.node, self.node.step
+        if mended := self._folder.mended:
+            return dataclasses.replace(mended, files=mended.files | produced.files, finished=now())
+        return Record(
             name=step.name,
             version=step.version,
             fingerprint=step.fingerprint(),
@@ -75,19 +95,10 @@ class Attempt:
             result=produced.result,
             result_digest=produced.result_digest,
             inputs=node.input_digests(),
-            code=self._code,
+            code=self._folder.code,
             libraries=node.code.versions(),
             seconds=round(self.seconds, 3),
+            upstream=upstream_of(node.inputs),
+            key_orders=step._request.key_orders,
+            built_as=step._own_fingerprint or None,
         )
-        if not self.lease.is_held(store):
-            return False
-        # Creating rather than overwriting fences an owner that dozes off right here. If such an owner got in first,
-        # the one that still holds the lease corrects it.
-        if not store.create(record):
-            if not self.lease.is_held(store):
-                return False
-            store.replace(record)
-        if step.resumable:
-            store.files.remove(store.partial_path(node.key))
-        node.record = record
-        return True

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from marin_steps._engine.backend import Backend
 from marin_steps._errors import StepError, describe, first_few, is_storage_error
-from marin_steps._files import files_at
 from marin_steps._planning.graph import Graph, Node
 from marin_steps._resources import Resources
-from marin_steps._store.manifest import listed
 
 
 def refuse_if_lacking(graph: Graph, backend: Backend) -> None:
@@ -37,7 +35,7 @@ def _lacking_hardware(nodes: list[Node], backend: Backend) -> Iterator[str]:
 
 def _lacking_data(node: Node) -> str | None:
     try:
-        if listed(files_at(node.path), node.path, node.step.volatile):
+        if node.listing():
             return None
     except Exception as error:
         if not isinstance(error, StepError) and not is_storage_error(error):

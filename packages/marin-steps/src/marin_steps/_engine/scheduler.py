@@ -94,7 +94,7 @@ class Scheduler:
             node.reasons = node.staleness()
             if not node.reasons:
                 return self._succeed(node, "is unaffected", was_run=False)
-            if not all(each.is_intact for each in node.inputs) or self._backend._lacks(node.step.resources):
+            if not node.has_its_inputs or self._backend._lacks(node.step.resources):
                 return None  # Left for the next plan, which rebuilds those inputs or says what is lacking.
             node.only_if_stale = False
         try:
@@ -105,7 +105,7 @@ class Scheduler:
                 return self._postpone(node, lease.safe_after)
             if self._was_built_meanwhile(node):
                 return self._succeed(node, "was built by another runner", was_run=False)
-            attempt = Attempt(node, lease)
+            attempt = Attempt(node, lease, self._display.warn)
             job = attempt.prepare(self._resume_other_code)
         except Exception as error:
             if is_storage_error(error) and not self._leases.has_held_any:  # Every other step would say the same.
@@ -137,8 +137,7 @@ class Scheduler:
         try:
             if not isinstance(outcome, Lost) and not attempt.lease.is_held(node.store):
                 outcome = Lost("another runner took the step over")
-            if not isinstance(outcome, Lost):
-                attempt.refuse_if_inputs_changed()
+            outcome = attempt.review(outcome)
             if isinstance(outcome, Produced) and not attempt.publish(outcome):
                 outcome = Lost("another runner took the step over")
         except Exception as error:

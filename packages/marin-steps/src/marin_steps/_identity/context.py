@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeVar, cast
 
-from marin_steps._canonical import Encoder, Json, dumps
+from marin_steps._canonical import Encoder, Json, dumps, sha256
 from marin_steps._errors import StepError
-
-if TYPE_CHECKING:
-    from marin_steps._identity.step import ArtifactStep
+from marin_steps._identity.handle import Handle
 
 T = TypeVar("T")
 
@@ -22,11 +20,11 @@ class StepContext(ABC):
     output_path: str
 
     @abstractmethod
-    def artifact_path(self, step: ArtifactStep[Any]) -> str:
+    def artifact_path(self, step: Handle[Any]) -> str:
         """Where a dependency's files are."""
 
     @abstractmethod
-    def resolved(self, step: ArtifactStep[T]) -> T:
+    def resolved(self, step: Handle[T]) -> T:
         """A dependency's result."""
 
 
@@ -36,40 +34,51 @@ class FingerprintContext(StepContext):
     output_path = "/<output>"
 
     def __init__(self) -> None:
-        self.dependencies: dict[int, ArtifactStep[Any]] = {}
+        self.dependencies: dict[int, Handle[Any]] = {}
         self.reads_results = False
+        self.reads_files_of: set[str] = set()
 
-    def artifact_path(self, step: ArtifactStep[Any]) -> str:
-        return f"/<store>/{self._depend_on(step)}"
+    def artifact_path(self, step: Handle[Any]) -> str:
+        key = self._depend_on(step)
+        self.reads_files_of.add(key)
+        return f"/<store>/{key}"
 
-    def resolved(self, step: ArtifactStep[T]) -> T:
+    def resolved(self, step: Handle[T]) -> T:
         self.reads_results = True
         return cast(T, PendingResult(f"<{self._depend_on(step)}>"))
 
-    def _depend_on(self, step: ArtifactStep[Any]) -> str:
-        if not _is_step(step):
+    def _depend_on(self, step: Handle[Any]) -> str:
+        if not isinstance(step, Handle):
             raise StepError(f"The context was asked about {step!r}, which is not a step. Adopt outside data first.")
         self.dependencies[id(step)] = step
         return step._key
 
 
+class Dependency(Protocol):
+    def files_path(self) -> str: ...
+
+    def result(self) -> Any: ...
+
+
 class RunContext(StepContext):
     is_fingerprint = False
 
-    def __init__(self, output_path: str, paths: Mapping[str, str], result: Callable[[ArtifactStep[Any]], Any]) -> None:
-        self.output_path, self._paths, self._result = output_path, paths, result
+    def __init__(self, output_path: str, dependencies: Mapping[str, Dependency]) -> None:
+        self.output_path, self._dependencies = output_path, dependencies
 
-    def artifact_path(self, step: ArtifactStep[Any]) -> str:
-        if step.fingerprint() not in self._paths:
+    def artifact_path(self, step: Handle[Any]) -> str:
+        return self._dependency(step).files_path()
+
+    def resolved(self, step: Handle[T]) -> T:
+        return cast(T, self._dependency(step).result())
+
+    def _dependency(self, step: Handle[Any]) -> Dependency:
+        if step._key not in self._dependencies:
             raise StepError(
                 f"build_config asked about {step} only in its second phase, so that is not a dependency. "
                 "Ask about it while ctx.is_fingerprint is true as well."
             )
-        return self._paths[step.fingerprint()]
-
-    def resolved(self, step: ArtifactStep[T]) -> T:
-        self.artifact_path(step)
-        return cast(T, self._result(step))
+        return self._dependencies[step._key]
 
 
 class PendingResult:
@@ -130,16 +139,22 @@ def _operand(value: object) -> str:
     return str(value) if isinstance(value, PendingResult) else dumps(ConfigEncoder().encode(value, "an operand"))
 
 
-def _is_step(value: object) -> bool:
-    from marin_steps._identity.step import ArtifactStep
-
-    return isinstance(value, ArtifactStep)
-
-
 class ConfigEncoder(Encoder):
+    """`key_orders` keeps what the canonical form drops of each mapping that is not sorted already."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.key_orders: dict[str, str] = {}
+
+    def order(self, pairs: list[Json], where: str) -> list[Json]:
+        ordered = super().order(pairs, where)
+        if any(given is not pair for given, pair in zip(pairs, ordered, strict=True)):
+            self.key_orders[where] = sha256([key for key, _ in pairs])[:16]
+        return ordered
+
     def _encode(self, value: Any, where: str) -> Json:
         if isinstance(value, PendingResult):
             return {"result": str(value)}
-        if hasattr(type(value), "_key") and _is_step(value):
+        if hasattr(type(value), "_key") and isinstance(value, Handle):
             raise StepError(f"{where} is the step {value}. Use ctx.artifact_path(step) or ctx.resolved(step) there.")
         return super()._encode(value, where)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
@@ -63,5 +64,6 @@ def _replace_steps(value: Any, replace: Callable[[ArtifactStep[Any]], Any]) -> A
     if type(value) in (list, tuple):
         return type(value)(_replace_steps(item, replace) for item in value)
     if isinstance(value, Mapping):
-        return {key: _replace_steps(item, replace) for key, item in value.items()}
+        kind = OrderedDict if isinstance(value, OrderedDict) else dict
+        return kind((key, _replace_steps(item, replace)) for key, item in value.items())
     return value

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextvars
+import copy
+import dataclasses
 import math
 import os
+import posixpath
 import re
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from marin_steps._canonical import Json, sha256
 from marin_steps._errors import StepError
 from marin_steps._files import absolute, resolve_prefix
 from marin_steps._identity.context import ConfigEncoder, FingerprintContext, StepContext
+from marin_steps._identity.handle import Handle
 from marin_steps._resources import Resources
+from marin_steps._store.patterns import EVERYTHING, Selection
 from marin_steps._store.results import Artifact
 
 T = TypeVar("T")
@@ -24,6 +29,7 @@ _SEGMENT = re.compile(r"\w[\w.+=,@-]*")
 _MAX_SEGMENT_BYTES = 180  # File systems allow 255, and the store adds a fingerprint and suffixes.
 _STEPS_PER_STACK = 40
 _MAX_DEPTH = 200_000
+_HUB_PAPERS = "README.md", ".gitattributes"  # They describe a data set, and change without it.
 
 _in_progress: contextvars.ContextVar[set[int] | None] = contextvars.ContextVar("in_progress", default=None)
 
@@ -37,10 +43,12 @@ class Request:
     dependencies: tuple[ArtifactStep[Any], ...]
     classes: tuple[type, ...]
     reads_results: bool
+    reads_files_of: frozenset[str]  # The keys of those dependencies.
+    key_orders: dict[str, str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ArtifactStep(Generic[T]):
+class ArtifactStep(Handle[T]):
     """`run(build_config(ctx))`, done once for each fingerprint. Steps with one fingerprint are equal."""
 
     name: str
@@ -56,6 +64,10 @@ class ArtifactStep(Generic[T]):
     affinity: Hashable = None
     label: str | None = None
 
+    # Not fields. They are set on the copies that `result_only` and `_standing_for` make.
+    _is_result_only = False
+    _own_fingerprint = ""
+
     def __post_init__(self) -> None:
         _check_path_part("name", self.name, nested=True)
         _check_path_part("version", self.version, nested=False)
@@ -67,17 +79,30 @@ class ArtifactStep(Generic[T]):
             raise StepError(f"{self}: cost must be finite and not negative, not {self.cost!r}.")
         if not isinstance(self.affinity, Hashable):
             raise StepError(f"{self}: affinity must be hashable, not {self.affinity!r}.")
-        patterns = (self.volatile,) if isinstance(self.volatile, str) else tuple(self.volatile)
-        object.__setattr__(self, "volatile", patterns)
+        object.__setattr__(self, "volatile", _as_tuple(self.volatile))
 
     @staticmethod
     def adopt(
-        name: str, version: str, location: str | os.PathLike[str], *, volatile: Sequence[str] = ()
+        name: str,
+        version: str,
+        location: str | os.PathLike[str],
+        *,
+        volatile: Sequence[str] = (),
+        files: str | Sequence[str] | None = None,
+        beside: str | Sequence[str] = (),
     ) -> ArtifactStep[Artifact]:
-        """Outside data: a file, a folder or a URL. Its content is pinned by the first run that needs it."""
+        """Outside data: a file, a folder or a URL. Its content is pinned by the first run that needs it.
+
+        Of a folder, only what matches the globs in `files` is pinned. With a file, so are those `beside` it, by name.
+        """
         if not os.fspath(location):
             raise StepError(f"{name}@{version}: the location to adopt is empty.")
-        return ArtifactStep(name, version, _Outside(absolute(location)), lambda _: None, volatile=volatile, cost=0)
+        location = absolute(location)
+        globs = tuple(posixpath.normpath(glob.lstrip("/")) for glob in _as_tuple(files or EVERYTHING))
+        if location.startswith("hf://datasets/") and not files:
+            volatile = *_as_tuple(volatile), *_HUB_PAPERS
+        outside = _Outside(location, (EVERYTHING,) if "." in globs else globs, _as_tuple(beside))
+        return ArtifactStep(name, version, outside, lambda _: None, volatile=volatile, cost=0)
 
     def fingerprint(self) -> str:
         """SHA-256 of what is asked for. It reads no disk and no network."""
@@ -92,6 +117,14 @@ class ArtifactStep(Generic[T]):
         self.fingerprint()
         return self
 
+    def canonical_config(self) -> Json:
+        """The config as it is hashed: plain JSON, with placeholders for paths and results."""
+        return copy.deepcopy(self._request.config)
+
+    def result_only(self) -> Self:
+        """The same step, for a runner that is asked for its result and need not have its files."""
+        return self._with(_is_result_only=True)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, ArtifactStep) and self.fingerprint() == other.fingerprint())
 
@@ -101,9 +134,21 @@ class ArtifactStep(Generic[T]):
     def __repr__(self) -> str:
         return f"{self.name}@{self.version}"
 
+    def _standing_for(self, fingerprint: str, config: Json) -> Self:
+        """This step, under the fingerprint of an equivalent one."""
+        request = dataclasses.replace(self._request, fingerprint=fingerprint, config=config)
+        return self._with(request=request, _own_fingerprint=self._own_fingerprint or self.fingerprint())
+
+    def _with(self, **attributes: object) -> Self:
+        twin = copy.copy(self.lower())
+        vars(twin).update(attributes)
+        return cast(Self, twin)
+
     @property
-    def _key(self) -> str:
-        return f"{self.name}/{self.version}-{self.fingerprint()[:12]}"
+    def _selection(self) -> Selection:
+        if isinstance(self.run, _Outside):
+            return Selection(self.run.globs, self.run.beside, tuple(self.volatile))
+        return Selection(volatile=tuple(self.volatile))
 
     @property
     def _location(self) -> str | None:
@@ -144,10 +189,11 @@ class ArtifactStep(Generic[T]):
             canonical = {"adopted": True} if self._location else encoder.encode(config, "config")
         except StepError as error:
             raise StepError(f"{self}: {error}") from None
-        dependencies = tuple(context.dependencies.values())
+        dependencies = cast(tuple[ArtifactStep[Any], ...], tuple(context.dependencies.values()))
         inputs = sorted({dependency.fingerprint() for dependency in dependencies})
         fingerprint = sha256({"step": f"{self.name}@{self.version}", "config": canonical, "dependencies": inputs})
-        return Request(fingerprint, canonical, dependencies, tuple(encoder.classes), context.reads_results)
+        reads = context.reads_results, frozenset(context.reads_files_of)
+        return Request(fingerprint, canonical, dependencies, tuple(encoder.classes), *reads, encoder.key_orders)
 
 
 @dataclass(frozen=True)
@@ -155,9 +201,15 @@ class _Outside:
     """Stands where an adopted step's run function would."""
 
     location: str
+    globs: tuple[str, ...]
+    beside: tuple[str, ...]
 
     def __call__(self, config: None) -> Artifact:
         return Artifact(path=self.location)
+
+
+def _as_tuple(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
 def _check_path_part(what: str, text: object, nested: bool) -> None:

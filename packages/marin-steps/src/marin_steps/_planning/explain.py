@@ -7,9 +7,11 @@ from typing import Any
 from marin_steps._canonical import Json, dumps
 from marin_steps._errors import first_few
 from marin_steps._identity.step import ArtifactStep
-from marin_steps._store.records import Record
+from marin_steps._store.formats import Record, packages_of
 
+MUCH_CODE = "much code changed in "
 _CANDIDATES = 16
+_PARTS_NAMED = 6
 
 
 def flatten(value: Json, where: str = "") -> Iterator[tuple[str, str]]:
@@ -102,4 +104,8 @@ def code_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
         return []
     edited = [f"code changed: {part}" for part in sorted(old.keys() & new.keys()) if old[part] != new[part]]
     added = [f"code now uses {part}" for part in sorted(new.keys() - old.keys())]
-    return first_few(edited + added + [f"code no longer uses {part}" for part in sorted(old.keys() - new.keys())])
+    changes = edited + added + [f"code no longer uses {part}" for part in sorted(old.keys() - new.keys())]
+    packages = packages_of([part for part, _ in old.items() ^ new.items()])
+    if len(changes) <= _PARTS_NAMED or not packages:
+        return first_few(changes)
+    return [f"{MUCH_CODE}{', '.join(sorted(packages))}: {changes[0]}, and {len(changes) - 1} more"]

@@ -1,60 +1,118 @@
 """Finding and deleting what no wanted step refers to."""
 
-import os
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from marin_steps._errors import first_few
+from marin_steps._store.claims import claims
+from marin_steps._store.formats import Record, packages_of, unpack
 from marin_steps._store.lease import Leases, is_active, newest
-from marin_steps._store.records import BOOKS, Store
+from marin_steps._store.manifest import compare
+from marin_steps._store.output import Output, disposable
+from marin_steps._store.patterns import Selection
+from marin_steps._store.records import Found, Store
 
-_SIDECAR = re.compile(r"(.+-[0-9a-f]{12})\.(record\.json|partial\.json|(?:rank\d+\.)?log|lease(\d+))(\.\w+\.tmp)?")
+_BOOKKEEPING = re.compile(r"((record|partial)\.(json|spare)|(rank\d+\.)?log|lease\d+)(\.\w+\.tmp)?")
+_USERS_FILES = re.compile(r"aside\d+|kept")
 
 
 @dataclass(frozen=True)
 class Garbage:
+    """What lies under a key that no wanted step has. With `left_because`, it is not deleted."""
+
     key: str
     size: int
-    sidecars: tuple[str, ...]
+    left_because: str | None = None
 
 
-def find_garbage(store: Store, wanted: set[str]) -> list[Garbage]:
-    """Only folders that a runner made count, so other files under the prefix are safe. So are pins, which are tiny."""
-    found = []
-    for key, sidecars in sorted(_known_steps(store)):
-        record = store.read(key)
-        if key not in wanted and not (record and record.location) and not is_active(newest(store, key)[1]):
-            size = sum(entry.size for entry in (store.files.tree(store.output(key)) or {}).values())
-            found.append(Garbage(key, size, tuple(sidecars)))
-    return found
+@dataclass(frozen=True)
+class Wanted:
+    keys: set[str]
+    packages: set[str]  # Where their code lies.
+    owners: Collection[str]
 
 
-def delete(store: Store, garbage: Garbage, leases: Leases) -> bool:
-    """Returns False if a runner has taken the step up since it was listed."""
-    if (lease := leases.acquire(garbage.key)) is None:
-        return False
-    # The record goes first, so that half a folder is never served. Leases go last, so that an interrupted deletion
-    # is found again, and from the lowest up, so that nobody can take the step while the highest is there.
-    store.files.remove(store.record_path(garbage.key))
-    store.files.remove(store.partial_path(garbage.key))
-    store.files.remove_tree(store.output(garbage.key))
-    lease_paths = [store.sidecar(garbage.key, f"lease{number}") for number in range(1, lease.number + 1)]
-    for path in [*(set(garbage.sidecars) - set(lease_paths)), *lease_paths]:
-        store.files.remove(path)
-    leases.release(garbage.key)
-    return True
+def collect(store: Store, wanted: Wanted, leases: Leases | None) -> Iterator[Garbage]:
+    """Lists what is unused, and with `leases` deletes it. Only what a runner made counts. Pins are tiny, and stay."""
+    steps = dict(sorted(store.walk()))
+    nested = tuple(f"{root}/" for key in steps if (root := _store_around(store, key)))
+    users: dict[str, set[str]] = {}
+    for owner, keys in claims(store).items():
+        for key in keys:
+            users.setdefault(key, set()).add(owner)
+    yield from (Garbage(root, 0, "it is another store") for root in dict.fromkeys(nested))
+    for key, suffixes in steps.items():
+        if key.startswith(nested):
+            continue
+        for suffix in sorted(filter(_USERS_FILES.fullmatch, suffixes)):
+            path = store.sidecar(key, suffix)
+            yield Garbage(path.removeprefix(f"{store.prefix}/"), _size(store, path), "it was set aside for you")
+        found, books = store.find(key), list(filter(_BOOKKEEPING.fullmatch, suffixes))
+        record = found.value
+        if key in wanted.keys or not books or (record and record.location) or is_active(newest(store, key)[1]):
+            continue
+        if why := _reason_to_leave(found, users.get(key, set()), wanted):
+            yield Garbage(key, _size(store, store.output(key)), why)
+        else:
+            yield from _collect_one(store, key, books, leases)
 
 
-def _known_steps(store: Store) -> Iterator[tuple[str, list[str]]]:
-    pending = [child for child in store.files.children(store.prefix) if not child.startswith(".")]
-    while pending:
-        name = pending.pop()
-        if store.is_local and os.path.islink(f"{store.prefix}/{name}"):
-            continue  # It may lead into another store.
-        children = store.files.children(f"{store.prefix}/{name}")
-        steps: dict[str, list[str]] = {}
-        for sidecar in store.files.children(store.books(name)) if BOOKS in children else ():
-            if match := _SIDECAR.fullmatch(sidecar):
-                steps.setdefault(match[1], []).append(f"{store.books(name)}/{sidecar}")
-        yield from ((f"{name}/{leaf}", sidecars) for leaf, sidecars in steps.items())
-        pending += [f"{name}/{child}" for child in children if child not in steps and not child.startswith(".")]
+def _collect_one(store: Store, key: str, books: list[str], leases: Leases | None) -> Iterator[Garbage]:
+    last_owner = newest(store, key)[1]
+    lease = leases.acquire(key) if leases else None
+    if leases and not lease:
+        return  # A runner has taken the step up since it was listed.
+    output = Output(store, key)
+    present, listing = output.present(), store.files.tree(output.path) or {}
+    if record := store.read(key):
+        selection = Selection(volatile=tuple(record.volatile))
+        own = disposable(record, compare(store.files, output.path, record.files, selection), present)
+    elif (partial := store.find_partial(key).value) and partial.wrote:
+        own = present.intersection(partial.wrote)
+    elif partial or last_owner:
+        # Nobody saw the attempt end, but it cannot have outlived its lease.
+        end = last_owner["expires"] if last_owner else math.inf
+        own = {name for name in present if name in listing and listing[name].changed <= end}
+    else:
+        own = set()
+    if leases and lease:
+        # The record goes first, so that half a folder is never served. Leases go last, so that an interrupted deletion
+        # is found again, and from the lowest up, so that nobody can take the step while the highest is there.
+        store.remove_record(key)
+        output.delete(own)
+        numbered = [f"lease{number}" for number in range(1, lease.number + 1)]
+        for suffix in [*(set(books) - set(numbered)), *numbered]:
+            store.files.remove(store.sidecar(key, suffix))
+        leases.release(key)
+    yield Garbage(key, sum(listing[name].size for name in own if name in listing))
+    if others := sorted(present - own):
+        size = sum(listing[name].size for name in others if name in listing)
+        yield Garbage(key, size, f"it is not known to have written {', '.join(first_few(others, 2))}")
+
+
+def _size(store: Store, path: str) -> int:
+    return sum(entry.size for entry in (store.files.tree(path) or {}).values())
+
+
+def _store_around(store: Store, key: str) -> str | None:
+    """The prefix of another store inside this one, if the key's own files give it a shorter name."""
+    for kind in "record", "partial":
+        path = store.sidecar(key, f"{kind}.json")
+        content = unpack(kind, store.files.read(path), path) or {}
+        name = content.get("name") or str(content.get("key") or "").rpartition("/")[0]
+        if name and (folder := key.rpartition("/")[0]).endswith(f"/{name}"):
+            return folder.removesuffix(f"/{name}")
+    return None
+
+
+def _reason_to_leave(found: Found[Record], users: set[str], wanted: Wanted) -> str | None:
+    if others := sorted(users.difference(wanted.owners)):
+        return f"it is used by {', '.join(first_few(others, 2))}"
+    if found.value is None:
+        return "its record is damaged" if found.damaged else None
+    packages = packages_of(found.value.code)
+    if not users and packages and packages.isdisjoint(wanted.packages):
+        return f"it was made by other code, in {', '.join(sorted(packages))}"
+    return None

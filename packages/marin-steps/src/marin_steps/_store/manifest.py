@@ -1,24 +1,26 @@
 """Hashing a folder once, and later telling whether it changed without reading it again."""
 
-import fnmatch
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict, TypeVar
 
 from marin_steps._files import Files, Listed
+from marin_steps._store.patterns import Selection, path_of
 
-_CLUTTER = (".DS_Store", "*/.DS_Store", "__pycache__", "*/__pycache__")
+T = TypeVar("T")
+
 _CLOCK_TICK = 0.02
 _SMALL = 1 << 20
 
 
 class FileHash(TypedDict):
     size: int
-    sha256: str
     stamp: str
+    sha256: NotRequired[str]
+    version: NotRequired[str]  # In place of a hash, for a remote file that was never downloaded.
 
 
 Manifest: TypeAlias = dict[str, FileHash]
@@ -29,23 +31,43 @@ class Difference:
     """How files differ from their manifest. `restamped` holds those that were touched but are the same."""
 
     absent: bool = False
-    damaged: list[str] = field(default_factory=list)
-    added: list[str] = field(default_factory=list)
+    unreachable: str | None = None
+    damaged: dict[str, str] = field(default_factory=dict)  # From a file's name to what is wrong with it.
+    missing: set[str] = field(default_factory=set)  # Those among them.
+    added: dict[str, Listed] = field(default_factory=dict)
     restamped: Manifest = field(default_factory=dict)
 
 
-def listed(files: Files, root: str, volatile: Sequence[str]) -> dict[str, Listed]:
-    """The files that count, in order."""
-    listing = files.tree(root) or {}
-    return {name: listing[name] for name in sorted(listing) if not _matches(name, volatile)}
+def content_of(entry: FileHash) -> str:
+    return entry.get("sha256") or f"version:{entry['version']}"
 
 
 def take_manifest(files: Files, root: str, volatile: Sequence[str]) -> Manifest:
-    return _hash_all(files, root, listed(files, root, volatile))
+    listing = Selection(volatile=tuple(volatile)).list(files, root) or {}
+    return _for_each(listing, lambda name: _hash(files, path_of(root, name), listing[name]))
 
 
-def compare(files: Files, root: str, manifest: Manifest, volatile: Sequence[str], reread: bool = False) -> Difference:
-    listing = files.tree(root)
+def pin(files: Files, root: str, listing: Mapping[str, Listed]) -> Manifest:
+    """A manifest of outside data. A file whose server gives it a version is not read."""
+
+    def pin_one(name: str) -> FileHash:
+        entry = listing[name]
+        if entry.is_version and not entry.sha256:
+            return {"size": entry.size, "version": entry.stamp, "stamp": entry.stamp}
+        return _hash(files, path_of(root, name), entry)
+
+    return _for_each(listing, pin_one)
+
+
+def compare(
+    files: Files,
+    root: str,
+    manifest: Manifest,
+    selection: Selection,
+    foreign: Container[str] = (),
+    reread: bool = False,
+) -> Difference:
+    listing = selection.list(files, root)
     difference = Difference(absent=listing is None)
     listing = listing or {}
     suspects = {}
@@ -53,46 +75,47 @@ def compare(files: Files, root: str, manifest: Manifest, volatile: Sequence[str]
         now = listing.get(name)
         if now is not None and now.stamp and (now.size, now.stamp) == (known["size"], known["stamp"]) and not reread:
             continue
-        if _matches(name, volatile):
+        if name in foreign or name not in selection:
             continue
         if now is None:
-            difference.damaged.append(f"{_join(root, name)} is missing")
-        elif now.size not in (known["size"], -1):
-            difference.damaged.append(f"{_join(root, name)} had {known['size']} bytes and has {now.size}")
+            difference.damaged[name] = f"{path_of(root, name)} is missing"
+            difference.missing.add(name)
+        elif -1 not in (now.size, known["size"]) and now.size != known["size"]:
+            difference.damaged[name] = f"{path_of(root, name)} had {known['size']} bytes and has {now.size}"
         else:
             suspects[name] = now
-    for name, hashed in _hash_all(files, root, suspects).items():
-        if hashed["sha256"] != manifest[name]["sha256"]:
-            difference.damaged.append(f"{_join(root, name)} has other content")
-        elif hashed["stamp"] and (manifest[name]["stamp"] or hashed["size"] > _SMALL):
-            difference.restamped[name] = hashed
-    new = sorted(name for name in listing.keys() - manifest.keys() if not _matches(name, volatile))
-    difference.added = [f"{_join(root, name)} is new" for name in new]
+    rechecked = _for_each(suspects, lambda name: _recheck(files, path_of(root, name), suspects[name], manifest[name]))
+    for name, same in rechecked.items():
+        if same is None:
+            how = ", going by its ETag or generation" * ("version" in manifest[name])
+            difference.damaged[name] = f"{path_of(root, name)} has other content{how}"
+        elif same["stamp"] and (manifest[name]["stamp"] or same["size"] > _SMALL):
+            difference.restamped[name] = same
+    difference.added = {name: entry for name, entry in listing.items() if name not in manifest and name not in foreign}
     return difference
 
 
-def _join(root: str, name: str) -> str:
-    return root if name == "." else f"{root}/{name}"
+def _recheck(files: Files, path: str, now: Listed, known: FileHash) -> FileHash | None:
+    """The file's entry with today's stamp, if its content is the known one."""
+    if "sha256" in known:
+        hashed = _hash(files, path, now)
+        return hashed if hashed["sha256"] == known["sha256"] else None
+    if now.is_version:
+        return known if now.stamp == known["version"] else None
+    # It has moved to a disk. A plain ETag is the MD5 of the content, and the Hub's id is git's hash of it.
+    candidates = hashlib.md5(usedforsecurity=False), hashlib.sha1(b"blob %d\0" % now.size, usedforsecurity=False)
+    stamp = _settled_stamp(now)
+    _feed(files, path, *candidates)
+    is_same = known["version"].strip('"') in [each.hexdigest() for each in candidates]
+    return {**known, "stamp": stamp} if is_same else None
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern that matches a folder covers all that is in it."""
-    return any(
-        fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern.rstrip("/") + "/*")
-        for given in (*patterns, *_CLUTTER)
-        for pattern in {given, given.removeprefix("**/").removeprefix("./")}
-    )
-
-
-def _hash_all(files: Files, root: str, listing: Mapping[str, Listed]) -> Manifest:
-    def hash_one(name: str) -> FileHash:
-        return _hash(files, _join(root, name), listing[name])
-
+def _for_each(listing: Mapping[str, Listed], action: Callable[[str], T]) -> dict[str, T]:
     if len(listing) < 2 or all(entry.changed and entry.size <= _SMALL for entry in listing.values()):
-        return {name: hash_one(name) for name in listing}
+        return {name: action(name) for name in listing}
     pool = ThreadPoolExecutor(16)
     try:
-        return dict(zip(listing, pool.map(hash_one, listing), strict=True))
+        return dict(zip(listing, pool.map(action, listing), strict=True))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -100,17 +123,26 @@ def _hash_all(files: Files, root: str, listing: Mapping[str, Listed]) -> Manifes
 def _hash(files: Files, path: str, entry: Listed) -> FileHash:
     if entry.sha256:
         return {"size": entry.size, "sha256": entry.sha256, "stamp": entry.stamp}
-    stamp = entry.stamp
+    stamp, digest = _settled_stamp(entry), hashlib.sha256()
+    size = _feed(files, path, digest)
+    return {"size": size, "sha256": digest.hexdigest(), "stamp": stamp}
+
+
+def _settled_stamp(entry: Listed) -> str:
     # A second write within one tick of the file system's clock leaves the stamp as it was. So a young file is
     # either waited for or, if it is small, left without a stamp and read at every check.
     if abs(time.time() - entry.changed) < _CLOCK_TICK:
-        if entry.size > _SMALL:
-            time.sleep(_CLOCK_TICK)
-        else:
-            stamp = ""
-    digest, size = hashlib.sha256(), 0
+        if entry.size <= _SMALL:
+            return ""
+        time.sleep(_CLOCK_TICK)
+    return entry.stamp
+
+
+def _feed(files: Files, path: str, *digests: Any) -> int:
+    size = 0
     with files.open(path) as file:
         while block := file.read(_SMALL):
-            digest.update(block)
             size += len(block)
-    return {"size": size, "sha256": digest.hexdigest(), "stamp": stamp}
+            for digest in digests:
+                digest.update(block)
+    return size

@@ -1,77 +1,36 @@
-"""Where things lie under a prefix, and the record of a finished step. docs/step-format.md is the specification."""
+"""Where things lie under a prefix, and reading and writing the files that describe a step."""
 
-import functools
-import json
+import os
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
-from marin_steps._canonical import Json, sha256
-from marin_steps._errors import StepError
 from marin_steps._files import files_at, is_local
-from marin_steps._store.manifest import Manifest
+from marin_steps._store.formats import Partial, Record, pack, unpack
 
-FORMAT_VERSION = 1
+__all__ = ["Found", "Store", "pack", "unpack"]
+
+T = TypeVar("T", Record, Partial)
+
 BOOKS = ".steps"
+_SIDECAR = re.compile(r"(.+-[0-9a-f]{12})\.([a-z][\w.-]*)")
 
 
-@dataclass(frozen=True)
-class Record:
-    name: str
-    version: str
-    fingerprint: str
-    config: Json
-    files: Manifest
-    volatile: list[str]
-    finished: str
-    result: Json = None
-    result_digest: str = sha256(None)
-    inputs: dict[str, str] = field(default_factory=dict)  # From each dependency's key to its digest.
-    code: dict[str, str] = field(default_factory=dict)
-    libraries: dict[str, str] = field(default_factory=dict)
-    seconds: float = 0.0
-    location: str | None = None  # Of adopted data, when it was pinned.
-    accepted: list[Json] = field(default_factory=list)
+@dataclass
+class Found(Generic[T]):
+    """What a file and its spare copy hold."""
 
-    @property
-    def key(self) -> str:
-        return f"{self.name}/{self.version}-{self.fingerprint[:12]}"
-
-    @functools.cached_property
-    def digest(self) -> str:
-        hashes = {name: entry["sha256"] for name, entry in self.files.items()}
-        return sha256({"files": hashes, "result": self.result_digest})
-
-    def to_json(self) -> dict[str, Json]:
-        content = {name: getattr(self, name) for name in _RECORD_FIELDS}
-        return {**content, "digest": self.digest, "code_digest": sha256(self.code)}
-
-
-_RECORD_FIELDS = [entry.name for entry in fields(Record)]
-
-
-def pack(kind: str, content: dict[str, Json]) -> bytes:
-    return json.dumps({"format": f"marin-steps/{kind}", "format_version": FORMAT_VERSION, **content}).encode()
-
-
-def unpack(kind: str, data: bytes | None, path: str) -> dict[str, Any] | None:
-    """None for a file that is absent, empty or cut short."""
-    try:
-        content = json.loads(data) if data else None
-    except ValueError:
-        return None
-    if not isinstance(content, dict) or content.get("format") != f"marin-steps/{kind}":
-        return None
-    if content.get("format_version") != FORMAT_VERSION:
-        raise StepError(
-            f"{path} is a {kind} of format version {content.get('format_version')}, and this marin-steps reads "
-            f"version {FORMAT_VERSION}. Upgrade marin-steps."
-        )
-    return content
+    value: T | None = None
+    damaged: list[str] = field(default_factory=list)
+    is_current: bool = True  # Both are there, alike, and in today's format.
 
 
 class Store:
-    """A step is addressed by its key, NAME/VERSION-FINGERPRINT12."""
+    """A step is addressed by its key, NAME/VERSION-FINGERPRINT12.
+
+    A record or a partial file is all that makes an output usable, so each is kept twice.
+    """
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
@@ -92,34 +51,90 @@ class Store:
     def record_path(self, key: str) -> str:
         return self.sidecar(key, "record.json")
 
-    def partial_path(self, key: str) -> str:
-        return self.sidecar(key, "partial.json")
-
     def log_path(self, key: str, rank: int = 0) -> str:
         return self.sidecar(key, f"rank{rank}.log" if rank else "log")
 
+    def find(self, key: str) -> Found[Record]:
+        found = self._find("record", key, Record)
+        # Deleting the record of adopted data is how it is pinned anew.
+        if found.value and found.value.location and found.damaged == [f"{self.record_path(key)} is missing"]:
+            return Found()
+        return found
+
     def read(self, key: str) -> Record | None:
-        path = self.record_path(key)
-        content = unpack("record", self.files.read(path), path)
-        if content is None:
-            return None
-        try:
-            record = Record(**{name: content[name] for name in _RECORD_FIELDS})
-            return record if record.digest == content["digest"] and record.key == key else None
-        except (KeyError, TypeError, AttributeError):
-            return None
+        return self.find(key).value
 
     def create(self, record: Record) -> bool:
-        return self.files.create(self.record_path(record.key), pack("record", record.to_json()))
+        data, (path, spare) = pack("record", record.to_json()), self._paths("record", record.key)
+        if is_first := self.files.create(path, data):
+            self.files.write(spare, data)
+        return is_first
 
     def replace(self, record: Record) -> None:
-        self.files.write(self.record_path(record.key), pack("record", record.to_json()))
+        self._write("record", record.key, record)
 
-    def read_partial(self, key: str) -> dict[str, Any] | None:
-        path = self.partial_path(key)
-        return unpack("partial", self.files.read(path), path)
+    def remove_record(self, key: str) -> None:
+        self._remove("record", key)
+
+    def find_partial(self, key: str) -> Found[Partial]:
+        return self._find("partial", key, Partial)
+
+    def write_partial(self, key: str, partial: Partial) -> None:
+        self._write("partial", key, partial)
+
+    def remove_partial(self, key: str) -> None:
+        self._remove("partial", key)
+
+    def keys_named(self, name: str) -> list[str]:
+        """Of the finished steps."""
+        matches = filter(None, map(_SIDECAR.fullmatch, self.files.children(self.books(name))))
+        return sorted({f"{name}/{match[1]}" for match in matches if match[2] in ("record.json", "record.spare")})
 
     def records_named(self, name: str) -> Iterator[Record]:
-        for child in sorted(self.files.children(self.books(name))):
-            if child.endswith(".record.json") and (record := self.read(f"{name}/{child.removesuffix('.record.json')}")):
-                yield record
+        return filter(None, map(self.read, self.keys_named(name)))
+
+    def walk(self) -> Iterator[tuple[str, list[str]]]:
+        """Each key that a runner has used under the prefix, and the suffixes of its files in the books."""
+        pending = [child for child in self.files.children(self.prefix) if not child.startswith(".")]
+        while pending:
+            name = pending.pop()
+            if self.is_local and os.path.islink(f"{self.prefix}/{name}"):
+                continue  # It may lead into another store.
+            children = self.files.children(f"{self.prefix}/{name}")
+            steps: dict[str, list[str]] = {}
+            for sidecar in self.files.children(self.books(name)) if BOOKS in children else ():
+                if match := _SIDECAR.fullmatch(sidecar):
+                    steps.setdefault(match[1], []).append(match[2])
+            yield from ((f"{name}/{leaf}", suffixes) for leaf, suffixes in steps.items())
+            pending += [f"{name}/{child}" for child in children if child not in steps and not child.startswith(".")]
+
+    def _paths(self, kind: str, key: str) -> tuple[str, str]:
+        return self.sidecar(key, f"{kind}.json"), self.sidecar(key, f"{kind}.spare")
+
+    def _write(self, kind: str, key: str, value: Record | Partial) -> None:
+        data = pack(kind, value.to_json())
+        for path in self._paths(kind, key):
+            self.files.write(path, data)
+
+    def _remove(self, kind: str, key: str) -> None:
+        for path in reversed(self._paths(kind, key)):
+            self.files.remove(path)
+
+    def _find(self, kind: str, key: str, shape: type[T]) -> Found[T]:
+        def parse(data: bytes | None, path: str) -> Any:
+            try:
+                value = (content := unpack(kind, data, path)) and shape.from_json(content)
+            except (ValueError, KeyError, TypeError, AttributeError):
+                return None
+            return value if value and value.key in (key, None) else None
+
+        path, spare_path = self._paths(kind, key)
+        data, spare_data = self.files.read(path), self.files.read(spare_path)
+        value = parse(data, path)
+        spare = value if spare_data == data else parse(spare_data, spare_path)
+        found: Found[T] = Found(value or spare, is_current=spare_data == data)
+        if value is None and (data is not None or spare):
+            found.damaged.append(f"{path} is {'missing' if data is None else 'damaged'}")
+        if spare is None and spare_data is not None:
+            found.damaged.append(f"{spare_path} is damaged")
+        return found

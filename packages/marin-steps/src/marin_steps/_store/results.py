@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marin_steps._canonical import Encoder, Json
+from marin_steps._canonical import Encoder, Json, dumps, sha256
 from marin_steps._errors import StepError
 
 
@@ -38,10 +38,10 @@ class _DigestForm(Encoder):
 class _StoredForm(_DigestForm):
     """Keeps what the canonical form drops: every field, the order of mappings, and where classes are defined."""
 
-    def field_names(self, value: Any, where: str) -> list[str]:
-        return [field.name for field in dataclasses.fields(value)]
+    def rule_of(self, field: "dataclasses.Field[Any]") -> str | None:
+        return None
 
-    def order(self, pairs: list[Json]) -> list[Json]:
+    def order(self, pairs: list[Json], where: str) -> list[Json]:
         return pairs
 
     def class_name(self, kind: type) -> str:
@@ -51,6 +51,14 @@ class _StoredForm(_DigestForm):
 def encode_result(result: object, prefix: str) -> tuple[Json, Json]:
     """The form that is stored, and the form that is hashed."""
     return _StoredForm(prefix).encode(result, "result"), _DigestForm(prefix).encode(result, "result")
+
+
+def points_to_files(stored: Json, fingerprint: str) -> bool:
+    """Whether a result is of no use without its step's files: it is an `Artifact`, or it holds a path to them."""
+    match stored:
+        case None | {"dataclass": _, "fields": {"path": ""}}:
+            return True
+    return fingerprint[:12] in dumps(stored)
 
 
 class ResultReader:
@@ -64,6 +72,39 @@ class ResultReader:
         if isinstance(result, Artifact) and not result.path:
             object.__setattr__(result, "path", path)
         return result
+
+    def contradicts(self, stored: Json, digest: str) -> bool:
+        """Whether a stored result cannot be the one that was hashed. Without its classes there is no telling."""
+        try:
+            return all(sha256(self._hashed_form(stored, by_class)) != digest for by_class in (False, True))
+        except StepError:
+            return False
+        except (TypeError, ValueError, AttributeError):
+            return True
+
+    def _hashed_form(self, value: Json, by_class: bool) -> Json:
+        def bare(name: str) -> str:
+            return name.rpartition(":")[2].rpartition(".")[2]
+
+        match value:
+            case list():
+                return [self._hashed_form(item, by_class) for item in value]
+            case {"dataclass": name, "fields": fields}:
+                hashed = {key: self._hashed_form(item, by_class) for key, item in fields.items()}
+                left_out = self._left_out(self._find(name), hashed) if by_class else ()
+                return {"dataclass": bare(name), "fields": {k: v for k, v in hashed.items() if k not in left_out}}
+            case {"enum": name, "member": member}:
+                return {"enum": bare(name), "member": member}
+            case {"mapping": items} | {"set": items} | {"frozenset": items}:
+                return {next(iter(value)): sorted(self._hashed_form(items, by_class), key=dumps)}
+            case dict():
+                return {key: self._hashed_form(item, by_class) for key, item in value.items()}
+        return value
+
+    def _left_out(self, kind: Any, hashed: dict[str, Json]) -> set[str]:
+        form = _DigestForm(self._prefix)
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        return {field.name for field in fields if form.is_left_out(field, hashed.get(field.name), "result")}
 
     def _decode(self, value: Json) -> Any:
         match value:

@@ -1,0 +1,145 @@
+"""What becomes of the files that are in a step's folder when an attempt begins. docs/step-format.md has the table."""
+
+import dataclasses
+from collections.abc import Callable
+
+from marin_steps._errors import first_few
+from marin_steps._planning.node import Node
+from marin_steps._store.formats import Partial, Record
+from marin_steps._store.manifest import Manifest, content_of
+from marin_steps._store.output import Output, disposable, written_by
+
+
+class Folder:
+    def __init__(self, node: Node, warn: Callable[[str], None]) -> None:
+        self._node, self._store, self._warn = node, node.store, warn
+        self._output = Output(node.store, node.key)
+        self.code = node.code.parts  # What the output is credited to.
+        self.mended: Record | None = None  # The record whose damaged files this attempt is to bring back.
+        self._superseded: tuple[Record, str, set[str]] | None = None  # Sound files that were set aside, and where.
+
+    def prepare(self, resume_other_code: bool) -> bool:
+        """Empties the folder, unless the step goes on from what is there. Returns whether it does."""
+        node, store = self._node, self._store
+        present = self._output.present()
+        if node.record is None:
+            found = store.find_partial(node.key)
+            for damage in found.damaged:
+                self._warn(f"{node.step}: {damage}")
+            if (partial := found.value) and present and self._can_resume(partial, resume_other_code):
+                # The record credits the code that began the work, so if that has changed, the result is stale.
+                self._begin(partial.code)
+                return True
+            self._clear_unfinished(partial, present)
+        else:
+            present -= self._keep(present - written_by(node.record, present))
+            if self._is_worth_mending(node.record):
+                self._set_aside(present & node.difference.damaged.keys(), "its damaged files are")
+                store.files.make_folder(node.path)
+                self.mended = node.record
+                return True
+            self._clear_finished(node.record, present)
+        store.files.make_folder(node.path)
+        self._begin(self.code)
+        return False
+
+    def _can_resume(self, partial: Partial, other_code: bool) -> bool:
+        node = self._node
+        read = [each for each in node.inputs if each.key in partial.inputs]
+        has_same_inputs = len(read) == len(node.inputs) and all(each.holds(partial.inputs[each.key]) for each in read)
+        return (
+            node.step.resumable and partial.resumable and has_same_inputs and (other_code or partial.code == self.code)
+        )
+
+    def _is_worth_mending(self, record: Record) -> bool:
+        """If most is gone, a step that does not repeat itself bit for bit would do all its work twice."""
+        node = self._node
+        sizes = {name: entry["size"] for name, entry in record.files.items()}
+        is_mostly_there = 2 * sum(sizes[name] for name in node.difference.damaged) <= sum(sizes.values())
+        return node.step.resumable and not node.is_forced and not node.changed_inputs() and is_mostly_there
+
+    def _begin(self, code: dict[str, str]) -> None:
+        self.code, node = code, self._node
+        if node.step.resumable:
+            self._store.write_partial(node.key, Partial(node.input_digests(), code, node.key))
+
+    def _clear_unfinished(self, partial: Partial | None, present: set[str]) -> None:
+        scratch = present.intersection(partial.wrote) if partial and not partial.resumable else set()
+        if self._node.found.damaged:
+            self._store.remove_record(self._node.key)
+        if partial:
+            self._store.remove_partial(self._node.key)
+        if present:
+            self._output.delete(scratch)
+            self._set_aside(present - scratch, "what was in its folder is")
+
+    def _clear_finished(self, record: Record, present: set[str]) -> None:
+        node = self._node
+        sound = disposable(record, node.difference, present)
+        self._store.remove_record(node.key)  # First, so that half a folder is never served.
+        node.record = None
+        if node.is_forced:
+            self._output.delete(sound)
+            self._set_aside(present - sound, "the files that are not as it wrote them are")
+        elif folder := self._set_aside(present, "its damaged output is"):
+            self._superseded = record, folder, sound
+
+    def _set_aside(self, names: set[str], what: str) -> str | None:
+        if not names:
+            return None
+        folder = self._output.set_aside(names)
+        self._warn(f"{self._node.step}: {what} set aside in {folder}")
+        return folder
+
+    def _keep(self, names: set[str]) -> set[str]:
+        if kept := self._output.keep(names):
+            listing = ", ".join(first_few(sorted(kept), 2))
+            self._warn(f"{self._node.step} did not write {listing}, which will be in {self._output.kept} while it runs")
+        self._set_aside(names - kept, "other files that it did not write are")
+        return names
+
+    def is_as_before(self, files: Manifest) -> bool:
+        assert self.mended is not None
+        before = {name: entry for name, entry in self.mended.files.items() if name not in self.mended.foreign}
+        return _contents(files) == _contents(before)
+
+    def give_up_mending(self) -> None:
+        self._store.remove_record(self._node.key)
+        self._node.record = None
+        self._set_aside(self._output.present(), "its damaged output is")
+
+    def note_unfinished(self, failed: bool) -> None:
+        node = self._node
+        if not self.mended:
+            wrote = [] if node.step.resumable else sorted(self._output.present())
+            partial = Partial(node.input_digests(), self.code, node.key, node.step.resumable, failed, wrote)
+            self._store.write_partial(node.key, partial)
+
+    def completed(self, record: Record) -> Record:
+        """The record, with the names of all else that is in the folder or is about to come back to it."""
+        present = self._output.present()
+        folders = {name[:end] for name in present for end, letter in enumerate(name) if letter == "/"}
+
+        def is_free(name: str) -> bool:
+            parents = (name[:end] for end, letter in enumerate(name) if letter == "/")
+            return name not in present and name not in folders and present.isdisjoint(parents)
+
+        kept = self._output.kept_names()
+        if taken := sorted(name for name in kept if not is_free(name)):
+            listing = ", ".join(first_few(taken, 2))
+            self._warn(f"{self._node.step} now writes {listing} itself, so yours will stay in {self._output.kept}")
+        unhashed = sorted(present - record.files.keys())
+        return dataclasses.replace(record, unhashed=unhashed, foreign=sorted(kept.difference(taken)))
+
+    def tidy(self, record: Record) -> None:
+        if self._node.step.resumable:
+            self._store.remove_partial(self._node.key)
+        self._output.bring_back(record.foreign)
+        if self._superseded:  # What has been made again, bit for bit, need not be there twice.
+            old, folder, sound = self._superseded
+            same = {name for name, _ in _contents(old.files).items() & _contents(record.files).items()}
+            self._output.delete(sound if old.digest == record.digest else sound & same, folder)
+
+
+def _contents(files: Manifest) -> dict[str, str]:
+    return {name: content_of(entry) for name, entry in files.items()}

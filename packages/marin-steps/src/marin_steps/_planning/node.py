@@ -1,0 +1,172 @@
+"""One step beside the store."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from marin_steps._code.reach import Code
+from marin_steps._errors import StepError, describe, first_few, is_storage_error
+from marin_steps._files import Files, Listed, files_at, is_local
+from marin_steps._identity.step import ArtifactStep
+from marin_steps._planning.explain import code_changes
+from marin_steps._store.formats import Record, digest_of
+from marin_steps._store.manifest import Difference, compare
+from marin_steps._store.patterns import EVERYTHING, is_selected, path_of
+from marin_steps._store.records import Found, Store
+from marin_steps._store.results import ResultReader, points_to_files
+from marin_steps._summary import Entry
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class Node:
+    def __init__(self, step: ArtifactStep[Any], store: Store, code: Code, inputs: list[Node]) -> None:
+        self.step, self.store, self.code, self.inputs = step, store, code, inputs
+        self.key = step._key
+        self.path = step._location or store.output(self.key)
+        self.record: Record | None = None
+        self.found: Found[Record] = Found()
+        self.difference = Difference()
+        self.must_build = False
+        self.is_forced = False  # The user asked for its output to be replaced.
+        self.only_if_stale = False  # It is there, but an input is about to be built and may come out differently.
+        self.reasons: list[str] = []
+        self._digest: tuple[Record, str] | None = None
+
+    @property
+    def is_adopted(self) -> bool:
+        return self.step._location is not None
+
+    @property
+    def files(self) -> Files:
+        return files_at(self.path) if self.is_adopted else self.store.files
+
+    def inspect(self, reread: bool = False) -> None:
+        self.found = self.store.find(self.key)
+        record = self.found.value
+        if record is not None and record.fingerprint != self.step.fingerprint():
+            raise StepError(f"{self.path} belongs to another step whose fingerprint starts alike. Change the version.")
+        # A record of version 1 has no checksum, and no spare.
+        if record and not self.found.is_current and record.unhashed is None and self._contradicts_itself(record):
+            self.found = Found(damaged=[f"{self.store.record_path(self.key)} is damaged"])
+        self.record = self.found.value
+        self.difference = self.compare(reread)
+
+    def listing(self) -> dict[str, Listed]:
+        """The files that count, as they are now."""
+        return self.step._selection.list(self.files, self.path) or {}
+
+    def compare(self, reread: bool = False) -> Difference:
+        """How the files differ from the record, now."""
+        if (record := self.record) is None:
+            return Difference()
+        selection = dataclasses.replace(self.step._selection, volatile=(*record.volatile, *self.step.volatile))
+        try:
+            manifest = record.files | record.pinned_later
+            return compare(self.files, self.path, manifest, selection, set(record.foreign), reread)
+        except Exception as error:
+            if self.is_adopted and not is_local(self.path) and is_storage_error(error):
+                return Difference(absent=True, unreachable=describe(error))
+            raise
+
+    def faults(self, difference: Difference) -> list[str]:
+        if difference.unreachable:
+            return [f"{self.path} cannot be reached: {difference.unreachable}"]
+        # An object store has no empty folders, so there a step without files has nothing that could be absent.
+        if difference.absent and (difference.damaged or self.store.is_local or self.is_adopted):
+            return [f"{self.path} is missing"]
+        pinned = self.record.patterns if self.record and self.is_adopted else []
+        new = [name for name in difference.added if pinned and is_selected(name, pinned)]
+        return first_few([*difference.damaged.values(), *(f"{path_of(self.path, name)} is new" for name in new)])
+
+    @property
+    def is_intact(self) -> bool:
+        return self.record is not None and not self.faults(self.difference)
+
+    @property
+    def has_result(self) -> bool:
+        if self.record is None:
+            return False
+        return self.is_intact or not points_to_files(self.record.result, self.record.fingerprint)
+
+    @property
+    def has_its_inputs(self) -> bool:
+        return all(each.is_intact if self.reads_files_of(each) else each.has_result for each in self.inputs)
+
+    def reads_files_of(self, each: Node) -> bool:
+        if each.key in self.step._request.reads_files_of:
+            return True
+        return each.record is None or points_to_files(each.record.result, each.record.fingerprint)
+
+    def files_path(self) -> str:
+        if not self.is_intact:
+            raise StepError(
+                f"build_config asked for the path of {self.step} only in its second phase, and its files are not all "
+                "there. Ask for it while ctx.is_fingerprint is true as well, so that they are built."
+            )
+        return self.path
+
+    def result(self) -> Any:
+        assert self.record is not None
+        try:
+            return self._reader().read(self.record.result, self.path)
+        except (StepError, TypeError, ValueError, KeyError) as error:
+            raise StepError(f"The stored result of {self.step} cannot be read: {describe(error)}.") from error
+
+    def _reader(self) -> ResultReader:
+        return ResultReader(self.store.prefix, self.step.run, self.step.result_type)
+
+    def _contradicts_itself(self, record: Record) -> bool:
+        return self._reader().contradicts(record.result, record.result_digest)
+
+    @property
+    def digest(self) -> str:
+        """Of what a consumer is given. For adopted data, that is only the files that it selects."""
+        record = self.record
+        assert record is not None
+        selection = self.step._selection
+        if not self.is_adopted or (selection.patterns == (EVERYTHING,) and not record.pinned_later):
+            return record.digest
+        if self._digest is None or self._digest[0] is not record:
+            files = {name: entry for name, entry in (record.files | record.pinned_later).items() if name in selection}
+            self._digest = record, digest_of(files, record.result_digest)
+        return self._digest[1]
+
+    def holds(self, digest: str | None) -> bool:
+        """Whether it is as a consumer found it. That may have been before `files` or `beside` were given."""
+        return self.record is not None and digest in (self.digest, self.record.digest)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its record tells what it will hold after the run."""
+        return self.record is not None and (self.is_adopted or not self.must_build)
+
+    def input_digests(self) -> dict[str, str]:
+        return {node.key: node.digest for node in self.inputs if node.record}
+
+    def inputs_read(self) -> list[Node]:
+        """A step that stands for an equivalent one may have inputs that the other never read."""
+        return [each for each in self.inputs if self.record and each.key in self.record.inputs]
+
+    def changed_inputs(self) -> list[Node]:
+        read = self.record.inputs if self.record else {}
+        return [each for each in self.inputs_read() if each.is_settled and not each.holds(read[each.key])]
+
+    def staleness(self) -> list[str]:
+        """Why building the finished step again may give something else."""
+        if self.record is None or self.is_adopted:
+            return []
+        reasons = code_changes(self.record.code, self.code.parts)
+        if self.record.built_as and not self.step._own_fingerprint:
+            reasons.append("it was built again with the config of an equivalent step")
+        return reasons + [
+            f"input {each.step} now has other content than this step read" for each in self.changed_inputs()
+        ]
+
+    def entry(self, state: Literal["cached", "stale", "build"], reasons: Iterable[str] = ()) -> Entry:
+        return Entry(self.step.name, self.step.version, self.step.fingerprint(), state, tuple(reasons))

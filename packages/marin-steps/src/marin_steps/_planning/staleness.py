@@ -1,0 +1,129 @@
+"""Which finished steps are stale, also through the steps between them and the cause."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from marin_steps._canonical import Json
+from marin_steps._errors import first_few
+from marin_steps._planning.node import Node, now
+from marin_steps._store.formats import Record
+from marin_steps._store.patterns import path_of
+
+_DEPTH = 6  # How far up a record remembers. Without a limit, a long chain's records would grow with its length.
+_CAUSES_NAMED = 3
+
+
+@dataclass
+class Stale:
+    own: list[str]  # Building the step again settles these.
+    behind_deleted: list[str]  # Building its deleted inputs shows whether these matter.
+    inherited: list[str]  # These go when the steps above it are settled.
+    added: list[str]  # No build settles these, since the files are not the step's.
+
+    @property
+    def reasons(self) -> list[str]:
+        return [*self.own, *self.behind_deleted, *self.inherited, *self.added]
+
+
+def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
+    """`nodes` are in order, inputs first."""
+    found = {}
+    causes: dict[Node, list[str]] = {}  # For each step whose data is out of date, where that began.
+    for node in nodes:
+        if node.record is None or node.is_adopted or node.must_build:
+            continue
+        beyond = list(_beyond_deleted_inputs(node))
+        behind_deleted = {str(each.step): reason for each in beyond if (reason := _change_in(each, node.record))}
+        inherited = sorted({cause for each in [*node.inputs_read(), *beyond] for cause in causes.get(each, ())})
+        direct = [str(each.step) for each in node.changed_inputs()]
+        causes[node] = sorted({*direct, *behind_deleted, *inherited})[:_CAUSES_NAMED]
+        stale = Stale(
+            node.staleness(),
+            first_few(list(behind_deleted.values())),
+            [_reason_above(cause) for cause in inherited[:_CAUSES_NAMED] if cause not in (*direct, *behind_deleted)],
+            first_few([f"{path_of(node.path, name)} is new" for name in node.difference.added]),
+        )
+        if stale.reasons:
+            found[node] = stale
+    return found
+
+
+def _reason_above(step: object) -> str:
+    return f"it was made, through other steps, from {step}, which has changed since"
+
+
+def _beyond_deleted_inputs(node: Node) -> Iterator[Node]:
+    """The inputs that have no record any more, and so on up, as far as the first steps that have one."""
+    pending = [each for each in node.inputs_read() if each.record is None and not each.must_build]
+    seen = set(pending)
+    while pending:
+        yield (each := pending.pop())
+        if each.record is None and not each.must_build:
+            pending += [above for above in each.inputs if above not in seen]
+            seen.update(each.inputs)
+
+
+def _change_in(above: Node, record: Record) -> str | None:
+    known = record.upstream.get(above.key)
+    if above.record is None:
+        is_edited = known and known["code"] not in (None, above.code.digest) and not above.is_adopted
+        return f"the code of {above.step}, which it was made from, has changed" if is_edited else None
+    if not above.is_settled:
+        return None
+    if known:
+        return None if above.holds(known["digest"]) else _reason_above(above.step)
+    last_confirmed = max([record.finished, *(event["at"] for event in record.accepted)])
+    if above.is_adopted and above.record.finished > last_confirmed:
+        return f"it was made, through deleted steps, from {above.step}, which has been pinned anew since"
+    return None
+
+
+def upstream_of(inputs: Iterable[Node]) -> dict[str, Json]:
+    """What a step that reads these finished inputs is made from, for the day that their records are gone."""
+    found: dict[str, Json] = {}
+    for each in inputs:
+        assert each.record is not None
+        above: dict[str, Json] = {
+            key: {"digest": digest, "code": None, "depth": 1} for key, digest in each.record.inputs.items()
+        }
+        for key, known in (above | each.record.upstream).items():
+            if known["depth"] < _DEPTH and key not in found:
+                found[key] = {**known, "depth": known["depth"] + 1}
+        found[each.key] = {"digest": each.digest, "code": each.record.code_digest, "depth": 1}
+    return found
+
+
+def accepted(node: Node, reasons: list[str]) -> Record:
+    """The record of a step whose output is declared right for today's code and inputs."""
+    record = node.record
+    assert record is not None
+    upstream = dict(record.upstream)
+    for each in _beyond_deleted_inputs(node):
+        known = upstream.get(each.key, {"digest": None, "code": None, "depth": _DEPTH})
+        upstream[each.key] = known | ({"digest": each.digest} if each.record else {"code": each.code.digest})
+    is_stand_in = bool(node.step._own_fingerprint)
+    return dataclasses.replace(
+        with_added_files_noted(node),
+        code=node.code.parts,
+        inputs=record.inputs | {each.key: each.digest for each in node.inputs_read() if each.record},
+        upstream=upstream,
+        key_orders=record.key_orders if is_stand_in else node.step._request.key_orders,
+        built_as=record.built_as if is_stand_in else None,
+        accepted=[*record.accepted, {"at": now(), "reasons": reasons}],
+    )
+
+
+def with_added_files_noted(node: Node) -> Record:
+    assert node.record is not None
+    return dataclasses.replace(node.record, foreign=[*node.record.foreign, *node.difference.added])
+
+
+def reordered(node: Node) -> list[str]:
+    """The mappings in a finished step's config whose keys came in another order when it was built."""
+    if node.record is None or node.record.key_orders is None or node.step._own_fingerprint or node.record.built_as:
+        return []
+    old, new = node.record.key_orders, node.step._request.key_orders
+    return [
+        f"{where} had its keys in another order" for where in sorted({*old, *new}) if old.get(where) != new.get(where)
+    ]

@@ -1,0 +1,90 @@
+"""Which files count: those that a selection names, less the volatile ones."""
+
+import fnmatch
+import functools
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from marin_steps._files import Files, Listed, is_local
+
+EVERYTHING = "**"
+_CLUTTER = (".DS_Store", "*/.DS_Store", "__pycache__", "*/__pycache__")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`globs` are read as a shell would read them, and one that matches a folder covers all that is in it."""
+
+    globs: tuple[str, ...] = (EVERYTHING,)
+    beside: tuple[str, ...] = ()  # Names of files next to the root, if that is a file.
+    volatile: tuple[str, ...] = ()
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return *self.globs, *(f"../{name}" for name in self.beside)
+
+    def __contains__(self, name: str) -> bool:
+        return is_selected(name, self.patterns) and not is_volatile(name, self.volatile)
+
+    def list(self, files: Files, root: str) -> dict[str, Listed] | None:
+        """The files that count, in order, or None if nothing is there. Only the folders that can match are listed."""
+        bases = {"/".join(itertools.takewhile(_is_literal, glob.split("/"))) for glob in self.globs}
+        found = _trees(files, root, sorted(bases))
+        if found is None:
+            return None
+        if "." in found:
+            found |= _trees(files, root, [f"../{name}" for name in self.beside]) or {}
+        return {name: found[name] for name in sorted(found) if name in self}
+
+
+def path_of(root: str, name: str) -> str:
+    """Where the file is that a manifest calls `name`."""
+    while name.startswith("../") and not (is_local(root) and os.path.isdir(root)):
+        root, name = posixpath.dirname(root), name.removeprefix("../")
+    return root if name in ("", ".") else f"{root}/{name}"
+
+
+def is_selected(name: str, globs: Sequence[str]) -> bool:
+    if name == "." or (EVERYTHING in globs and not name.startswith("../")):
+        return True
+    return any(_fits(name.split("/"), glob.split("/")) for glob in globs)
+
+
+def is_volatile(name: str, patterns: tuple[str, ...]) -> bool:
+    """Here * matches slashes too."""
+    return _volatile_names(patterns).match(name) is not None
+
+
+@functools.cache
+def _volatile_names(patterns: tuple[str, ...]) -> re.Pattern[str]:
+    plain = {each for given in (*patterns, *_CLUTTER) for each in (given, given.removeprefix("**/").removeprefix("./"))}
+    return re.compile("|".join(fnmatch.translate(each) for own in plain for each in (own, own.rstrip("/") + "/*")))
+
+
+def _fits(parts: list[str], globs: list[str]) -> bool:
+    if parts[:1] == [".."]:
+        return globs[:1] == [".."] and _fits(parts[1:], globs[1:])
+    if not globs:
+        return True
+    if globs[0] == EVERYTHING:
+        return any(_fits(parts[skipped:], globs[1:]) for skipped in range(len(parts)))
+    is_match = bool(parts) and (parts[0] == globs[0] or fnmatch.fnmatchcase(parts[0], globs[0]))
+    return is_match and _fits(parts[1:], globs[1:])
+
+
+def _is_literal(part: str) -> bool:
+    return not set(part) & set("*?[")
+
+
+def _trees(files: Files, root: str, bases: Sequence[str]) -> dict[str, Listed] | None:
+    trees = {base: tree for base in bases if (tree := files.tree(path_of(root, base))) is not None}
+    found = {
+        (base if name == "." else f"{base}/{name}") if base else name: entry
+        for base, tree in trees.items()
+        for name, entry in tree.items()
+    }
+    return found if trees else None
