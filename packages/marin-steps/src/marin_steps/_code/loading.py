@@ -5,7 +5,7 @@ worker finds a pickled class by its module's name alone.
 """
 
 import builtins
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -49,15 +49,20 @@ def split_name(module: str) -> tuple[str, str]:
 
 def is_sibling(package: str, name: str) -> bool:
     """Whether `import name` in that folder means a file beside the importing one."""
-    found = None if name in sys.stdlib_module_names else _find(f"{_folder_of(package)}/{name}")
-    usual = found and PathFinder.find_spec(name)
+    if name in sys.stdlib_module_names:
+        return False
+    stem = f"{_folder_of(package)}/{name}"
+    if (file := _find(stem)) is None:
+        # As in Python, a folder without an __init__.py comes last.
+        return _is_folder(stem) and name not in sys.modules and importlib.util.find_spec(name) is None
     # What is on the path anyway must not be imported twice, or its classes would exist twice.
-    return found is not None and not (usual and usual.origin == found)
+    usual = PathFinder.find_spec(name)
+    return not (usual and usual.origin == file)
 
 
-def sources_to_send(paths: Sequence[str]) -> dict[str, bytes]:
-    """What a worker needs to import these files, and those that are imported here, as this process does."""
-    return {path: source for path in paths if (source := _read(path)) is not None} | _loaded
+def loaded_sources() -> dict[str, bytes]:
+    """What another process needs, to import those files as this one did."""
+    return dict(_loaded)
 
 
 def receive_sources(sources: Mapping[str, bytes]) -> None:
@@ -72,6 +77,10 @@ def _folder_of(package: str) -> str:
 
 def _find(stem: str) -> str | None:
     return next((path for path in (f"{stem}/__init__.py", f"{stem}.py") if path in _sent or os.path.isfile(path)), None)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) or any(sent.startswith(f"{path}/") for sent in _sent)
 
 
 def _read(path: str) -> bytes | None:
@@ -124,7 +133,7 @@ class _Finder:
             return None
         stem = "/".join([_folder_of(package), *(part.replace(_DOT, ".") for part in rest.split(".") if part)])
         file = _find(stem) if rest else None
-        if rest and file is None:
+        if rest and file is None and not _is_folder(stem):
             return None
         spec = ModuleSpec(name, _Loader(name, file) if file else None, origin=file)
         spec.has_location = file is not None

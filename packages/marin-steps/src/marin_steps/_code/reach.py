@@ -13,6 +13,7 @@ from typing import Any
 
 from marin_steps._canonical import dumps, sha256
 from marin_steps._code.bytecode import bytecode, nested
+from marin_steps._code.loading import split_name
 from marin_steps._code.modules import Module, is_released, library_version, locate
 from marin_steps._code.syntax import Dotted, short_hash
 from marin_steps._errors import StepError
@@ -145,6 +146,8 @@ class Sources:
                 return
             if (module := self.module_at(name, file)) is None:
                 continue
+            if split_name(name)[0]:  # A worker is sent these files, and needs the packages on the way too.
+                code.modules.add(module)
             if not rest:  # The module itself is passed around, so any of it may be used.
                 yield from ((module, (defined,)) for defined in [*module.statements, *module.imports])
                 return

@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from marin_steps._code.loading import sources_to_send, split_name
+from marin_steps._code.loading import loaded_sources, split_name
 from marin_steps._engine.folder import Folder
 from marin_steps._engine.job import Failed, Job, Lost, Outcome, Produced
 from marin_steps._errors import StepError
@@ -38,7 +38,7 @@ class Attempt:
         resumes = self._folder.prepare(resume_other_code)
         heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
-        sources = sources_to_send([module.path for module in node.code.modules if split_name(module.name)[0]])
+        sources = loaded_sources() | {each.path: each.source for each in node.code.modules if split_name(each.name)[0]}
         return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load, sources)
 
     def review(self, outcome: Outcome) -> Outcome:
