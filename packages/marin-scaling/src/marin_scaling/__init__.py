@@ -11,6 +11,9 @@ from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, Optimi
 from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
 from marin_scaling._records import IsoFlopRecord, TaskScore
 from marin_scaling._table.reader import read_runs
+from marin_scaling._table.tuning import read_tuning_runs
+from marin_scaling._tuning.grid import Edge, TuningRun, grid_edges
+from marin_scaling._tuning.law import Tuned, TuningLaw, TuningPrior, fit_tuning
 from marin_scaling._variants.compare import compare_variants
 from marin_scaling._variants.result import Multiplier, VariantComparison
 
@@ -19,6 +22,7 @@ __all__ = [
     "CandidateConfig",
     "Comparison",
     "CompletedAdamH",
+    "Edge",
     "Forecast",
     "IsoFlopRecord",
     "LossSurface",
@@ -32,15 +36,22 @@ __all__ = [
     "ScalingWarning",
     "TaskScore",
     "TpuSlice",
+    "Tuned",
+    "TuningLaw",
+    "TuningPrior",
+    "TuningRun",
     "VariantComparison",
     "choose_tpu_slice",
     "compare_labels",
     "compare_variants",
     "fit_loss_surface",
     "fit_scaling_laws",
+    "fit_tuning",
     "forecast_loss",
+    "grid_edges",
     "next_candidate",
     "predict_optimal_config",
     "read_runs",
+    "read_tuning_runs",
     "tpu_slice",
 ]

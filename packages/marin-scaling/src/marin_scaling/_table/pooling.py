@@ -1,7 +1,8 @@
 """Several experiments under one label: a column that is not read, and yet decides the loss."""
 
 import math
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -43,13 +44,32 @@ def pooled(runs: Sequence[IsoFlopRecord], sheet: Sheet, columns: Mapping[str, st
         elif not _is_numeric(sheet.texts(column)) and _overlap(values, log_column(runs, "flops")):
             chances[column] = _chance(_less_fit(both, surface), surface.shape[1])
     if chances and chances[column := min(chances, key=chances.__getitem__)] < _RAREST_CHANCE:
-        held = list(dict.fromkeys(text[:40] for text in sheet.texts(column)))
-        return [
-            f"The loss depends on column {column!r} ({', '.join(map(repr, held[:4]))}{', …' * (len(held) > 4)}), so "
-            f"several experiments seem to be pooled under one label. Fit them apart with --column label={column}, or "
-            f"keep one with --where {column}={held[0]}; in Python, columns= or where=."
-        ]
+        return [_advice(sheet, column)]
     return _unexplained(loss, sizes, sheet)
+
+
+def pooled_settings(
+    runs: Sequence[IsoFlopRecord], settings: Sequence[Hashable], sheet: Sheet, columns: Mapping[str, str]
+) -> list[str]:
+    """Where a grid's points are run more than once, and an unread column tells the repeats apart."""
+    points = codes((r.label, r.params, r.tokens, r.seed, point) for r, point in zip(runs, settings, strict=True))
+    for column in dict.fromkeys(sheet.header):
+        if column and column not in columns.values() and not is_loss(column):
+            values = codes(sheet.texts(column))
+            repeats = len(set(zip(values.tolist(), points.tolist(), strict=True))) - points.max() - 1
+            if values.max() < min(_MOST_VALUES, len(runs) / 3) and repeats >= len(runs) / 10:
+                return [_advice(sheet, column)]
+    return []
+
+
+def _advice(sheet: Sheet, column: str) -> str:
+    held = list(dict.fromkeys(sheet.texts(column)))
+    shown = ", ".join(repr(text[:40]) for text in held[:4]) + ", …" * (len(held) > 4)
+    return (
+        f"Column {column!r} ({shown}) seems to tell apart several experiments that are pooled under one label. Fit "
+        f"them apart with --column {shlex.quote(f'label={column}')}, or keep one with --where "
+        f"{shlex.quote(f'{column}={held[0][:100]}')}; in Python, columns= or where=."
+    )
 
 
 def _unexplained(loss: Floats, sizes: Indices, sheet: Sheet) -> list[str]:

@@ -17,6 +17,7 @@ from marin_scaling._table.columns import NAMES, SIZES, Names, assign_columns, co
 from marin_scaling._table.files import Row, read_table
 from marin_scaling._table.history import final_rows
 from marin_scaling._table.pooling import pooled
+from marin_scaling._table.roles import TUNING, for_study
 from marin_scaling._table.sheet import Sheet, naming
 from marin_scaling._table.strays import stray_rows
 from marin_scaling._table.tasks import read_tasks
@@ -99,6 +100,7 @@ def _read(
         columns["metric"] = only_loss(sheet.header, columns)
     needed = [columns[field] for field in (*SIZES, "metric") if field in columns]
     sheet, skipped = sheet.where(where).without_remarks(needed)
+    sheet, set_aside = for_study(sheet, TUNING if "lr" in names else (), where)
     sheet = sheet.with_mark_of(columns["metric"]) if "metric" in columns else replace(sheet, mark=".")
     if "metric" in columns and "metric" not in chosen:
         notes += doubts.rival_losses(sheet, columns)
@@ -107,7 +109,7 @@ def _read(
     if chosen.get("name") != "":
         kept, of_history = final_rows(runs, sheet, columns)
         runs, sheet, notes = [runs[index] for index in kept], sheet.only(kept), notes + of_history
-    notes += skipped + assumed + doubts.doubtful_units(runs) + doubts.unfinished(sheet)
+    notes += skipped + set_aside + assumed + doubts.doubtful_units(runs) + doubts.unfinished(sheet)
     return RunTable(runs, sheet, columns, notes + doubts.alike_labels(run.label for run in runs))
 
 
