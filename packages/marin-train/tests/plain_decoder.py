@@ -33,7 +33,22 @@ def frequency(rope, plane, head_dim):
     return (1 - blend) * plain / scaling.factor + blend * plain
 
 
+def plain_experts(h, layer, config, real):
+    """Every expert on every token. Beside the result: each row's balancing loss, and each expert's share of picks."""
+    odds = jax.nn.softmax(h @ layer.router)
+    picked = odds >= jnp.sort(odds)[..., -config.active_experts, None]
+    shares = odds * picked / ((odds * picked).sum(-1, keepdims=True) if config.renormalizes else 1)
+    each = (jax.nn.silu(h[:, None] @ layer.gate) * (h[:, None] @ layer.up)) @ layer.down
+    fraction, mean_odds = (x.mean(1, where=real[..., None]) for x in (picked / config.active_experts, odds))
+    balance = config.experts * (fraction * mean_odds).sum(-1)
+    return jnp.einsum("besd,bse->bsd", each, shares), (balance, fraction)
+
+
 def plain_logits(model, tokens, segment_ids):
+    return plain_forward(model, tokens, segment_ids)[0]
+
+
+def plain_forward(model, tokens, segment_ids):
     config, (batch, seq) = model.config, tokens.shape
     size, group = config.head_dim, config.num_heads // config.kv_heads
     angles = np.outer(np.arange(seq), [frequency(config.rope, plane, size) for plane in range(size // 2)])[:, None]
@@ -54,11 +69,14 @@ def plain_logits(model, tokens, segment_ids):
         shares = jax.nn.softmax(scores, where=visible[:, None])
         x += jnp.einsum("bhqk,bkhd->bqhd", shares, v.repeat(group, 2)).reshape(batch, seq, -1) @ layer.output
         h = norm(x, layer.mlp_norm)
+        if hasattr(layer, "router"):
+            mixed, routing = plain_experts(h, layer, config, segment_ids != -1)
+            return x + mixed, routing
         return x + (jax.nn.silu(h @ layer.gate) * (h @ layer.up)) @ layer.down, None
 
     with jax.default_matmul_precision("highest"):
-        x, _ = jax.lax.scan(block, jnp.asarray(model.embedding)[tokens], model.layers)
-        return norm(x, model.final_norm) @ (model.embedding if config.tie_embeddings else model.head).T
+        x, routing = jax.lax.scan(block, jnp.asarray(model.embedding)[tokens], model.layers)
+        return norm(x, model.final_norm) @ (model.embedding if config.tie_embeddings else model.head).T, routing
 
 
 def plain_sums(model, rows, z_loss=0.0):

@@ -3,14 +3,13 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from marin_train._kernels import gpu_attention as gpu
-from marin_train._kernels.attention import reference_attention
-from marin_train._kernels.cross_entropy import reference_cross_entropy
+from marin_train._kernels.attention import choose_attention
+from marin_train._kernels.references import reference_attention, reference_cross_entropy
 from marin_train._kernels.tpu_attention import tpu_attention
 from marin_train._kernels.tpu_cross_entropy import Tiling, tpu_cross_entropy
 
@@ -91,7 +90,7 @@ def test_splash_matches_the_reference(case):
 @pytest.mark.parametrize(
     "case", [(129, 4, 2, 16, "float32"), pytest.param((64, 2, 2, 128, "bfloat16"), marks=pytest.mark.full)]
 )
-def test_segments_written_into_the_heads_match_the_reference(case):
+def test_the_mask_and_padding_for_cudnn_match_the_reference(case):
     run = attention_case(*case)
     with jax.default_matmul_precision("highest"):
         assert_close(
@@ -100,28 +99,24 @@ def test_segments_written_into_the_heads_match_the_reference(case):
 
 
 @pytest.mark.full
-def test_the_trial_of_cudnn_tells_right_from_wrong(monkeypatch, caplog):
-    assert gpu._works(16, 8, 1, "xla")
-    monkeypatch.setattr(gpu, "_APART", 0.0)
-    assert not gpu._works.__wrapped__(16, 8, 1, "xla")
-    assert "disagrees with the reference" in caplog.text
+def test_the_trial_of_cudnn_tells_right_from_wrong():
+    right = partial(gpu.gpu_attention, implementation="xla")
+    assert gpu._trial(1, 16, right) is None
+    assert "disagrees" in gpu._trial(1, 16, lambda q, k, v, segment_ids: right(q, k, v, 0 * segment_ids))
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs cuDNN to be absent")
-def test_without_cudnn_the_trial_says_so_even_inside_a_trace(caplog):
-    q = jax.ShapeDtypeStruct((1, 256, 2, 16), jnp.bfloat16)
-    answers = []
-    jax.eval_shape(lambda q: answers.append(gpu.gpu_attention_supports(q, q)), q)
-    assert answers == [False]
-    assert "cuDNN's attention is not available" in caplog.text
+def test_without_cudnn_the_trial_says_so_even_inside_a_trace():
+    chosen = []
+    jax.eval_shape(lambda: chosen.append(choose_attention(256, 1, 16, "bfloat16", "gpu")))
+    assert chosen[0].name == "XLA in blocks"
+    assert "not available for heads of 16" in chosen[0].fallback
 
 
 @needs_gpu
 @pytest.mark.parametrize("case", [(1024, 9, 3, 64, "bfloat16"), (4096, 4, 4, 128, "bfloat16")])
 def test_cudnn_matches_the_reference(case):
     seq, heads, kv_heads, head_dim, dtype = case
-    if head_dim > 64 and not jax.devices()[0].compute_capability.startswith("9."):
-        pytest.skip("only on Hopper does cuDNN train heads wider than 128, which these become")
-    assert gpu.gpu_attention_supports(*(jnp.zeros((2, seq, n, head_dim), dtype) for n in (heads, kv_heads)))
+    assert choose_attention(seq, heads // kv_heads, head_dim, dtype, "gpu").name == "cuDNN"
     run = attention_case(*case)
     assert_close(run(gpu.gpu_attention), run(reference_attention), TOLERANCE[dtype])

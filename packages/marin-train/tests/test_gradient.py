@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from marin_train import Llama3Scaling, MeshConfig, Rope
 from marin_train._training.data import load_batches
-from marin_train._training.loss import loss_and_gradient
+from marin_train._training.loss import loss_gradient_and_metrics
 from marin_train._training.plan import make_plan
 from plain_decoder import assert_close, plain_gradient, quick_jit, random_model
 from toy_data import CONFIG, MODEL, CountingRows, Rows
@@ -29,7 +29,8 @@ def compiled(config, seq_len):
     plan = make_plan(config, seq_len, jax.devices("cpu"))
 
     def first_step(model, batches):
-        return loss_and_gradient(model, jax.tree.map(lambda x: x[0], batches), Z_LOSS, plan)[::-1]
+        loss, grads, metrics = loss_gradient_and_metrics(model, jax.tree.map(lambda x: x[0], batches), Z_LOSS, plan)
+        return (grads, loss, metrics) if metrics else (grads, loss)
 
     return plan, quick_jit(first_step)
 
@@ -83,7 +84,7 @@ def test_a_document_is_untouched_by_the_one_before_it(boundary, seed):
         {"remat": "none", "microbatch_size": None},
     ],
 )
-def test_the_general_decoder(changes):
+def test_each_choice_of_rematerialisation(changes):
     assert_matches(replace(ACCUMULATING, **changes), some_rows())
 
 

@@ -1,6 +1,6 @@
 """The XLA kernels against their references."""
 
-import logging
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,11 +9,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from marin_train._kernels.attention import attention, reference_attention
-from marin_train._kernels.cross_entropy import cross_entropy, reference_cross_entropy
+from marin_train._kernels import cross_entropy
+from marin_train._kernels.choice import Kernel
+from marin_train._kernels.experts import experts
+from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
 from marin_train._kernels.xla_attention import xla_attention
 from marin_train._kernels.xla_cross_entropy import xla_cross_entropy
+from marin_train._model.experts import MoeConfig
+from marin_train._training import kernel_checks
+from marin_train._training.plan import make_plan
 from plain_decoder import assert_close, quick_jit
+from toy_data import CONFIG, MODEL
 
 DTYPES = [("float32", 2e-5), pytest.param("bfloat16", 0.03, marks=pytest.mark.full)]
 
@@ -67,10 +73,45 @@ def test_cross_entropy_in_chunks_that_do_not_divide_the_tokens(dtype, tolerance)
     check()
 
 
-def test_each_entry_point_logs_its_choice(caplog):
-    q, vector = np.zeros((1, 4, 1, 2), np.float32), np.zeros(4, np.int32)
-    with caplog.at_level(logging.INFO, "marin_train"):
-        jax.eval_shape(partial(attention, platform="cpu"), q, q, q, vector[None])
-        jax.eval_shape(partial(cross_entropy, platform="cpu"), q[0, :, 0], q[0, :, 0], vector, 1.0 * vector, 0.0)
-    assert "XLA in blocks" in caplog.text
-    assert "XLA in chunks" in caplog.text
+@pytest.mark.parametrize(
+    ("platform", "dtype", "tolerance"),
+    [("cpu", "float32", 2e-5), pytest.param("gpu", "bfloat16", 0.03, marks=pytest.mark.full)],
+)
+def test_experts_drop_no_token_however_uneven_the_routing(platform, dtype, tolerance):
+    def results(kernel, x, chosen, d_out, *others):
+        out, backward = jax.vjp(lambda x, *others: kernel(x, chosen, *others), x, *others)
+        return out, backward(d_out)
+
+    ours, reference = (quick_jit(partial(results, k)) for k in (partial(experts, platform=platform), reference_experts))
+
+    @given(st.integers(0, 2**32), st.sampled_from([0, 1, 100]))
+    def check(seed, skew):  # At 100, every token takes the same two experts.
+        rng = np.random.default_rng(seed)
+        chosen = (rng.random((53, 5)) + skew * rng.random(5)).argsort()[:, :2]
+        x, *matrices = (rng.normal(size=s).astype(dtype) for s in [(53, 8), (5, 8, 6), (5, 8, 6), (5, 6, 8)])
+        inputs = x, chosen, rng.normal(size=(53, 8)), rng.random((53, 2)), *matrices
+        assert_same_results(ours(*inputs), reference(*inputs), tolerance)
+
+    check()
+
+
+@pytest.mark.full
+def test_a_plans_kernels_pass_their_comparison():
+    plan = make_plan(replace(CONFIG, model=MoeConfig(**vars(MODEL))), 300, jax.devices())
+    checks = kernel_checks.compare_kernels(plan)
+    assert [(check.name, check.passed) for check in checks] == [
+        ("attention", True),
+        ("experts", True),
+        ("cross_entropy", True),
+    ]
+
+
+@pytest.mark.full
+def test_the_comparison_finds_a_kernel_whose_values_are_right_and_whose_gradient_is_not(monkeypatch):
+    def faulty(hidden, head, *others):
+        return cross_entropy.cross_entropy(hidden, jax.lax.stop_gradient(head), *others, "cpu")
+
+    monkeypatch.setattr(kernel_checks, "choose_cross_entropy", lambda platform: Kernel("faulty", faulty))
+    check = kernel_checks.compare_kernels(make_plan(CONFIG, 16, jax.devices()))[-1]
+    assert check.value_error < check.tolerance < check.gradient_error
+    assert not check.passed

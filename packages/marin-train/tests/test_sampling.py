@@ -1,26 +1,52 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from marin_train import Llama3Scaling, ModelConfig, Rope
 from marin_train._errors import TrainError
+from marin_train._model.cache import cache_suffices
+from marin_train._model.experts import MoeConfig
 from marin_train._model.sampling import Sampling, generate
 from marin_train._model.vocabulary import grow_vocabulary
-from test_hf import LLAMA, QWEN, random_model
+from own_models import Looped, Shifting
+from plain_decoder import random_model
 
-MODEL = random_model(QWEN)
+QWEN = ModelConfig(50, 16, 2, 4, 8, 24, num_kv_heads=2, rope=Rope(100.0, Llama3Scaling(original_length=32)))
+LLAMA = dataclasses.replace(QWEN, qk_norm=False, tie_embeddings=True)
+MODEL = jax.device_put(random_model(QWEN))
 PROMPTS = [[5, 6, 7], [1], list(range(30)), [9, 9]]
 
 
 @settings(max_examples=15)
 @given(st.lists(st.lists(st.integers(0, 49), min_size=1, max_size=32), min_size=4, max_size=4))
 def test_the_cache_gives_what_the_whole_forward_pass_gives(prompts):
-    replies = generate(MODEL, prompts, max_new_tokens=12, temperature=0)
+    assert_greedy_replies_follow_the_logits(MODEL, prompts)
+
+
+@pytest.mark.parametrize(
+    ("config", "cached"),
+    [
+        (Shifting(50, 16, 2), False),
+        pytest.param(Looped(**vars(QWEN)), True, marks=pytest.mark.full),
+        pytest.param(MoeConfig(**vars(QWEN)), True, marks=pytest.mark.full),
+    ],
+    ids=["mixing-outside-attention", "looped", "experts"],
+)
+def test_sampling_follows_a_models_own_forward_pass(config, cached):
+    model = jax.device_put(random_model(config))
+    assert cache_suffices(model) == cached
+    assert_greedy_replies_follow_the_logits(model, PROMPTS)
+
+
+def assert_greedy_replies_follow_the_logits(model, prompts):
+    replies = generate(model, prompts, max_new_tokens=12, temperature=0)
     rows = np.zeros((4, 44), np.int32)
     for row, prompt, reply in zip(rows, prompts, replies, strict=True):
         row[: len(prompt) + 12] = prompt + reply
-    for logits, prompt, reply in zip(np.asarray(MODEL(rows)), prompts, replies, strict=True):
+    for logits, prompt, reply in zip(np.asarray(model(rows)), prompts, replies, strict=True):
         predicting = logits[len(prompt) - 1 :][:12]
         np.testing.assert_allclose(predicting[np.arange(12), reply], predicting.max(axis=-1), atol=1e-4)
 

@@ -8,11 +8,14 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import optax
 import pytest
 from marin_train import MeshConfig, ModelConfig, TrainError, init_model, initialize_distributed, train
+from marin_train._parallel.sharding import make_mesh
+from marin_train._training.mesh import check_mesh
 from marin_train._training.plan import make_plan
 from marin_train._training.step import abstract_state, abstract_step, initial_state
 from one_host import GENTLE
@@ -108,6 +111,20 @@ def test_a_cpu_does_not_rematerialise_just_because_the_weights_are_large():
 def test_work_that_does_not_divide_is_refused(tmp_path, changes, message):
     with pytest.raises(TrainError, match=message):
         train(replace(CONFIG, **changes), toy_data(), tmp_path)
+
+
+def test_a_run_too_small_for_its_hardware_takes_as_many_devices_from_each_host():
+    config = replace(CONFIG, model=replace(MODEL, num_heads=5, num_kv_heads=5), mesh=MeshConfig())
+    assert check_mesh(config, 16, devices=16, hosts=2) == 8
+    assert check_mesh(replace(config, model=MODEL), 16, devices=16, hosts=2) == 16
+    with pytest.raises(TrainError, match="on 3 hosts"):
+        check_mesh(config, 16, devices=12, hosts=3)
+
+
+def test_a_smaller_mesh_leaves_no_host_out(monkeypatch):
+    monkeypatch.setattr("marin_train._parallel.sharding.Mesh", lambda grid, *_, **__: grid)
+    devices = [SimpleNamespace(platform="gpu", id=i, process_index=i // 4) for i in range(8)]
+    assert [device.id for device in make_mesh(devices, (1, 4, 1)).flat] == [0, 1, 4, 5]
 
 
 def test_a_rank_beyond_the_hosts_is_refused():

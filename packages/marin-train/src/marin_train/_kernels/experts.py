@@ -1,10 +1,13 @@
 """Each token through the few SwiGLU experts that were chosen for it, at a cost that follows only their number.
 
-The (token, expert) pairs are laid out by expert, and each expert's run is padded to whole tiles. A tile then needs
-one expert's matrices, so the work is an ordinary batched product, of a size that is known when compiling.
+The (token, expert) pairs are laid out by expert, and each expert's run is padded to whole tiles. A tile then needs one
+expert's matrices, so the work is a loop of ordinary products. `lax.ragged_dot` would be shorter, but on a CPU XLA
+expands it to a dense product with every expert.
 """
 
+import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from marin_train._kernels.matmul import product
+
+Matrices = tuple[jax.Array, ...]
 
 
 def top_experts(odds: jax.Array, count: int) -> jax.Array:
@@ -29,46 +34,81 @@ def experts(
     """Shapes and meaning as in `reference_experts`."""
     (tokens, active), count = chosen.shape, len(gate)
     tile = _tile_rows(tokens * active, count)
-    slots, owners = _lay_out(chosen.ravel(), count, tile)
+    slots, owners, used = _lay_out(chosen.ravel(), count, tile)
     pairs = jnp.full(len(owners) * tile, tokens * active).at[slots].set(jnp.arange(tokens * active))
-
-    def project(rows: jax.Array, matrices: jax.Array) -> jax.Array:
-        result: jax.Array = checkpoint_name(product("nti,nio->nto", rows, matrices[owners], platform), "matmul")
-        return result
-
-    rows = _move(jnp.repeat(x, active, axis=0), pairs, slots).reshape(len(owners), tile, -1)
-    inner = (jax.nn.silu(project(rows, gate)) * project(rows, up)).astype(x.dtype)
-    results = _move(project(inner, down).reshape(len(pairs), -1), slots, pairs)
-    return jnp.sum(results.reshape(tokens, active, -1) * shares[..., None], axis=1)
-
-
-def reference_experts(
-    x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
-) -> jax.Array:
-    """For each token of `x` [tokens, width], the float32 sum of its `chosen` experts' results, times its `shares`.
-
-    `chosen` and `shares` are [tokens, active]; `gate` and `up` are [experts, width, inner]; `down` is the reverse.
-    """
-    x, gate, up, down = (array.astype(jnp.float32) for array in (x, gate, up, down))
-    einsum = partial(jnp.einsum, precision="highest")
-    inner = jax.nn.silu(einsum("td,edi->tei", x, gate)) * einsum("td,edi->tei", x, up)
-    mixture = jnp.sum(jax.nn.one_hot(chosen, len(gate)) * shares[..., None], axis=1)
-    return einsum("tei,eid->td", inner * mixture[..., None], down)
+    tiles = _move(jnp.repeat(x, active, axis=0), pairs, slots).reshape(len(owners), tile, -1)
+    # An accelerator would wait for its host at each turn of a loop whose length is data.
+    turns = used if platform == "cpu" else None
+    results = _through_owners(platform, tiles, owners, turns, (gate, up, down))
+    results = checkpoint_name(_move(results.reshape(len(pairs), -1), slots, pairs), "matmul")
+    return jnp.sum(results.reshape(tokens, active, -1).astype(jnp.float32) * shares[..., None], axis=1)
 
 
 def _tile_rows(pairs: int, count: int) -> int:
-    return min(512, max(8, 1 << (max(1, pairs // count // 2).bit_length() - 1)))
+    """Short tiles waste less on padding, and long ones share the cost of fetching an expert's matrices."""
+    return max(16, math.isqrt(pairs // count) // 2 * 16, pairs // count // 8 // 128 * 128)
 
 
-def _lay_out(chosen: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array]:
-    """Each pair's row in the tiles, and each tile's expert."""
+def _lay_out(chosen: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each pair's row in the tiles, each tile's expert, and how many tiles are not empty."""
     is_chosen = jax.nn.one_hot(chosen, count, dtype=jnp.int32)
     so_far = jnp.cumsum(is_chosen, axis=0)
     tiles = -(-so_far[-1] // tile)
     ends = jnp.cumsum(tiles)
     slots = jnp.sum(is_chosen * (so_far - 1 + ((ends - tiles) * tile)[None]), axis=1)
     most_tiles = min(len(chosen), (len(chosen) + count * (tile - 1)) // tile)
-    return slots, jnp.minimum(jnp.sum(jnp.arange(most_tiles)[:, None] >= ends[None], axis=1), count - 1)
+    owners = jnp.minimum(jnp.sum(jnp.arange(most_tiles)[:, None] >= ends[None], axis=1), count - 1)
+    return slots, owners, ends[-1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _through_owners(platform: str, tiles: jax.Array, owners: jax.Array, turns: Any, matrices: Matrices) -> jax.Array:
+    """The first `turns` tiles, or all, each through its own expert."""
+    return _forward(platform, tiles, owners, turns, matrices)[0]
+
+
+def _forward(platform: str, tiles: jax.Array, owners: jax.Array, turns: Any, matrices: Matrices) -> Any:
+    def turn(index: jax.Array, stacks: Matrices) -> Any:
+        gate, up, down = (stack[owners[index]] for stack in matrices)
+        gated, raised = (product("td,di->ti", tiles[index], matrix, platform) for matrix in (gate, up))
+        result = product("ti,id->td", _swiglu(gated, raised).astype(tiles.dtype), down, platform)
+        parts = zip(stacks, (result, gated, raised), strict=True)
+        return tuple(stack.at[index].set(part.astype(tiles.dtype)) for stack, part in parts)
+
+    inner = jnp.zeros((*tiles.shape[:2], matrices[0].shape[-1]), tiles.dtype)
+    results, *kept = lax.fori_loop(
+        0, len(tiles) if turns is None else turns, turn, (jnp.zeros_like(tiles), inner, inner)
+    )
+    return results, (tiles, owners, turns, matrices, [checkpoint_name(x, "matmul") for x in kept])
+
+
+def _backward(platform: str, saved: Any, d_results: jax.Array) -> Any:
+    tiles, owners, turns, matrices, kept = saved
+    times = partial(product, platform=platform)
+
+    def turn(index: jax.Array, grads: tuple[jax.Array, Matrices]) -> Any:
+        owner, x, d_result = owners[index], tiles[index], d_results[index]
+        gate, up, down = (stack[owner] for stack in matrices)
+        inner, pull_back = jax.vjp(_swiglu, *(stack[index].astype(jnp.float32) for stack in kept))
+        d_gated, d_raised = (d.astype(x.dtype) for d in pull_back(times("td,id->ti", d_result, down)))
+        d_x = times("ti,di->td", d_gated, gate) + times("ti,di->td", d_raised, up)
+        factors = (x, d_gated), (x, d_raised), (inner.astype(x.dtype), d_result)
+        sums = (
+            lax.dynamic_update_index_in_dim(total, total[owner] + times("ta,tb->ab", *pair), owner, 0)
+            for total, pair in zip(grads[1], factors, strict=True)
+        )
+        return grads[0].at[index].set(d_x.astype(x.dtype)), tuple(sums)
+
+    zeros = jnp.zeros_like(tiles), tuple(jnp.zeros(stack.shape) for stack in matrices)
+    d_tiles, d_matrices = lax.fori_loop(0, len(tiles) if turns is None else turns, turn, zeros)
+    return d_tiles, None, None, tuple(total.astype(tiles.dtype) for total in d_matrices)
+
+
+_through_owners.defvjp(_forward, _backward)
+
+
+def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return gate * lax.logistic(gate) * up
 
 
 @jax.custom_vjp

@@ -1,92 +1,69 @@
 """Causal attention with segments on cuDNN's fused kernel.
 
-cuDNN takes segments only as a square mask or, from Hopper on, with a fixed bound on their number. So they are written
-into the heads instead, and the kernel is the plain causal one. Each key gains the bits of its segment's number and
-their complements; each query gains a large negative weight on the entries that its own segment leaves at zero.
-Inside a segment every added product is exactly zero. Across segments at least one is the large weight.
+Segments go in as a square mask that all heads share. It is the one form that cuDNN takes on every card from the A100
+on, for any number of documents in a row, and it leaves the heads at their size.
 """
 
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from typing import Literal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.cudnn import fused_attention_stablehlo
 from numpy.typing import NDArray
 
-logger = logging.getLogger(__name__)
+from marin_train._kernels.references import reference_attention
 
-_APART = -(2.0**20)  # Far below any real score, and small enough that float32 still subtracts it cleanly.
+Implementation = Literal["cudnn", "xla"]
+
+_MULTIPLE = 64  # Of positions, which every version of cuDNN takes with a mask.
 
 
-def gpu_attention_supports(q: jax.Array, k: jax.Array) -> bool:
+def gpu_attention_obstacle(group: int, head_dim: int, dtype: str) -> str | None:
     """Which head sizes cuDNN takes depends on the card and on its version, so a small case is tried, once."""
-    _, seq, heads, head_dim = q.shape
-    if q.dtype != jnp.bfloat16 or seq % 64:
-        return False
+    if dtype != "bfloat16":
+        return f'cuDNN\'s needs compute_dtype "bfloat16", not "{dtype}"'
     # JAX traces per thread, so on another thread the trial really runs, though the caller is being traced.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_works, head_dim, _bits(seq), heads // k.shape[2], "cudnn").result()
+        return thread.submit(_trial, group, head_dim, gpu_attention).result()
 
 
 def gpu_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    segment_ids: jax.Array,
-    *,
-    implementation: Literal["cudnn", "xla"] = "cudnn",
-    bits: int | None = None,
+    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, implementation: Implementation = "cudnn"
 ) -> jax.Array:
-    """Shapes and meaning as in `reference_attention`, where each segment is one unbroken run."""
-    _, seq, _, head_dim = q.shape
-    numbers = jnp.cumsum(jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1]) != 0, axis=1, dtype=jnp.int32)
-    digits = (numbers[:, :, None, None] >> np.arange(bits or _bits(seq), dtype=np.int32)[None, None, None]) & 1
-    code = jnp.concatenate([digits, 1 - digits], axis=-1).astype(q.dtype)
-
-    def widen(x: jax.Array, extra: jax.Array) -> jax.Array:
-        x = jnp.concatenate([x, jnp.broadcast_to(extra, (*x.shape[:3], extra.shape[3]))], axis=-1)
-        return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[3] % 32)))
-
-    attended = jax.nn.dot_product_attention(
-        widen(q, _APART * (1 - code)),
-        widen(k, code),
-        widen(v, jnp.zeros_like(code)),
-        scale=head_dim**-0.5,
-        is_causal=True,
-        implementation=implementation,
+    """Shapes and meaning as in `reference_attention`, for any length."""
+    seq = q.shape[1]
+    # Padding comes last, so causality hides it.
+    q, k, v, ids = (
+        jnp.pad(x, [(0, 0), (0, -seq % _MULTIPLE)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segment_ids)
     )
-    return attended[..., :head_dim]
-
-
-def _bits(seq: int) -> int:
-    return max(1, (seq - 1).bit_length())
+    together = ids[:, None, :, None] == ids[:, None, None, :]
+    # JAX 0.10 asks cuDNN for the gradient of a mask as of any bias: a square that is written and never read.
+    with mock.patch.object(fused_attention_stablehlo, "should_export_dbias", lambda *_: False, create=True):
+        attended = jax.nn.dot_product_attention(q, k, v, mask=together, is_causal=True, implementation=implementation)
+    return attended[:, :seq]
 
 
 @cache
-def _works(head_dim: int, bits: int, group: int, implementation: Literal["cudnn", "xla"]) -> bool:
-    from marin_train._kernels.attention import reference_attention  # That module imports this one.
-
+def _trial(group: int, head_dim: int, kernel: Callable[..., jax.Array]) -> str | None:
     random = np.random.default_rng(0)
-    q, k, v = (random.normal(size=(1, 256, heads, head_dim)).astype(jnp.bfloat16) for heads in (2 * group, 2, 2))
-    segments = (np.arange(256, dtype=np.int32) // 150)[None]
+    q, k, v = (random.normal(size=(2, 256, heads, head_dim)).astype(jnp.bfloat16) for heads in (2 * group, 2, 2))
+    segments = np.arange(256, dtype=np.int32) // np.int32([[150], [37]])
 
     def results(attend: Callable[..., jax.Array]) -> NDArray[np.float32]:
         attended, pull_back = jax.vjp(jax.jit(lambda *qkv: attend(*qkv, segments)), q, k, v)
         return np.concatenate([np.asarray(x, np.float32).ravel() for x in (attended, *pull_back(q))])
 
-    expected = results(reference_attention)
     try:
-        fused = results(partial(gpu_attention, implementation=implementation, bits=bits))
+        fused = results(kernel)
     except (RuntimeError, ValueError) as error:
-        logger.warning(
-            "cuDNN's attention is not available for heads of %d, so a slower form is used: %s", head_dim, error
-        )
-        return False
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        return f"cuDNN's is not available for heads of {head_dim} ({reason})"
+    expected = results(reference_attention)
     if not np.linalg.norm(fused - expected) < 0.03 * np.linalg.norm(expected):
-        logger.warning("cuDNN's attention disagrees with the reference, so a slower form is used.")
-        return False
-    return True
+        return "cuDNN's disagrees with the reference"
+    return None

@@ -7,10 +7,12 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 _LANES = 128
 
 
-def tpu_attention_supports(q: jax.Array, k: jax.Array) -> bool:
-    """Splash has no exact float32 products, and short rows would be mostly padding."""
-    _, seq, _, head_dim = q.shape
-    return q.dtype == k.dtype == jnp.bfloat16 and seq >= _LANES and head_dim <= 256
+def tpu_attention_obstacle(seq: int, head_dim: int, dtype: str) -> str | None:
+    if dtype != "bfloat16":
+        return f"Splash has no exact products in {dtype}"
+    if seq < _LANES:
+        return f"Splash would pad rows of {seq} tokens to {_LANES}"
+    return f"Splash takes heads of up to 256, not {head_dim}" if head_dim > 256 else None
 
 
 def tpu_attention(
@@ -27,6 +29,7 @@ def tpu_attention(
         block_sizes=splash.BlockSizes(
             block_q=block, block_kv=block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
         ),
+        residual_checkpoint_name="attention",
         interpret=interpret,
     )
     q = (q.astype(jnp.float32) * head_dim**-0.5).astype(q.dtype)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from marin_train._kernels.matmul import product
 
@@ -27,7 +28,8 @@ def xla_attention(
     """Shapes and meaning as in `reference_attention`."""
 
     def forward(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Any]:
-        out, softmax = attention_forward(q, k, v, segment_ids, platform, block)
+        results = attention_forward(q, k, v, segment_ids, platform, block)
+        out, softmax = jax.tree.map(lambda x: checkpoint_name(x, "attention"), results)
         return out.astype(q.dtype), (q, k, v, segment_ids, out, softmax)
 
     def backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array | None, ...]:

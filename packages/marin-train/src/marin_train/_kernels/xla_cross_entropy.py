@@ -50,7 +50,7 @@ def head_losses(
     def visit(hidden: jax.Array, labels: jax.Array) -> Any:
         return None, _softmax(hidden, head, labels, platform)[:2]
 
-    _, (losses, log_total) = _over_chunks(visit, None, chunk or _chunk(len(head), platform), hidden, labels)
+    _, (losses, log_total) = _over_chunks(visit, None, chunk or chunk_tokens(len(head), platform), hidden, labels)
     return losses, log_total
 
 
@@ -74,7 +74,7 @@ def head_gradients(
         d_hidden = product("dv,vt->dt", transposed_head, d_logits, platform)
         return product("vt,dt->vd", d_logits, hidden, platform), (losses, log_total, d_hidden)
 
-    size = chunk or _chunk(len(head), platform)
+    size = chunk or chunk_tokens(len(head), platform)
     d_head, (losses, log_total, d_hidden) = _over_chunks(visit, jnp.zeros(head.shape), size, hidden, labels, weights)
     return losses, log_total, d_hidden, d_head
 
@@ -89,7 +89,7 @@ def _softmax(hidden: jax.Array, head: jax.Array, labels: jax.Array, platform: st
     return log_total - chosen, log_total, shares, total
 
 
-def _chunk(vocab_size: int, platform: str) -> int:
+def chunk_tokens(vocab_size: int, platform: str) -> int:
     """Each chunk also reads and writes the head's whole gradient, so chunks cannot be very short."""
     return max(512, (1 << (23 if platform == "cpu" else 29)) // vocab_size // 128 * 128)
 

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from marin_train._kernels.matmul import product
+from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
 from marin_train._model.ops import Ops
 from marin_train._model.transformer import Transformer
 
@@ -68,3 +70,17 @@ def read_token(model: Transformer, cache: Cache, tokens: jax.Array, positions: j
         return old.at[:, np.arange(len(tokens)), :, positions].set(new[:, :, :, 0].swapaxes(0, 1))
 
     return product("bd,vd->bv", hidden[:, 0], head, model.compute.platform), jax.tree.map(write, cache, ops.records)
+
+
+def cache_suffices(model: Transformer) -> bool:
+    """Whether positions meet only in `Ops.attend`. A convolution, say, needs more than keys and values remember."""
+    if type(model.config) in (ModelConfig, MoeConfig):
+        return True
+    tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, 32), dtype=np.int32)
+    whole, _ = read_prompts(model, tokens, np.int32([32]), capacity=32)
+    _, cache = read_prompts(model, tokens, np.int32([31]), capacity=32)
+    try:
+        cached, _ = read_token(model, cache, tokens[:, 31], np.int32([31]))
+    except (TypeError, ValueError):  # Its forward pass does not take rows of one token.
+        return False
+    return bool(np.linalg.norm(cached - whole) <= 1e-4 * np.linalg.norm(whole))

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -19,6 +19,40 @@ from marin_train._model.weights import Weight
 
 _MEMBERS = [name for name in vars(Model) if not name.startswith("_")]
 _BATCH, _SEQ = 3, 16
+
+
+class Outline(NamedTuple):
+    """What a trace of the forward pass shows."""
+
+    reported: dict[str, jax.ShapeDtypeStruct]
+    """The shapes of `Ops.sums`."""
+    attentions: list[tuple[int, int, int]]
+    """Heads, key heads and head size."""
+    experts: list[tuple[int, ...]]
+    """Active experts, experts, width and an expert's width."""
+
+
+class _Outlining(Ops):
+    """Notes the kernels' shapes, and spares the time that tracing them takes."""
+
+    noted: Outline
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        if (
+            q.ndim != 4
+            or k.shape != v.shape
+            or (*k.shape[:2], q.shape[2], k.shape[3]) != q.shape
+            or q.shape[2] % k.shape[2]
+        ):
+            raise TrainError(f"attend() takes [batch, seq, heads, head_dim], not {q.shape}, {k.shape} and {v.shape}.")
+        self.noted.attentions.append((q.shape[2], *k.shape[2:]))
+        return q
+
+    def experts(
+        self, x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
+    ) -> jax.Array:
+        self.noted.experts.append((chosen.shape[-1], *gate.shape))
+        return x
 
 
 def check_model(config: Any) -> None:
@@ -37,18 +71,17 @@ def check_model(config: Any) -> None:
         hash(config)
     except TypeError as error:
         raise TrainError(f"The fields of the model {kind} must be hashable, so use tuples ({error}).") from None
-    reported_shapes(config)
+    outline(config)
 
 
 def metric_names(config: Model) -> tuple[str, ...]:
     """What the model logs at each step."""
-    shapes = reported_shapes(config)
+    shapes = outline(config).reported
     return tuple(sorted(jax.eval_shape(as_metrics, shapes))) if shapes else ()
 
 
 @lru_cache(maxsize=256)
-def reported_shapes(config: Model) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shapes of `Ops.sums`, from a trace of the forward pass."""
+def outline(config: Model) -> Outline:
     try:
         _check_weights(config)
         _check_counts(config)
@@ -91,16 +124,19 @@ def _check_counts(config: Model) -> None:
         raise TrainError(f"flops_per_token(seq_len) must give a positive number, not {flops!r}.")
 
 
-def _trace(config: Model) -> dict[str, jax.ShapeDtypeStruct]:
+def _trace(config: Model) -> Outline:
+    noted = Outline({}, [], [])
+
     def forward(model: Transformer, tokens: jax.Array) -> Any:
-        ops = Ops(Compute(platform="any"), tokens)
+        ops = _Outlining(Compute(platform="any"), tokens)
+        ops.noted = noted
         return model.hidden_states(tokens, ops)[0], ops.sums()
 
     model = build_model(config, lambda name, shape: jax.ShapeDtypeStruct(shape, "float32"))
     hidden, sums = jax.eval_shape(forward, model, jax.ShapeDtypeStruct((_BATCH, _SEQ), "int32"))
     if hidden.shape != (wanted := (_BATCH, _SEQ, width_of(config))):
         raise TrainError(f"forward() must give [batch, seq, width], which is {wanted} here, not {hidden.shape}.")
-    return dict(sums)
+    return noted._replace(reported=sums)
 
 
 def _place(error: Exception) -> str:

@@ -67,8 +67,9 @@ class Ops:
             return x, inner.records[earlier:]
 
         if self.compute.remat != "none":
-            kept = ("matmul", "attention") if self.compute.remat == "matmuls" else ()
-            step = jax.checkpoint(step, policy=jax.checkpoint_policies.save_only_these_names(*kept), prevent_cse=False)
+            step = jax.checkpoint(
+                step, policy=_is_costly if self.compute.remat == "matmuls" else None, prevent_cse=False
+            )
         x, records = lax.scan(step, x, (np.arange(self._count, dtype=np.int32), self._layers))
         self.records += records
         return x
@@ -138,6 +139,12 @@ class Ops:
             for name, total in record.items():
                 sums[name] = sums.get(name, 0) + (total if name.endswith("/") else total.mean())
         return sums
+
+
+def _is_costly(primitive: Any, *inputs: Any, **parameters: Any) -> bool:
+    """What `remat="matmuls"` keeps. cuDNN's results cannot be named from outside, so they go by their primitive."""
+    named = jax.checkpoint_policies.save_only_these_names("matmul", "attention")
+    return bool(named(primitive, *inputs, **parameters)) or primitive.name.startswith("dot_product_attention_fwd")
 
 
 def as_metrics(means: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

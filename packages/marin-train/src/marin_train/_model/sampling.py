@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from marin_train._errors import TrainError, require_counts, require_range
-from marin_train._model.cache import read_prompts, read_token
+from marin_train._model.cache import cache_suffices, read_prompts, read_token
 from marin_train._model.transformer import Transformer, check_tokens
 
 
@@ -85,7 +85,10 @@ def _sample(
     for slot, index in enumerate(indices):
         lengths[slot] = len(rows[index])
         prompts[slot, : lengths[slot]] = rows[index]
-    logits, cache = read_prompts(model, prompts, lengths, capacity=prompts.shape[1] + sampling.max_new_tokens)
+    capacity, cached = prompts.shape[1] + sampling.max_new_tokens, cache_suffices(model)
+    if not cached:  # Each row is then read again for each token.
+        prompts = np.pad(prompts, ((0, 0), (0, sampling.max_new_tokens)))
+    logits, cache = read_prompts(model, prompts, lengths, capacity=capacity)
     running = {slot: np.random.default_rng([sampling.seed, index]) for slot, index in enumerate(indices)}
     for drawn in range(sampling.max_new_tokens):
         scores, tokens = np.asarray(logits), np.zeros(batch, np.int32)
@@ -98,7 +101,11 @@ def _sample(
                 del running[slot]
         if not running:
             return
-        logits, cache = read_token(model, cache, tokens, lengths + drawn)
+        if cached:
+            logits, cache = read_token(model, cache, tokens, lengths + drawn)
+        else:
+            prompts[np.arange(batch), lengths + drawn] = tokens
+            logits, _ = read_prompts(model, prompts, lengths + drawn + 1, capacity=capacity)
 
 
 def _power_of_two(at_least: int) -> int:

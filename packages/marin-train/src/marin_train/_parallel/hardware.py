@@ -1,5 +1,6 @@
 """The devices of this process and of its peers, and what they are capable of."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -9,15 +10,12 @@ import jax
 
 from marin_train._errors import TrainError
 from marin_train._parallel.hosts import on_any_host
+from marin_train._parallel.tpu import generation_of
 
 Device = Any  # JAX's device class has no stubs.
 
 # Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that occurs in the device's kind applies.
-_PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
+_GPU_TFLOPS = {
     "A100": 312,
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -26,6 +24,11 @@ _PEAK_TFLOPS = {
     "H200": 989,
     "B200": 2250,
 }
+# LLVM's higher levels take longer and gain nothing on these loops. A CPU with narrower vectors ignores the width.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+# This level overlaps FSDP's collectives with compute: the latency-hiding scheduler, pipelining and double buffering.
+# Their separate flags change their names between releases.
+_MANY_GPU_OPTIONS = {"optimization_level": 19}  # XLA's EFFORT_O1.
 
 
 def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
@@ -35,6 +38,7 @@ def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
     """
     if not 0 <= rank < hosts:
         raise TrainError(f"The rank must be from 0 to {hosts - 1} on {hosts} hosts, not {rank}.")
+    _claim_gpu_memory()
     if hosts > 1:
         try:
             jax.distributed.initialize(
@@ -47,11 +51,30 @@ def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
 
 
 def all_devices() -> Sequence[Device]:
+    _claim_gpu_memory()
     return jax.devices()
 
 
+def _claim_gpu_memory() -> None:
+    """JAX takes 75% of a card, and NVIDIA advises 80 to 90%. This counts only if JAX has not started yet."""
+    if os.environ.keys().isdisjoint({"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}):
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.88"
+
+
+def compiler_options(device: Device, count: int) -> dict[str, Any]:
+    """For a program on `count` devices like this one."""
+    if device.platform == "cpu":
+        return _CPU_OPTIONS
+    if device.platform == "gpu":
+        return _MANY_GPU_OPTIONS if count > 1 else {}
+    tpu = generation_of(device.device_kind)
+    return tpu.compiler_options if tpu else {}
+
+
 def peak_flops(device: Device) -> float | None:
-    return next((tflops * 1e12 for kind, tflops in _PEAK_TFLOPS.items() if kind in device.device_kind), None)
+    if tpu := generation_of(device.device_kind):
+        return tpu.peak_tflops * 1e12
+    return next((tflops * 1e12 for kind, tflops in _GPU_TFLOPS.items() if kind in device.device_kind), None)
 
 
 def device_memory(device: Device) -> int | None:

@@ -48,17 +48,6 @@ def _spec(weight: Weight, width: int) -> PartitionSpec:
     return PartitionSpec(*(splits.get(axis) for axis in range(-len(weight.shape), 0)))
 
 
-def shard_like_weights(state: Any, model: Transformer, mesh: Mesh) -> Any:
-    """Give shardings to any optimizer's abstract state: a leaf with a weight's name and shape lives where it does."""
-    weights = {(path[-1], leaf.shape): leaf.sharding for path, leaf in jax.tree.leaves_with_path(model)}
-
-    def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        sharding = weights.get((*path[-1:], leaf.shape), NamedSharding(mesh, PartitionSpec()))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-
-    return jax.tree.map_with_path(place, state)
-
-
 def shardings_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 

@@ -1,30 +1,42 @@
-"""TPU slices by name, as devices that the compiler knows and that need not exist."""
+"""All that is known of TPUs: each generation's figures, and slices by name, which need not exist."""
 
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from jax.experimental import topologies
 
 from marin_train._errors import TrainError
-from marin_train._parallel.hardware import Device
 
 
 @dataclass(frozen=True)
-class _Generation:
+class Generation:
+    device_kind: str
+    peak_tflops: int  # Dense bfloat16, from Google's data sheets.
     usable_gib: float  # What the compiler allows a program: a chip's HBM, less what the runtime keeps.
     cores: int  # A slice's name counts cores. Where a chip has two, they act as one device.
     axes: int
     most_chips: int
+    scoped_vmem_kib: int | None = None  # What one fusion may use, where Marin raises it above the default.
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return {"xla_tpu_scoped_vmem_limit_kib": self.scoped_vmem_kib} if self.scoped_vmem_kib else {}
 
 
 _GENERATIONS = {
-    "v4": _Generation(30.75, cores=2, axes=3, most_chips=4096),
-    "v5p": _Generation(95.74, cores=2, axes=3, most_chips=8960),
-    "v5e": _Generation(15.75, cores=1, axes=2, most_chips=256),
-    "v6e": _Generation(31.25, cores=1, axes=2, most_chips=256),
+    "v4": Generation("TPU v4", 275, 30.75, cores=2, axes=3, most_chips=4096),
+    "v5p": Generation("TPU v5", 459, 95.74, cores=2, axes=3, most_chips=8960, scoped_vmem_kib=50_000),
+    "v5e": Generation("TPU v5 lite", 197, 15.75, cores=1, axes=2, most_chips=256, scoped_vmem_kib=50_000),
+    "v6e": Generation("TPU v6 lite", 918, 31.25, cores=1, axes=2, most_chips=256, scoped_vmem_kib=98_304),
 }
 _NAME = re.compile(r"(?P<generation>v4|v5p|v5e|v6e)(?:-(?P<cores>\d+)|:(?P<shape>\d+(?:x\d+)+))")
+
+
+def generation_of(device_kind: str) -> Generation | None:
+    """Some runtimes give a generation's short name, as in "TPU v5p"."""
+    return next((g for name, g in _GENERATIONS.items() if device_kind in (g.device_kind, f"TPU {name}")), None)
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ class TpuSlice:
     def capacity_bytes(self) -> int:
         return int(_GENERATIONS[self.generation].usable_gib * 2**30)
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[Any]:
         """Loads libtpu, which must have been told not to look for real hardware."""
         shape = (2, 2) if self.shape == (1, 1) else self.shape  # libtpu describes whole hosts only.
         options = {"chip_config_name": "megacore"} if _GENERATIONS[self.generation].cores == 2 else {}

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from marin_train._kernels.cross_entropy import cross_entropy
 from marin_train._model.batch import Batch, fold_microbatches
-from marin_train._model.check import reported_shapes
+from marin_train._model.check import outline
 from marin_train._model.compute import Compute
 from marin_train._model.ops import PENALTY, Ops, as_metrics
 from marin_train._model.transformer import Transformer
@@ -45,7 +45,7 @@ def loss_gradient_and_metrics(
         def add(total: Any, rows: Batch) -> Any:
             return jax.tree.map(jnp.add, total, jax.grad(objective, has_aux=True)(model, rows))
 
-        zeros = jax.tree.map(jnp.zeros_like, (model, (z_loss, reported_shapes(plan.model))))
+        zeros = jax.tree.map(jnp.zeros_like, (model, (z_loss, outline(plan.model).reported)))
         grads, (loss, sums) = fold_microbatches(add, zeros, batch, plan.microbatch_rows)
         # Along an axis that splits a weight, its gradient is complete already.
         grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)

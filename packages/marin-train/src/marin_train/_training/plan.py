@@ -1,5 +1,6 @@
 """Turns a config's automatic settings into a mesh, a precision, a microbatch and a choice of rematerialisation."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +8,17 @@ from typing import Any
 from jax.sharding import Mesh
 
 from marin_train._errors import TrainError
+from marin_train._kernels.attention import choose_attention
+from marin_train._kernels.cross_entropy import choose_cross_entropy, cross_entropy_bytes
+from marin_train._model.check import outline
 from marin_train._model.compute import Compute, Remat
 from marin_train._model.protocol import Model, width_of
-from marin_train._parallel.hardware import Device, device_memory, has_fast_bfloat16
+from marin_train._parallel.hardware import Device, compiler_options, device_memory, has_fast_bfloat16
 from marin_train._parallel.sharding import make_mesh
 from marin_train._training.config import TrainConfig
 from marin_train._training.mesh import MeshShape, choose_mesh, divisors
+
+logger = logging.getLogger(__name__)
 
 _STATE_BYTES = 20  # For each weight, in float32: itself, two moments, a gradient and the sum of gradients.
 _USABLE = 0.85  # Of a device's memory.
@@ -24,8 +30,6 @@ _MAX_STEPS_PER_CALL = 256
 # On a CPU each call maps its scratch memory afresh, and in bfloat16 the page faults cost up to a tenth of a step. So
 # a few steps share them, while the call stays within some seconds.
 _CPU_SHARED_STEPS, _CPU_SHARED_FLOPS = 4, 1.5e12
-# LLVM's higher levels take longer and gain nothing on these loops. A CPU with narrower vectors ignores the width.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,23 @@ class Plan:
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
-        return _CPU_OPTIONS if self.compute.platform == "cpu" else None
+        return compiler_options(self.mesh.devices.flat[0], self.mesh.size) or None
 
     def summary(self) -> dict[str, str | int]:
+        """It has "fallback" only where a platform's fast kernel could not be used, and then says why."""
+        dtype, platform = self.compute.dtype, self.compute.platform
+        shapes = outline(self.model).attentions
+        attentions = [choose_attention(self.seq_len, heads // kv, size, dtype, platform) for heads, kv, size in shapes]
+        fallbacks = sorted({kernel.fallback for kernel in attentions if kernel.fallback})
         return {
-            "platform": self.compute.platform,
-            "compute_dtype": self.compute.dtype,
+            "platform": platform,
+            "compute_dtype": dtype,
             "remat": self.compute.remat,
             "microbatch_size": self.microbatch_rows,
             **{f"mesh/{axis}": size for axis, size in self.mesh.shape.items()},
+            "attention": ", ".join(sorted({kernel.name for kernel in attentions})) or "none",
+            "cross_entropy": choose_cross_entropy(platform).name,
+            **({"fallback": " ".join(fallbacks)} if fallbacks else {}),
         }
 
 
@@ -73,6 +85,8 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     fitting = (option for option in options if _bytes_needed(model, *option, seq_len) < _USABLE * memory)
     compute, rows = next(fitting, options[-1])
     step_flops = model.flops_per_token(seq_len) * config.batch_size * seq_len / shape.devices
+    if platform != "cpu" and shape.devices < len(devices):
+        logger.warning("The batch and the heads divide over only %d of the %d devices.", shape.devices, len(devices))
     mesh = make_mesh(devices, shape)
     return Plan(model, mesh, compute, config.batch_size, seq_len, rows, _steps_per_call(step_flops, compute))
 
@@ -103,6 +117,8 @@ def _microbatch_sizes(config: TrainConfig, seq_len: int, shape: MeshShape, platf
         return [config.microbatch_size]
     # Where a CPU's products are faster, more tokens must share the cost of adding up the gradients.
     tokens = _MICROBATCH_TOKENS[platform] * (2 if (platform, dtype) == ("cpu", "bfloat16") else 1)
+    if platform == "cpu":  # And each expert should have as many tokens as a dense layer has.
+        tokens *= max((count // active for active, count, *_ in outline(config.model).experts), default=1)
     most = max(1, tokens * shape.tensor // seq_len)
     return [size for size in reversed(divisors(rows)) if size <= most]
 
@@ -130,4 +146,6 @@ def _bytes_needed(model: Model, compute: Compute, rows: int, seq_len: int) -> fl
     table, layer = model.vocab_size * width, sum(matrix.size for matrix in matrices) / compute.tensor
     state = _STATE_BYTES * (2 * table + model.num_layers * layer) / compute.fsdp
     gathered = (8 + size) * (table + 2 * layer) + size * layer * model.num_layers * (compute.remat == "none")
-    return activations + state + gathered
+    masks = 2 * size * rows * seq_len**2 * (compute.platform == "gpu")  # cuDNN's, of the segments.
+    scratch = cross_entropy_bytes(tokens, model.vocab_size, size, compute.platform) + masks
+    return activations + state + gathered + scratch

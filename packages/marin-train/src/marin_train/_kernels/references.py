@@ -1,0 +1,49 @@
+"""What each kernel computes, written plainly. Nothing trains on these: they hold whole squares and tables in memory."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+_einsum = partial(jnp.einsum, precision="highest")
+
+
+def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    """Each position attends to itself and to the earlier positions with its segment id.
+
+    `q` and the result are [batch, seq, heads, head_dim]; `k` and `v` are [batch, seq, kv_heads, head_dim];
+    `segment_ids` is [batch, seq]. Head h reads key head h // (heads / kv_heads).
+    """
+    _, seq, heads, head_dim = q.shape
+    k, v = (jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2) for x in (k, v))
+    scores = _einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k) * head_dim**-0.5
+    visible = (segment_ids[:, :, None] == segment_ids[:, None, :]) & jnp.tri(seq, dtype=bool)[None]
+    shares = jax.nn.softmax(jnp.where(visible[:, None], scores, -jnp.inf), axis=-1)
+    return _einsum("bhqk,bkhd->bqhd", shares, v).astype(q.dtype)
+
+
+def reference_cross_entropy(
+    hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The objective `sum(weights * (losses + z_loss * logsumexp**2))`, and the unweighted losses, both float32.
+
+    `hidden` is [tokens, width] and `head` is [vocab, width], in one dtype; `labels` and `weights` are [tokens].
+    Only the objective has gradients, and only for `hidden` and `head`.
+    """
+    logits = _einsum("td,vd->tv", hidden.astype(jnp.float32), head.astype(jnp.float32))
+    log_total = jax.nn.logsumexp(logits, axis=-1)
+    losses = log_total - jnp.take_along_axis(logits, labels[:, None], axis=-1)[:, 0]
+    return jnp.sum(weights * (losses + z_loss * log_total**2)), jax.lax.stop_gradient(losses)
+
+
+def reference_experts(
+    x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
+) -> jax.Array:
+    """For each token of `x` [tokens, width], the float32 sum of its `chosen` experts' results, times its `shares`.
+
+    `chosen` and `shares` are [tokens, active]; `gate` and `up` are [experts, width, inner]; `down` is the reverse.
+    """
+    x, gate, up, down = (array.astype(jnp.float32) for array in (x, gate, up, down))
+    inner = jax.nn.silu(_einsum("td,edi->tei", x, gate)) * _einsum("td,edi->tei", x, up)
+    mixture = jnp.sum(jax.nn.one_hot(chosen, len(gate)) * shares[..., None], axis=1)
+    return _einsum("tei,eid->td", inner * mixture[..., None], down)
