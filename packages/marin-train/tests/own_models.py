@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from marin_train._model.config import ModelConfig
-from marin_train._model.weights import Weight
+from marin_train import ModelConfig, Weight
 
 
 @dataclass(frozen=True)

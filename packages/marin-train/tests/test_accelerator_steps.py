@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from marin_train import MeshConfig, ModelConfig
+from marin_train import MeshConfig, ModelConfig, MoeConfig
 from marin_train._kernels import gpu_attention
 from marin_train._model.batch import Batch
 from marin_train._model.compute import Compute
-from marin_train._model.experts import MoeConfig
 from marin_train._parallel import hardware
 from marin_train._parallel.sharding import abstract_model
 from marin_train._training.loss import loss_gradient_and_metrics

@@ -5,8 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from marin_train import MeshConfig, TrainError
-from marin_train._model.experts import MoeConfig
+from marin_train import MeshConfig, MoeConfig, TrainError
 from plain_decoder import assert_close, plain_forward, plain_sums, quick_jit, random_model
 from test_gradient import ACCUMULATING, Z_LOSS, gradient, some_rows
 from toy_data import MODEL

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from marin_train import MoeConfig
 from marin_train._kernels import cross_entropy
 from marin_train._kernels.choice import Kernel
 from marin_train._kernels.experts import experts
 from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
 from marin_train._kernels.xla_attention import xla_attention
 from marin_train._kernels.xla_cross_entropy import xla_cross_entropy
-from marin_train._model.experts import MoeConfig
 from marin_train._training import kernel_checks
 from marin_train._training.plan import make_plan
 from plain_decoder import assert_close, quick_jit

@@ -5,10 +5,7 @@ from dataclasses import dataclass, make_dataclass, replace
 import jax
 import numpy as np
 import pytest
-from marin_train import MeshConfig, ModelConfig, TrainError, init_model
-from marin_train._model.check import check_model
-from marin_train._model.weights import Weight
-from marin_train._training.mesh import check_mesh
+from marin_train import MeshConfig, ModelConfig, TrainError, Weight, check_mesh, check_model, init_model
 from own_models import Looped, Shifting, SquaredRelu
 from plain_decoder import assert_close, quick_jit, random_model
 from test_gradient import ACCUMULATING, Z_LOSS, gradient, some_rows

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_train import Llama3Scaling, ModelConfig, Rope
+from marin_train import Llama3Scaling, ModelConfig, MoeConfig, Rope
 from marin_train._errors import TrainError
 from marin_train._model.cache import cache_suffices
-from marin_train._model.experts import MoeConfig
 from marin_train._model.sampling import Sampling, generate
 from marin_train._model.vocabulary import grow_vocabulary
 from own_models import Looped, Shifting

@@ -13,9 +13,8 @@ from types import SimpleNamespace
 import jax
 import optax
 import pytest
-from marin_train import MeshConfig, ModelConfig, TrainError, init_model, initialize_distributed, train
+from marin_train import MeshConfig, ModelConfig, TrainError, check_mesh, init_model, initialize_distributed, train
 from marin_train._parallel.sharding import make_mesh
-from marin_train._training.mesh import check_mesh
 from marin_train._training.plan import make_plan
 from marin_train._training.step import abstract_state, abstract_step, initial_state
 from one_host import GENTLE

@@ -89,8 +89,3 @@ def build_model(config: Model, make: Callable[[str, tuple[int, ...]], Any]) -> T
 def weight_tree(config: Model) -> Transformer:
     """A model whose leaves are each `Weight`."""
     return map_weights(config, lambda name, weight: weight)
-
-
-def role(name: str) -> str:
-    """What the weight in a field is: "embedding", "norm" or "matrix". Its rank cannot tell, as layers are stacked."""
-    return "embedding" if name == "embedding" else "norm" if name.endswith("_norm") else "matrix"

@@ -40,6 +40,7 @@ def initialize_distributed(coordinator: str, hosts: int, rank: int) -> None:
         raise TrainError(f"The rank must be from 0 to {hosts - 1} on {hosts} hosts, not {rank}.")
     _claim_gpu_memory()
     if hosts > 1:
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM, on which a run must save.
         try:
             jax.distributed.initialize(
                 coordinator, hosts, rank, cluster_detection_method="deactivate", coordinator_bind_address=coordinator

@@ -22,10 +22,6 @@ Sums = dict[str, jax.Array]
 """What the model reported, as `Ops.sums` gives it."""
 
 
-def loss_and_gradient(model: Transformer, batch: Batch, z_loss: jax.Array, plan: Plan) -> tuple[jax.Array, Transformer]:
-    return loss_gradient_and_metrics(model, batch, z_loss, plan)[:2]
-
-
 def loss_gradient_and_metrics(
     model: Transformer, batch: Batch, z_loss: jax.Array, plan: Plan
 ) -> tuple[jax.Array, Transformer, dict[str, jax.Array]]:
