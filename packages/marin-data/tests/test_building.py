@@ -167,8 +167,6 @@ def test_a_file_that_vanished_during_the_build_is_built_again(tmp_path, config):
     resumed = replace(config, cache_path=tmp_path)
     interrupt(resumed)
     (tmp_path / "shards/000001/train/tokens/c/0").unlink()
-    with pytest.raises(DataError, match="was written but is not there"):
-        tokenize(resumed)
     tokenize(resumed)
     assert same_files(tmp_path, config.cache_path)
 
@@ -254,7 +252,7 @@ def test_arrays_of_many_files_open_in_plain_tensorstore(tmp_path, monkeypatch):
         ({"cache_path": "memory://cache"}, 'the scheme "memory" is not supported'),
         ({"validation_share": 1}, "below 1"),
         ({"validation_share": float("nan")}, "below 1"),
-        ({"format": "csv"}, "format must be one of"),
+        ({"format": "xml"}, "format must be one of"),
         ({"shard_bytes": 0}, "shard_bytes must be"),
         ({"bos_token": "<s>"}, "Set add_bos=True"),
     ],

@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from marin_data import DataError, TokenizeConfig, TokenizedCache, tokenize
 from marin_data._compression import zstd
-from marin_data._text import documents
+from marin_data._text import records
 
 TEXTS = ["first", "zweite Zeile ü\u2028と", "two\r\nlines\n", " "]
 CLEAN = jsonl(TEXTS)
@@ -109,7 +109,7 @@ UNREADABLE = {
     "utf16.txt": ("text".encode("utf-16"), "There is no document"),
     "utf16-unmarked.txt": ("text".encode("utf-16-le"), "There is no document"),
     "empty.jsonl": (b"", "There is no document"),
-    "table.csv": (b"text\na\n", "does not say what it holds"),
+    "table.xlsx": (b"text\na\n", "does not say what it holds"),
 }
 
 
@@ -156,7 +156,7 @@ def test_a_cache_inside_its_input_folder_is_not_input(tmp_path, read):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.txt.gz"])
 def test_a_document_over_the_limit_is_refused(tmp_path, read, monkeypatch, name):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_BYTES", 2**20)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_BYTES", 2**20)
     content = jsonl(["x" * 2**20])
     with pytest.raises(DataError, match="over the limit of 1 MiB"):
         read(write(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content))

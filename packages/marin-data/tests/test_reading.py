@@ -132,7 +132,7 @@ def test_a_lost_file_is_an_error_each_time_until_it_is_back(tmp_path):
     file = Path(cache.path, "shards/000000/train/tokens/c/0")
     file.rename(tmp_path / "aside")
     for _ in range(2):
-        with pytest.raises(DataError, match="Cannot read the cache"):
+        with pytest.raises(DataError, match="shards/000000/train/tokens/c/0 is missing"):
             data.rows(0, 1)
     (tmp_path / "aside").rename(file)
     assert as_text(pickle.loads(pickle.dumps(data)).rows(0, 1).tokens) == "a 0 "

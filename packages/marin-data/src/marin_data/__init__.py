@@ -1,12 +1,15 @@
 """Exact, reproducible data mixtures for language-model training."""
 
+from marin_data._build.learn import LearnTokenizerConfig, LearntTokenizer, learn_tokenizer
 from marin_data._build.store_rows import store_rows
 from marin_data._build.tokenize import TokenizeConfig, tokenize
 from marin_data._cache.finished import TokenizedCache
 from marin_data._errors import DataError
+from marin_data._hub.fetch import HubDataset, HubDatasetConfig, check_dataset, fetch_dataset
 from marin_data._mixture.config import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
 from marin_data._mixture.data import MixtureData
 from marin_data._mixture.overlap import Overlap, overlap
+from marin_data._mixture.pytorch import TorchDataset, transformers_inputs
 from marin_data._mixture.rows import Batch
 from marin_data._mixture.validation import ValidationSet, validation_set
 from marin_data._order.shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
@@ -20,6 +23,10 @@ __all__ = [
     "BlockShuffleConfig",
     "DataError",
     "DatasetComponent",
+    "HubDataset",
+    "HubDatasetConfig",
+    "LearnTokenizerConfig",
+    "LearntTokenizer",
     "LmDataConfig",
     "MixtureData",
     "Overlap",
@@ -28,14 +35,19 @@ __all__ = [
     "TextSource",
     "TokenizeConfig",
     "TokenizedCache",
+    "TorchDataset",
     "ValidationSet",
+    "check_dataset",
     "check_text",
+    "fetch_dataset",
+    "learn_tokenizer",
     "lm_mixture_data_config",
     "mixture",
     "overlap",
     "store_rows",
     "tokenize",
     "tokenizer_files",
+    "transformers_inputs",
     "validation_set",
     "vocabulary_size",
 ]

@@ -1,6 +1,7 @@
 """The error for a user's mistake, and the checks that several modules share."""
 
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 
@@ -22,3 +23,8 @@ def whole_count(name: str, value: Any) -> int:
 
 def missing_extra(purpose: str, extra: str) -> DataError:
     return DataError(f'{purpose} needs the "{extra}" extra. From a clone: pip install "./packages/marin-data[{extra}]"')
+
+
+def quoted(names: Collection[str], most: int = 8) -> str:
+    shown = ", ".join(f'"{name}"' for name in list(names)[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

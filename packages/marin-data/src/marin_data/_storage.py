@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -103,6 +104,22 @@ class Folder:
                 temporary.replace(target)
             except FileNotFoundError:
                 self.write(name, content)  # Another builder of this cache has just swept up the temporary files.
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A local folder for a file that `move_in` will take. It is on the same disk, if this folder is local."""
+        with reaching(self.location):
+            made = tempfile.TemporaryDirectory(prefix=".scratch-", dir=self.path if self.scheme == "file" else None)
+        with made:
+            yield Path(made.name)
+
+    def move_in(self, file: Path, name: str) -> None:
+        with reaching(f"{self.location}/{name}"):
+            if self.scheme != "file":
+                self.fs.put_file(str(file), f"{self.path}/{name}")
+                return
+            Path(self.path, name).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(Path(self.path, name))
 
     def remove(self, name: str) -> None:
         with reaching(f"{self.location}/{name}"), suppress(FileNotFoundError):

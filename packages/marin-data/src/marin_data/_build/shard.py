@@ -3,25 +3,29 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import chain, groupby
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from marin_data._cache.arrays import ArrayWriter
-from marin_data._text.documents import Document, PieceReader
+from marin_data._cache.arrays import ArrayWriter, damage_to
+from marin_data._text.documents import Document, Parsing, PieceReader
 from marin_data._tokenizer.encoder import Encoder, encoder_for
 from marin_data._errors import DataError
-from marin_data._text.inputs import Shard
-from marin_data._cache.layout import SPLITS, Json, array_name, shard_record_name, to_bytes
+from marin_data._text.cutting import Shard
+from marin_data._cache.layout import SPLITS, Json, Part, array_name, shard_record_name, to_bytes
 from marin_data._prefetch import map_ahead
 from marin_data._storage import Folder
+from marin_data._tokenizer.windows import encode_in_windows
 from marin_data._tokenizer.files import SPEC_FILE
 
+_ARRAYS = ("tokens", "offsets", "lines")
 _BATCH_DOCUMENTS = 4096
+_LONG_DOCUMENT_BYTES = 2**22
 _CLOCK_SLACK_SECONDS = 2
 _ALWAYS_CHECKED_BYTES = 2**20  # Small files can have the same name and size by chance, and are cheap to read.
 
@@ -32,19 +36,23 @@ _Batch = list[tuple[int, Document]]  # Each with the number of its piece.
 class Settings:
     """What decides a cache's content, beside its input and its tokenizer."""
 
-    text_key: str
+    parsing: Parsing
     bos_id: int | None
     eos_id: int | None
     validation_share: float | None
     """None where `validation_paths` give the split."""
-    skip_bad_records: bool
 
     @property
     def separators(self) -> tuple[int, ...]:
         return tuple(token for token in (self.bos_id, self.eos_id) if token is not None)
 
+    def record(self) -> Json:
+        """What a manifest keeps. It has no key for a template or a separator that is not set."""
+        parsing = {name: value for name, value in asdict(self.parsing).items() if value is not None}
+        return parsing | {"bos_id": self.bos_id, "eos_id": self.eos_id, "validation_share": self.validation_share}
+
     def readers(self, shard: Shard) -> list[PieceReader]:
-        return [PieceReader(piece, self.text_key, self.skip_bad_records) for piece in shard.pieces]
+        return [PieceReader(piece, self.parsing) for piece in shard.pieces]
 
 
 @dataclass(frozen=True)
@@ -65,9 +73,9 @@ class ShardTask:
 def build_shard(task: ShardTask) -> Json:
     """Returns the shard's record, having built the shard unless an earlier attempt finished it."""
     folder, record_name = Folder(task.cache), shard_record_name(task.number)
-    if content := folder.read(record_name):
-        record: Json = json.loads(content)
-        if record["key"] == task.key and not changed_input(task.shard, record, task.settings, task.started_at):
+    if (content := folder.read(record_name)) is not None:
+        record = _intact_record(folder, task, content)
+        if record and not changed_input(task.shard, record, task.settings, task.started_at):
             return record
         folder.remove(record_name)
 
@@ -81,13 +89,20 @@ def build_shard(task: ShardTask) -> Json:
     encoder = encoder_for(spec_file, task.settings.separators)
     writers = {split: _PartWriter(folder, task, split) for split in SPLITS}
     skipped: Counter[str] = Counter()
-    batches = _batches(readers, encoder.batch_bytes)
-    for batch, ids in map_ahead(partial(_encode, encoder, readers), batches, ahead=2):
-        destinations, encoded = _destinations(task, batch), list(ids)
-        for split, writer in writers.items():
-            chosen = np.flatnonzero(destinations == split).tolist()
-            writer.append([batch[index] for index in chosen], [encoded[index] for index in chosen])
-        skipped["held_out"] += int(np.sum(destinations == "nowhere"))
+    for is_long, batches in groupby(_batches(readers, encoder.batch_bytes), _is_long):
+        if is_long:  # Not read ahead, so that few are in memory at once.
+            for batch in batches:
+                (destination,) = _destinations(task, batch)
+                if destination in writers:
+                    writers[destination].append_long(batch, _encode_long(encoder, readers, batch))
+                skipped["held_out"] += destination not in writers
+            continue
+        for batch, ids in map_ahead(partial(_encode, encoder, readers), batches, ahead=2):
+            destinations, encoded = _destinations(task, batch), list(ids)
+            for split, writer in writers.items():
+                chosen = np.flatnonzero(destinations == split).tolist()
+                writer.append([batch[index] for index in chosen], [encoded[index] for index in chosen])
+            skipped["held_out"] += int(np.sum(destinations == "nowhere"))
 
     pieces = [
         {"file": reader.piece.file.name, "start": reader.piece.start, "lines": reader.lines}
@@ -102,6 +117,23 @@ def build_shard(task: ShardTask) -> Json:
         "splits": {split: writer.close() for split, writer in writers.items() if writer.documents_by_piece},
     }
     folder.write(record_name, to_bytes(record))
+    return record
+
+
+def _intact_record(folder: Folder, task: ShardTask, content: bytes) -> Json | None:
+    """An earlier attempt's record, if it is this task's and its arrays match it."""
+    try:
+        record: Json = json.loads(content)
+        if record["key"] != task.key or len(record["pieces"]) != len(task.shard.pieces):
+            return None
+        for split, sizes in record["splits"].items():
+            part = Part(task.number, split, task.dtype, sizes)
+            if any(damage_to(folder, *part.array(array), sizes["hashes"][array]) for array in _ARRAYS):
+                return None
+    except DataError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
     return record
 
 
@@ -129,9 +161,12 @@ def _batches(readers: Sequence[PieceReader], batch_bytes: int) -> Iterator[_Batc
     size = 0
     for number, reader in enumerate(readers):
         for document in reader:
+            if document.size > _LONG_DOCUMENT_BYTES and batch:
+                yield batch
+                batch, size = [], 0
             batch.append((number, document))
             size += document.size
-            if size >= batch_bytes or len(batch) == _BATCH_DOCUMENTS:
+            if size >= min(batch_bytes, _LONG_DOCUMENT_BYTES) or len(batch) == _BATCH_DOCUMENTS:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -150,6 +185,18 @@ def _encode(encoder: Encoder, readers: Sequence[PieceReader], batch: _Batch) -> 
         raise
 
 
+def _is_long(batch: _Batch) -> bool:
+    return batch[0][1].size > _LONG_DOCUMENT_BYTES
+
+
+def _encode_long(encoder: Encoder, readers: Sequence[PieceReader], batch: _Batch) -> Iterator[NDArray[Any]]:
+    ((piece, document),) = batch
+    try:
+        yield from encode_in_windows(lambda window: next(encoder.encode([window])), document.text)
+    except DataError as error:
+        raise DataError(f"{readers[piece].where(document.line)}: {error}.") from error
+
+
 def _destinations(task: ShardTask, batch: _Batch) -> NDArray[np.str_]:
     """The split that each document goes to. It depends on the text alone, so copies stay together."""
     hashes = np.array([document.hash for _, document in batch], np.uint64)
@@ -162,10 +209,13 @@ def _destinations(task: ShardTask, batch: _Batch) -> NDArray[np.str_]:
 
 class _PartWriter:
     def __init__(self, folder: Folder, task: ShardTask, split: str) -> None:
-        self._bos, self._eos, self._dtype = task.settings.bos_id, task.settings.eos_id, task.dtype
+        self._eos, self._dtype = task.settings.eos_id, task.dtype
+        self._before, self._after = (
+            [] if token is None else [np.array([token])] for token in (task.settings.bos_id, self._eos)
+        )
         self._arrays = {
             array: ArrayWriter(folder, array_name(task.number, split, array), dtype)
-            for array, dtype in [("tokens", task.dtype), ("offsets", "int64"), ("lines", "int64")]
+            for array, dtype in zip(_ARRAYS, [task.dtype, "int64", "int64"], strict=True)
         }
         self._arrays["offsets"].append([0])
         self._bytes = self._eos_count = 0
@@ -174,15 +224,25 @@ class _PartWriter:
     def append(self, batch: _Batch, encoded: list[NDArray[Any]]) -> None:
         if not batch:
             return
-        before, after = ([np.array([token])] if token is not None else [] for token in (self._bos, self._eos))
-        runs = [run for ids in encoded for run in (*before, ids, *after)]
-        tokens = np.concatenate(runs, dtype=self._dtype, casting="unsafe")
-        ends = np.cumsum([len(ids) + len(before) + len(after) for ids in encoded])
-        self._arrays["offsets"].append(self._arrays["tokens"].length + ends)
+        runs = [run for ids in encoded for run in (*self._before, ids, *self._after)]
+        lengths = [len(ids) + len(self._before) + len(self._after) for ids in encoded]
+        self._end_documents(batch, self._arrays["tokens"].length + np.cumsum(lengths))
+        self._append_tokens(np.concatenate(runs, dtype=self._dtype, casting="unsafe"))
+
+    def append_long(self, batch: _Batch, runs: Iterator[NDArray[Any]]) -> None:
+        """Appends one document, whose ids come in several runs."""
+        for run in chain(self._before, runs, self._after):
+            self._append_tokens(run)
+        self._end_documents(batch, [self._arrays["tokens"].length])
+
+    def _append_tokens(self, tokens: NDArray[Any]) -> None:
         self._arrays["tokens"].append(tokens)
+        self._eos_count += int(np.count_nonzero(tokens == self._eos)) if self._after else 0
+
+    def _end_documents(self, batch: _Batch, ends: ArrayLike) -> None:
+        self._arrays["offsets"].append(ends)
         self._arrays["lines"].append([document.line for _, document in batch])
         self._bytes += sum(document.size for _, document in batch)
-        self._eos_count += int(np.count_nonzero(tokens == self._eos)) if after else 0
         self.documents_by_piece.update(piece for piece, _ in batch)
 
     def close(self) -> Json:

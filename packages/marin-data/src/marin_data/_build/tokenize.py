@@ -1,6 +1,10 @@
 """Text files to a token cache."""
 
 import os
+import logging
+from functools import partial
+from dataclasses import field
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed, wait
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields
@@ -10,17 +14,20 @@ import numpy as np
 import xxhash
 
 from marin_data._cache.finished import Cache, TokenizedCache
-from marin_data._text.documents import Format
+from marin_data._text.documents import Parsing
+from marin_data._text.records import Format
 from marin_data._tokenizer.encoder import encoder_for
-from marin_data._errors import DataError, whole_number
+from marin_data._errors import DataError, quoted, whole_number
 from marin_data._hashing import hash_json
-from marin_data._text.inputs import Shard, find_files, plan_shards
-from marin_data._cache.layout import MANIFEST, STARTED, Json, finish_build, make_manifest, start_build
+from marin_data._text.cutting import Shard, plan_shards
+from marin_data._cache.layout import MANIFEST, STARTED, Json, finish_build, is_own_file, make_manifest, start_build
 from marin_data._build.shard import Settings, ShardTask, build_shard, changed_input, may_have_changed
 from marin_data._storage import Folder, as_location
-from marin_data._text.source import TextSource, input_files
+from marin_data._text.source import TextSource, find_inputs, no_documents, parsing_of
 from marin_data._tokenizer.files import SPEC_FILE, Tokenizer
 from marin_data._tokenizer.identity import describe_difference
+
+_LOG = logging.getLogger("marin_data")
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,10 @@ class TokenizeConfig:
     skip_bad_records: bool = False
     shard_bytes: int = 64 * 2**20
     """How much input makes a shard, the unit of parallel work and of resuming."""
+    template: str | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """Makes a document of several fields, in place of `text_key`: "{title}: {page.text}"."""
+    separator: str | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """What stands between documents inside a file or a record. "" says that nothing does."""
 
     def __post_init__(self) -> None:
         source = self.text_source
@@ -80,15 +91,14 @@ def build_cache(
 ) -> TokenizedCache:
     folder = Folder(config.cache_path)
     settings = Settings(
-        text_key=config.text_key,
+        parsing=parsing_of(config.text_source),
         bos_id=tokenizer.separator("bos", config.bos_token) if config.add_bos else None,
         eos_id=tokenizer.separator("eos", config.eos_token) if config.add_eos else None,
         validation_share=None if config.validation_paths else config.validation_share,
-        skip_bad_records=bool(config.skip_bad_records),
     )
     is_finished = folder.read(MANIFEST) is not None
     try:
-        shards = _plan(config, folder)
+        shards = _plan(config, folder, settings.parsing)
     except DataError as error:
         if is_finished:
             advice = f"To use the finished cache at {config.cache_path} without its input, give its path instead."
@@ -105,20 +115,33 @@ def build_cache(
     encoder_for(tokenizer.files[SPEC_FILE], settings.separators)  # An unusable tokenizer fails here, not in a worker.
     start_build(folder, tokenizer)
     records = _run(_tasks(folder, tokenizer, settings, shards), executor, progress or (lambda _: None))
-    manifest = make_manifest(tokenizer, records, kind="text", settings=asdict(settings), inputs=inputs)
+    manifest = make_manifest(tokenizer, records, kind="text", settings=settings.record(), inputs=inputs)
     if not any(record["splits"] for record in records):
-        skipped = manifest["skipped"]
-        raise DataError(
-            f"There is no document in {', '.join([*config.train_paths, *config.validation_paths])} "
-            f"({skipped['empty']:,} empty and {skipped['bad']:,} bad records were skipped)."
-        )
+        raise no_documents(config.text_source, [piece.file for shard in shards for piece in shard.pieces])
+    if manifest["skipped"]["bad"]:
+        _warn_of_unread_files(shards, records)
     finish_build(folder, manifest)
     return TokenizedCache(config.cache_path)
 
 
-def _plan(config: TokenizeConfig, folder: Folder) -> list[Shard]:
-    train, validation = input_files(config.text_source, folder.location)
-    return plan_shards("train", train, config.shard_bytes) + plan_shards("validation", validation, config.shard_bytes)
+def _plan(config: TokenizeConfig, folder: Folder, parsing: Parsing) -> list[Shard]:
+    inputs = find_inputs(config.text_source, partial(is_own_file, folder))
+    if inputs.passed_over:
+        _LOG.info("Passed over, as not data: %s.", quoted(inputs.passed_over))
+    for warning in inputs.warnings:
+        _LOG.warning(warning)
+    train = plan_shards("train", inputs.train, config.shard_bytes, parsing)
+    return train + plan_shards("validation", inputs.validation, config.shard_bytes, parsing)
+
+
+def _warn_of_unread_files(shards: list[Shard], records: list[Json]) -> None:
+    """Skipping is for a few records. A file with none left is more likely to be of another layout."""
+    documents: Counter[str] = Counter()
+    for shard, record in zip(shards, records, strict=True):
+        for piece, counts in zip(shard.pieces, record["pieces"], strict=True):
+            documents[piece.file.location] += counts["train"] + counts["validation"]
+    if unread := [location for location, count in documents.items() if not count]:
+        _LOG.warning("No document came from %s.", quoted(unread))
 
 
 def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: list[Shard], inputs: str) -> str | None:
@@ -127,9 +150,10 @@ def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: 
         return "from packed rows"
     if difference := describe_difference(manifest["tokenizer"]["parts"], tokenizer.parts):
         return f"with another tokenizer than the one now at {tokenizer.location}: {difference}"
-    for name, value in asdict(settings).items():
-        if manifest["settings"][name] != value:
-            return f"with {name}={manifest['settings'][name]!r}, not {value!r}"
+    wanted = settings.record()
+    for name in wanted | cache.settings:
+        if cache.settings.get(name) != wanted.get(name):
+            return f"with {name}={cache.settings.get(name)!r}, not {wanted.get(name)!r}"
     if manifest["inputs"] != inputs:
         return "from other input: the files' names, sizes or format, or shard_bytes, have changed"
     started_at = cache.folder.changed_at(STARTED)
@@ -156,7 +180,7 @@ def _tasks(folder: Folder, tokenizer: Tokenizer, settings: Settings, shards: lis
             dtype=tokenizer.dtype,
             tokenizer_hash=tokenizer_hash,
             held_out=held_out[shard.role],
-            key=hash_json([tokenizer.identity, asdict(settings), shard.describe(), held_out_hashes[shard.role]]),
+            key=hash_json([tokenizer.identity, settings.record(), shard.describe(), held_out_hashes[shard.role]]),
             started_at=started_at,
         )
         for number, shard in enumerate(shards)

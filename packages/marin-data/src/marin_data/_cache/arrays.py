@@ -101,13 +101,39 @@ class ArrayWriter:
             self._end_file()
 
     def _end_file(self) -> None:
-        sizes = np.array([len(frame) for frame in self._frames])
-        index = np.full((CHUNKS_PER_FILE, 2), -1, "<i8")  # All ones stands for an absent chunk.
-        index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
         if self._folder:
-            self._folder.write(f"{self._name}/c/{self._files}", b"".join([*self._frames, index.tobytes()]))
+            self._folder.write(f"{self._name}/c/{self._files}", _data_file(self._frames))
         self._frames = []
         self._files += 1
+
+
+def _data_file(frames: list[bytes]) -> bytes:
+    sizes = np.array([len(frame) for frame in frames])
+    index = np.full((CHUNKS_PER_FILE, 2), -1, "<i8")  # All ones stands for an absent chunk.
+    index[: len(sizes)] = np.stack([np.cumsum(sizes) - sizes, sizes], axis=1)
+    return b"".join([*frames, index.tobytes()])
+
+
+def damage_to(folder: Folder, name: str, dtype: str, length: int, expected_hash: str) -> str | None:
+    """Reads a whole array, and says which of its files is at fault, if any is."""
+    metadata, *files = files_of(name, length)
+    if (content := folder.read(metadata)) != metadata_file(dtype, length):
+        return f"{metadata} {'is missing' if content is None else 'was changed'}"
+    found, left = xxhash.xxh3_128(), length * np.dtype(dtype).itemsize
+    for file in files:
+        if (content := folder.read(file)) is None:
+            return f"{file} is missing"
+        try:
+            index = np.frombuffer(content[-16 * CHUNKS_PER_FILE :], "<i8").reshape(CHUNKS_PER_FILE, 2)
+            frames = [content[start : start + size] for start, size in index.tolist() if size > 0]
+            if content != _data_file(frames):
+                return f"{file} does not match its index"
+            for values in map(zstd.decompress, frames):
+                found.update(values[:left])
+                left = max(0, left - len(values))
+        except (ValueError, zstd.ZstdError):
+            return f"{file} cannot be decoded"
+    return None if found.hexdigest() == expected_hash else f"{name} does not match its hash"
 
 
 @cache

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from marin_data._cache.arrays import metadata_file
-from marin_data._cache.layout import SPLITS, STARTED, Json, Part, parts_of, read_manifest, shard_record_name
+from marin_data._cache.arrays import damage_to
+from marin_data._cache.layout import SPLITS, STARTED, Json, Part, damaged, parts_of, read_manifest, shard_record_name
 from marin_data._cache.stream import Stream
 from marin_data._errors import DataError, whole_number
 from marin_data._storage import Folder, as_location
@@ -93,28 +93,17 @@ class Cache:
         _ = Cache(self.folder.location).tokenizer
         for shard in range(len(self.manifest["shards"])):
             self.shard_record(shard)
-        stream = self.stream(*SPLITS)
-        for part in stream.parts:
+        for part in self.stream(*SPLITS).parts:
             for array, expected in part.record["hashes"].items():
-                name, dtype, length = part.array(array)
-                self._checked(f"{name}/zarr.json", xxhash.xxh3_128_hexdigest(metadata_file(dtype, length)))
-                found = xxhash.xxh3_128()
-                for start in range(0, length, _READ_TOKENS):
-                    found.update(stream.read_part(part, array, start, start + _READ_TOKENS).data)
-                if found.hexdigest() != expected:
-                    raise self._damaged(name, "does not match its hash")
+                if damage := damage_to(self.folder, *part.array(array), expected):
+                    raise damaged(self.folder, damage)
 
     def _checked(self, name: str, expected: str) -> bytes:
         if (content := self.folder.read(name)) is None:
-            raise self._damaged(name, "is missing")
+            raise damaged(self.folder, f"{name} is missing")
         if xxhash.xxh3_128_hexdigest(content) != expected:
-            raise self._damaged(name, "does not match its hash")
+            raise damaged(self.folder, f"{name} does not match its hash")
         return content
-
-    def _damaged(self, name: str, fault: str) -> DataError:
-        return DataError(
-            f"The cache at {self.folder.location} is damaged: {name} {fault}. Restore it or build it anew."
-        )
 
 
 @dataclass(frozen=True)
@@ -173,7 +162,7 @@ class TokenizedCache:
         return (ids for tokens, offsets in blocks for ids in np.split(tokens.astype(np.int32), offsets[1:-1]))
 
     def origin(self, document: int, split: str = "train") -> tuple[str, int]:
-        """The input file that a document came from, and its line or Parquet row there, counted from 1."""
+        """The input file that a document came from, and its line, row or record there, counted from 1."""
         if self._cache.row_length:
             raise DataError(f"The cache at {self.path} holds packed rows, which came from no file.")
         document = whole_number("document", document, 0, self.num_documents(split) - 1)

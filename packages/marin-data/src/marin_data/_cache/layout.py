@@ -22,10 +22,22 @@ MANIFEST = "manifest.json"
 STARTED = "started"
 SPLITS = ("train", "validation")
 
+_REPAIR = f"Restore it, or delete the cache's {MANIFEST} and build again, which keeps the shards that are intact."
+_ARRAYS = "tokens|offsets|lines|loss_weight|segment_ids"
 _OWN_FILE = re.compile(
-    rf"(shards/\d{{6,}}/(shard\.json|(train|validation)/\w+/(zarr\.json|c/\d+))"
+    rf"(shards/\d{{6,}}/(shard\.json|(train|validation)/({_ARRAYS})/(zarr\.json|c/\d+))"
     rf"|tokenizer/({'|'.join(map(re.escape, TOKENIZER_FILES))})|manifest\.json|{STARTED})({TEMPORARY_SUFFIX})?"
 )
+
+
+def is_own_file(folder: Folder, location: str) -> bool:
+    """Whether a build in `folder` writes the file at `location`."""
+    name = location.removeprefix(f"{folder.location}/")
+    return name != location and bool(_OWN_FILE.fullmatch(name))
+
+
+def damaged(folder: Folder, fault: str) -> DataError:
+    return DataError(f"The cache at {folder.location} is damaged: {fault}. {_REPAIR}")
 
 
 def shard_record_name(shard: int) -> str:
@@ -83,12 +95,14 @@ def read_manifest(folder: Folder) -> Json | None:
             f"marin-data reads version {VERSION}. Upgrade marin-data."
         )
     if manifest.pop("hash", None) != hash_json(manifest):
-        raise DataError(f"{folder.location}/{MANIFEST} does not match its own hash: it was edited or damaged.")
+        raise damaged(folder, f"{MANIFEST} does not match its own hash")
     return manifest
 
 
 def start_build(folder: Folder, tokenizer: Tokenizer) -> None:
     """Claims the folder and puts the tokenizer in it."""
+    if folder.read(STARTED):
+        raise DataError(f"{folder.location}/{STARTED} is not a token cache's. Choose another folder.")
     names = folder.names()
     if STARTED not in names:
         in_the_way = [name for name in names if _OWN_FILE.fullmatch(name) and not name.startswith(STARTED)]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_data._cache.arrays import open_array, read_into
-from marin_data._cache.layout import Part
+from marin_data._cache.arrays import damage_to, open_array, read_into
+from marin_data._cache.layout import Part, damaged
+from marin_data._errors import DataError
 from marin_data._hashing import hash_json
 from marin_data._storage import Folder
 
@@ -40,7 +41,6 @@ class Stream:
 
         `array` is one that has a value for each token, or "starts": whether a document starts with the token.
         """
-        self._follow_credentials()
         reads = []
         for start, target in targets:
             for part, low, high in self.overlaps(start, start + len(target)):
@@ -50,20 +50,26 @@ class Stream:
                     view[:] = False
                     view[offsets[offsets.searchsorted(low) : offsets.searchsorted(high)] - low] = True
                 else:
-                    reads.append((self._open(part, array), low, view))
-        read_into(self.folder, reads)
+                    reads.append((part, low, view))
+        self._read(array, reads)
 
     def read_part(self, part: Part, array: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        self._follow_credentials()
         _, dtype, length = part.array(array)
         values = np.empty((length if stop is None else min(stop, length)) - start, dtype)
-        read_into(self.folder, [(self._open(part, array), start, values)])
+        self._read(array, [(part, start, values)])
         return values
 
-    def _follow_credentials(self) -> None:
-        if (kvstore := self.folder.kvstore_spec()) != self._kvstore:
+    def _read(self, array: str, reads: list[tuple[Part, int, NDArray[Any]]]) -> None:
+        if (kvstore := self.folder.kvstore_spec()) != self._kvstore:  # The credentials were renewed.
             self._kvstore = kvstore
             self._open.cache_clear()
+        try:
+            read_into(self.folder, [(self._open(part, array), start, target) for part, start, target in reads])
+        except DataError:
+            for part in {part for part, _, _ in reads}:  # tensorstore does not always say which file it was.
+                if damage := damage_to(self.folder, *part.array(array), part.record["hashes"][array]):
+                    raise damaged(self.folder, damage) from None
+            raise
 
 
 class Excerpt:

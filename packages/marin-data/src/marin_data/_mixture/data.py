@@ -19,7 +19,7 @@ from marin_data._order.interleave import Interleave, Positions, Stage
 from marin_data._order.row_order import RowOrder
 from marin_data._order.sample import sample_runs
 from marin_data._order.shuffle import BlockShuffleConfig, Shuffle, shuffle_as_json
-from marin_data._order.weights import quantise
+from marin_data._order.weights import UNITS, quantise
 from marin_data._prefetch import map_ahead
 from marin_data._storage import REMOTE_THREADS
 from marin_data._tokenizer.encoder import decoder_for
@@ -225,6 +225,20 @@ class MixtureData:
             if (needed := pages * page_rows * reader.row_bytes) <= memory_bytes:
                 reader.keep_pages(page_rows, pages)
                 memory_bytes -= needed
+
+
+def facts_behind(data: MixtureData, rows: int) -> dict[str, str]:
+    """What `data.identity(rows)` hashes, in words that can tell a user what has changed."""
+    facts, reading = {"seq_len": str(data.seq_len)}, data._reading
+    for stage in (stage for stage in data._interleave.stages if stage.start < rows):
+        when = f" from row {stage.start:,}" if stage.start else ""
+        for name, units in stage.units.items():
+            facts[f'the share of "{name}"{when}'] = f"{units / UNITS:.12g}"
+            facts[f'the hash of the tokens of "{name}"'] = data._digests[name][:16]
+            facts[f'the count of rows in "{name}"'] = f"{data._readers[name].whole_rows:,}"
+    if rows:
+        facts["shuffle"] = repr(shuffle_as_json(reading.shuffle))
+    return facts | ({"the seed": str(reading.seed)} if rows and reading.shuffle else {})
 
 
 def _training_reader(name: str, cache: Cache, reading: Reading) -> RowReader:

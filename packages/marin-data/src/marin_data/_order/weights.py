@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from fractions import Fraction
 
-from marin_data._errors import DataError
+from marin_data._errors import DataError, quoted
 
 # Divisible by every number up to 16 and by a million, so that everyday shares are held exactly.
 UNITS = 720_720 * 10**5
@@ -49,8 +49,3 @@ def require_source(name: str, sources: Collection[str], subject: str) -> None:
         nearest = difflib.get_close_matches(str(name), list(sources), n=1)
         advice = f'Did you mean "{nearest[0]}"?' if nearest else f"The sources are {quoted(sources)}."
         raise DataError(f'{subject} "{name}", which is not a source. {advice}')
-
-
-def quoted(names: Collection[str], most: int = 8) -> str:
-    shown = ", ".join(f'"{name}"' for name in list(names)[:most])
-    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,15 +1,19 @@
 """A corpus as a value, and a quick look at it."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import get_args
 
 from marin_data._errors import DataError
 from marin_data._storage import as_location
-from marin_data._text.documents import Format, InputFile, Piece, PieceReader
-from marin_data._text.inputs import find_files
+from marin_data._text.documents import Parsing, PieceReader
+from marin_data._text.listing import doubts_about, find_files
+from marin_data._text.records import Format, InputFile
+
+_RECORDS_CHECKED = 20
+_BYTES_CHECKED = 2**20
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class TextSource:
     validation_share: float = 0.01
     format: Format | None = None
     skip_bad_records: bool = False
+    template: str | None = None
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("train_paths", "validation_paths"):
@@ -38,6 +44,12 @@ class TextSource:
         if self.format not in (None, *get_args(Format)):
             raise DataError(f"format must be one of {', '.join(get_args(Format))}, not {self.format!r}.")
         object.__setattr__(self, "validation_share", float(self.validation_share))
+        for name, kind in [("text_key", str), ("template", str | None), ("separator", str | None)]:
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+                raise DataError(f"{name} must be a string, not {getattr(self, name)!r}.")
+        if self.template is not None and self.text_key != TextSource.text_key:
+            raise DataError("A template names its own fields, so text_key has no effect. Leave one of them out.")
+        _ = parsing_of(self).fields
 
 
 @dataclass(frozen=True)
@@ -50,25 +62,69 @@ class TextFiles:
     """The size of both, as stored."""
     passed_over: tuple[str, ...]
     """The files and folders beside them that are not data."""
+    warnings: tuple[str, ...] = ()
+    """About files that will be read, but may not have been meant."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: list[InputFile]
+    validation: list[InputFile]
+    passed_over: list[str]
+    warnings: list[str]
+
+
+def parsing_of(source: TextSource) -> Parsing:
+    return Parsing(source.text_key, source.template, source.separator, bool(source.skip_bad_records))
 
 
 def check_text(source: TextSource) -> TextFiles:
     """Lists the files and reads the first records of a few, raising the errors that tokenizing them would."""
-    train, validation = input_files(source)
-    for file in [*train[:1], *train[-1:], *validation[:1]]:
-        list(islice(PieceReader(Piece(file, 0, None, file.size), source.text_key, source.skip_bad_records), 20))
-    size = sum(file.size for file in train + validation)
-    return TextFiles(tuple(f.location for f in train), tuple(f.location for f in validation), size, ())
+    inputs = find_inputs(source)
+    files = inputs.train + inputs.validation
+    one_of_each_kind = {(file.format, file.compression): file for file in reversed(files)}.values()
+    ends = [*inputs.train[:1], *one_of_each_kind, *inputs.train[-1:], *inputs.validation[:1]]
+    checked = {file.location: file for file in ends}.values()
+    has_documents = [_has_documents(file, parsing_of(source)) for file in checked]
+    if not any(has_documents) and sum(file.size for file in checked) == sum(file.size for file in files):
+        raise no_documents(source, files)
+    return TextFiles(
+        train=tuple(file.location for file in inputs.train),
+        validation=tuple(file.location for file in inputs.validation),
+        bytes=sum(file.size for file in files),
+        passed_over=tuple(inputs.passed_over),
+        warnings=tuple(inputs.warnings),
+    )
 
 
-def input_files(source: TextSource, cache: str | None = None) -> tuple[list[InputFile], list[InputFile]]:
-    """The training files and the validation files, without those inside the folder `cache`."""
-    validation = find_files(source.validation_paths, source.format, cache)
-    held_out = {file.location for file in validation}
-    train = [file for file in find_files(source.train_paths, source.format, cache) if file.location not in held_out]
+def find_inputs(source: TextSource, is_output: Callable[[str], bool] = lambda location: False) -> Inputs:
+    validation = find_files(source.validation_paths, source.format, is_output)
+    found = find_files(source.train_paths, source.format, is_output)
+    held_out = {file.location for file in validation.files}
+    train = [file for file in found.files if file.location not in held_out]
     if source.train_paths and not train:
         raise DataError(
-            "Every file of train_paths is also in validation_paths, which leaves nothing to train on. "
-            "Leave validation_paths out, and a share of the documents is held out."
+            "Every training file is also a validation file, which leaves nothing to train on. "
+            "Name no validation files, and a share of the documents is held out."
         )
-    return train, validation
+    return Inputs(train, validation.files, found.passed_over + validation.passed_over, list(doubts_about(train)))
+
+
+def no_documents(source: TextSource, files: Sequence[InputFile]) -> DataError:
+    """The error for a source that gave nothing, with the fault of its first record if that was skipped."""
+    reason = "It holds only empty text."
+    try:
+        for file in files[:_RECORDS_CHECKED]:
+            _has_documents(file, replace(parsing_of(source), skip_bad_records=False))
+    except DataError as error:
+        reason = str(error)
+    return DataError(f"There is no document in {', '.join([*source.train_paths, *source.validation_paths])}. {reason}")
+
+
+def _has_documents(file: InputFile, parsing: Parsing) -> bool:
+    """Reads a file's first records. Where bad ones may be skipped, some of the first thousand must be good."""
+    size, reader = 0, PieceReader(file.whole(), parsing, is_trial=True)
+    for document in islice(reader, _RECORDS_CHECKED):
+        if (size := size + document.size) > _BYTES_CHECKED:
+            break
+    return size > 0

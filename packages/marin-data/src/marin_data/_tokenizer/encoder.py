@@ -13,10 +13,7 @@ from marin_data._tokenizer.identity import Json
 
 
 class Encoder:
-    """Encodes all of a text and nothing else: no truncation, padding, dropout, or special tokens of its own.
-
-    A document is always encoded whole. Where a cut would leave the ids unchanged depends on the tokenizer.
-    """
+    """Encodes all of a text and nothing else: no truncation, padding, dropout, or special tokens of its own."""
 
     def __init__(self, spec_file: bytes, separators: tuple[int, ...]) -> None:
         spec = _bare_spec(spec_file)

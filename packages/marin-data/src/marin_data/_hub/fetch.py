@@ -1,0 +1,167 @@
+"""Copies the needed files of a data set into a folder, which is then an ordinary corpus."""
+
+import json
+import posixpath
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from marin_data._errors import DataError, whole_count
+from marin_data._hub.heads import can_cut, copy_head
+from marin_data._hub.layout import Sizes, split_files
+from marin_data._storage import Folder, as_location
+from marin_data._text.listing import compression_of, is_clutter
+
+_RECORD = ".dataset.json"  # Hidden, so that it is not read as data.
+_RECORD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class HubDatasetConfig:
+    """A split of a data set, and where to copy it. Making one reads nothing."""
+
+    name: str
+    output_path: str
+    _: KW_ONLY
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    """A branch, a tag or a commit."""
+    max_bytes: int | None = None
+    """Takes about this much from the start of its files, in order of name, counted as the Hub stores them."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "output_path", as_location("output_path", self.output_path))
+        if self.max_bytes is not None:
+            object.__setattr__(self, "max_bytes", whole_count("max_bytes", self.max_bytes))
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    name: str
+    commit: str
+    files: tuple[str, ...]
+    """Their names in the folder."""
+    bytes: int
+    """How much is taken, as the Hub stores it."""
+
+
+class _File(NamedTuple):
+    path: str
+    size: int
+    is_cut: bool
+    """Whether only its first `size` bytes are wanted."""
+
+    @property
+    def stored_name(self) -> str:
+        return posixpath.splitext(self.path)[0] if self.is_cut and compression_of(self.path) else self.path
+
+
+def check_dataset(config: HubDatasetConfig) -> HubDataset:
+    """What `fetch_dataset` would take now. It asks the Hub for a listing, and fetches and writes nothing."""
+    return _summary(config, *_choose(config))
+
+
+def fetch_dataset(config: HubDatasetConfig, *, progress: Callable[[float], None] | None = None) -> HubDataset:
+    """Fetches the files that the folder lacks. The first call pins the commit, and a whole folder needs no network."""
+    folder = Folder(config.output_path)
+    commit, files = _pinned(config, folder)
+    present, done, total = set(folder.names()), 0, max(1, sum(file.size for file in files))
+    for file in files:
+        if file.stored_name not in present:
+            with folder.scratch() as scratch:
+                with _asking_hub(config.name):
+                    fetched = _download(config.name, commit, file, scratch)
+                folder.move_in(fetched, file.stored_name)
+        done += file.size
+        if progress:
+            progress(done / total)
+    return _summary(config, commit, files)
+
+
+def _summary(config: HubDatasetConfig, commit: str, files: list[_File]) -> HubDataset:
+    return HubDataset(config.name, commit, tuple(file.stored_name for file in files), sum(file.size for file in files))
+
+
+def _pinned(config: HubDatasetConfig, folder: Folder) -> tuple[str, list[_File]]:
+    request = {name: value for name, value in asdict(config).items() if name != "output_path"}
+    if (content := folder.read(_RECORD)) is None:
+        if others := [name for name in folder.names() if not is_clutter(name)]:
+            raise DataError(f"{folder.location} already holds {others[0]}. Choose an empty folder.")
+        commit, files = _choose(config)
+        record = {"version": _RECORD_VERSION, "request": request, "commit": commit, "files": files}
+        folder.write(_RECORD, json.dumps(record, indent=1).encode())
+        return commit, files
+    try:
+        record = json.loads(content)
+        is_same = (record["version"], record["request"]) == (_RECORD_VERSION, request)
+        commit, files = str(record["commit"]), [_File(*file) for file in record["files"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise DataError(f"{folder.location}/{_RECORD} is damaged. Restore it, or choose another folder.") from error
+    if not is_same:
+        raise DataError(f"{folder.location} was fetched with {record['request']}. Choose another folder.")
+    return commit, files
+
+
+def _choose(config: HubDatasetConfig) -> tuple[str, list[_File]]:
+    from huggingface_hub import HfApi, RepoFile
+    from huggingface_hub.errors import EntryNotFoundError
+
+    api = HfApi()
+
+    @cache
+    def list_below(folder: str) -> Sizes:
+        entries = api.list_repo_tree(config.name, folder or None, recursive=True, revision=commit, repo_type="dataset")
+        try:
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        except EntryNotFoundError:
+            return {}
+
+    with _asking_hub(config.name):
+        info = api.dataset_info(config.name, revision=config.revision, expand=["sha", "cardData"])
+        commit, configs = str(info.sha), info.card_data and info.card_data.get("configs")
+        sizes = split_files(config.name, configs or [], config.subset, config.split, list_below)
+    files, room = [], config.max_bytes or sum(sizes.values())
+    for path, size in sizes.items():
+        if {"", ".."} & set(path.split("/")):
+            raise DataError(f'The data set "{config.name}" names a file outside itself: {path}')
+        if room > 0:
+            is_cut = size > room and can_cut(path)
+            files.append(_File(path, room if is_cut else size, is_cut))
+            room -= size
+    return commit, files
+
+
+def _download(name: str, commit: str, file: _File, scratch: Path) -> Path:
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    if file.is_cut:
+        remote = f"datasets/{name}@{commit}/{file.path}"
+        with HfFileSystem(skip_instance_cache=True).open(remote, "rb", block_size=min(file.size, 2**23)) as stream:
+            copy_head(stream, file.path, file.size, scratch / "head")
+        return scratch / "head"
+    return Path(hf_hub_download(name, file.path, repo_type="dataset", revision=commit, local_dir=scratch))
+
+
+@contextmanager
+def _asking_hub(name: str) -> Iterator[None]:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    try:
+        yield
+    except DataError:
+        raise
+    except GatedRepoError as error:
+        raise DataError(f'The data set "{name}" is gated. Accept its terms on the Hub, and set HF_TOKEN.') from error
+    except RepositoryNotFoundError as error:
+        raise DataError(
+            f'The Hub has no data set "{name}". Check the name, or set HF_TOKEN if it is private.'
+        ) from error
+    except RevisionNotFoundError as error:
+        raise DataError(f'The data set "{name}" has no such revision. Give a branch, a tag or a commit.') from error
+    except Exception as error:  # The Hub's client raises errors of its HTTP library too.
+        reason = str(error).strip().partition("\n")[0]
+        raise DataError(f'Cannot fetch the data set "{name}" from the Hub: {reason}') from error

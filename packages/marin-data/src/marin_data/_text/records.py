@@ -1,0 +1,142 @@
+"""What the readers of all formats share: a file, a piece of it, and the two kinds of fault."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from marin_data._errors import DataError
+from marin_data._text.compression import COMPRESSIONS, DAMAGE
+
+MAX_DOCUMENT_BYTES = 256 * 2**20
+BUFFER_BYTES = 2**20
+
+Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines"]
+
+
+@dataclass(frozen=True)
+class InputFile:
+    fs: Any
+    path: str
+    location: str
+    """The path or URL, for messages."""
+    name: str
+    """The name below the path that the user gave. Only this is stored, so moving the input changes no cache."""
+    size: int
+    changed_at: float | None
+    format: Format
+    compression: str | None
+
+    def whole(self) -> "Piece":
+        return Piece(self, 0, None, self.size)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The lines that begin in a range of a file's bytes, or a range of a Parquet file's row groups."""
+
+    file: InputFile
+    start: int
+    stop: int | None
+    size: int
+
+
+class Records(NamedTuple):
+    """A piece, as its format's reader gives it."""
+
+    numbered: Iterator[tuple[int, Any]]
+    parse: Callable[[Any], str | None]
+    """Gives a record's text, or None for a blank line."""
+    unit: Literal["line", "row", "record"] | None
+    """What the numbers count, from 1 at the start of the piece."""
+
+
+class BadRecord(Exception):
+    """A fault in one record, which leaves the others readable."""
+
+
+class BadFile(Exception):
+    """A fault at a record, past which the file cannot be read."""
+
+    def __init__(self, number: int, reason: str) -> None:
+        self.number, self.reason = number, reason
+
+
+def check_size(size: int, number: int) -> None:
+    if size > MAX_DOCUMENT_BYTES:
+        raise BadFile(
+            number,
+            f"this is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB for one document. Split it; for a text file, "
+            'set separator to what stands between its documents, or set format to "lines"',
+        )
+
+
+def read_record(read: Callable[[int], bytes], number: int) -> bytes:
+    """Calls a stream's `read` or `readline`, and takes in no more than a document may be."""
+    content = read(MAX_DOCUMENT_BYTES + 1)
+    check_size(len(content), number)
+    return content
+
+
+@contextmanager
+def opened(file: InputFile) -> Iterator[Any]:
+    try:
+        with ExitStack() as stack:
+            stream = stack.enter_context(file.fs.open(file.path, "rb"))
+            if file.compression:
+                if not file.size and not stream.read(1):  # gzip takes this for an empty archive.
+                    raise EOFError("it is empty")
+                stream.seek(0)
+                stream = stack.enter_context(COMPRESSIONS[file.compression](stream))
+            yield stack.enter_context(io.BufferedReader(stream, BUFFER_BYTES))
+    except DAMAGE as error:
+        raise DataError(f"{file.location} is cut short or damaged ({error}). Fetch it again.") from error
+    except OSError as error:
+        raise DataError(f"Cannot read {file.location}: {error}") from error
+
+
+def lines_of(piece: Piece) -> Iterator[tuple[int, bytes]]:
+    position, stop, number = piece.start, piece.stop, 1
+    with opened(piece.file) as stream:
+        if position:  # The line that runs into this piece belongs to the one before.
+            stream.seek(position - 1)
+            position += len(stream.readline(MAX_DOCUMENT_BYTES + 1)) - 1
+        while (stop is None or position < stop) and (line := stream.readline(MAX_DOCUMENT_BYTES + 1)):
+            if len(line) > MAX_DOCUMENT_BYTES:
+                check_size(len(line), number)
+            position += len(line)
+            yield number, line
+            number += 1
+
+
+def lines_before(piece: Piece) -> int:
+    if not piece.start:
+        return 0
+    with opened(piece.file) as stream:
+        sizes = (min(BUFFER_BYTES, piece.start - 1 - at) for at in range(0, piece.start - 1, BUFFER_BYTES))
+        return 1 + sum(int(stream.read(size).count(b"\n")) for size in sizes)
+
+
+def decode(content: bytes) -> str:
+    try:
+        text = content.decode("utf-8-sig")
+        fault = content.find(b"\0")
+    except UnicodeDecodeError as error:
+        content, fault = error.object, error.start
+    if fault >= 0:
+        line = content.count(b"\n", 0, fault) + 1
+        place = f" on line {line}" if content.find(b"\n", 0, -1) >= 0 else ""
+        raise BadRecord(f"byte 0x{content[fault]:02x}{place} is not UTF-8 text; save the file as UTF-8")
+    return text
+
+
+def decode_text(content: bytes) -> str:
+    return decode(content).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_line(line: bytes) -> str | None:
+    text = decode_text(line).removesuffix("\n")
+    if "\n" in text and not line.endswith(b"\n"):
+        raise BadRecord("the lines end in CR alone; save the file with LF or CRLF")
+    return None if not text or text.isspace() else text
