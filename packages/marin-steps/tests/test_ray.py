@@ -56,7 +56,7 @@ def meet(output_path):
     here = current_step()
     host, port = here.coordinator.rsplit(":", 1)
     print("hello from rank", here.rank)
-    write(f"{output_path}/rank{here.rank}.txt", node_id())
+    write(f"{output_path}/rank{here.rank}.txt", os.environ.get("SLURMD_NODENAME") or node_id())
     if here.rank == 0:
         with socket.create_server((host, int(port))) as server, server.accept()[0] as peer:
             return here.hosts, peer.makefile().read(), os.environ["GREETING"]

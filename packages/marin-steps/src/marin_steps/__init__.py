@@ -3,6 +3,7 @@
 from marin_steps._backends.in_process import InProcess
 from marin_steps._backends.local import LocalWorkers
 from marin_steps._backends.ray_cluster import Ray
+from marin_steps._backends.slurm_cluster import Slurm
 from marin_steps._code.digest import code_identity
 from marin_steps._code.loading import import_file
 from marin_steps._engine.current import current_step
@@ -23,6 +24,7 @@ __all__ = [
     "LocalWorkers",
     "Ray",
     "Resources",
+    "Slurm",
     "StepContext",
     "StepError",
     "StepRunner",

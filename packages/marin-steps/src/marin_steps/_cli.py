@@ -16,7 +16,9 @@ import click
 
 from marin_steps._backends.local import LocalWorkers
 from marin_steps._backends.ray_cluster import Ray
+from marin_steps._backends.slurm_cluster import Slurm
 from marin_steps._display import views
+from marin_steps._engine.backend import Backend
 from marin_steps._errors import StepError, describe, describe_at, is_storage_error
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
@@ -122,7 +124,19 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def backend_options(command: Callable[..., None]) -> Callable[..., None]:
     workers = click.option("--workers", type=click.IntRange(1), metavar="N", help="Use N worker processes.")
     ray = click.option("--ray", metavar="ADDRESS", help='Use the Ray cluster there, or "local" to start one.')
-    return workers(ray(command))
+    slurm = click.option(
+        "--slurm", is_flag=True, help="Submit a Slurm job for each step, and with --workers N at once."
+    )
+    sbatch = click.option("--sbatch", metavar="OPTION", multiple=True, help="For each job, as in --sbatch=--time=60.")
+    return workers(ray(slurm(sbatch(command))))
+
+
+def _backend(workers: int | None, ray: str | None, slurm: bool, sbatch: tuple[str, ...]) -> Backend | None:
+    if ray and (workers or slurm or sbatch):
+        raise click.UsageError(f"Give {'--workers' if workers else '--slurm'} or --ray, not both.")
+    if slurm or sbatch:
+        return Slurm(options=sbatch, max_jobs=workers) if workers else Slurm(options=sbatch)
+    return Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -141,15 +155,11 @@ def _run(
     rebuild: Steps,
     owner: str,
     store: str | None,
-    workers: int | None,
-    ray: str | None,
     stale: OnStale,
     as_json: bool,
+    **where: Any,
 ) -> None:
-    if workers and ray:
-        raise click.UsageError("Give --workers or --ray, not both.")
-    backend = Ray(None if ray == "local" else ray) if ray else LocalWorkers(workers) if workers else None
-    runner = StepRunner(store, backend, on_stale=stale, owner=owner)
+    runner = StepRunner(store, _backend(**where), on_stale=stale, owner=owner)
     try:
         # Ray reports a lost node on standard output, which is for the result alone.
         with contextlib.redirect_stdout(sys.stderr), runner._backend:
@@ -202,6 +212,14 @@ def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Delete the outputs of steps and build them again."""
     _run([], select(load(pipeline, options["store"]), patterns), owner_of(pipeline), stale="warn", **options)
+
+
+@main.command()
+@store_option
+def cancel(store: str | None) -> None:
+    """Cancel your Slurm jobs for the store. Steps that can save do so first."""
+    keys = Slurm.cancel(store)
+    _print([*(f"cancelled {key}" for key in keys), f"{len(keys)} cancelled"])
 
 
 @main.command()

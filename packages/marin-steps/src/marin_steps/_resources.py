@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from marin_steps._errors import StepError
 
 _SMALLEST_SHARE = 0.01
+ROUNDING = 1e-9  # Twenty shares of 0.05 add up to a little more than 1.
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class StepRunner:
         if on_stale not in get_args(OnStale):
             raise StepError(f'on_stale must be "warn", "error", "rebuild", "accept" or "serve", not {on_stale!r}.')
         if backend is not None and not isinstance(backend, Backend):
-            raise StepError(f"backend must be InProcess(), LocalWorkers() or Ray(), not {backend!r}.")
+            raise StepError(f"backend must be InProcess(), LocalWorkers(), Ray() or Slurm(), not {backend!r}.")
         if not lease_seconds > 0:
             raise StepError(f"lease_seconds must be positive, not {lease_seconds!r}.")
         self._store = Store(resolve_prefix(prefix))

@@ -1,23 +1,24 @@
 """Worker processes on this machine."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from marin_steps._backends.machine import Machine
+from marin_steps._backends.machine import Machine, claim_cores
 from marin_steps._engine.backend import Environment, Worker, WorkerPool, variables
 from marin_steps._engine.current import Report, RunningStep
 from marin_steps._engine.job import Job, Lost, Outcome, execute
 from marin_steps._engine.stopping import TERMINATED, stop_on_sigterm
 from marin_steps._errors import StepError
-from marin_steps._resources import Resources
+from marin_steps._identity.step import ArtifactStep
+from marin_steps._resources import ROUNDING, Resources
 from marin_steps._store.lease import every, presence
 from marin_steps._store.logs import capture_process
 
@@ -37,10 +38,10 @@ serve({descriptor})
 
 
 class LocalWorkers(WorkerPool):
-    """Up to `count` worker processes, by default one a core. They start when needed and live until `close`.
+    """Up to `count` worker processes, by default as many as the cores and GPUs hold. They live until `close`.
 
-    With `pin`, each runs on as many cores as its step's `Resources.cpus`. `env` is set before Python starts.
-    A step whose worker dies is tried again up to `retries` times.
+    With `pin`, each runs on as many cores as its step's `Resources.cpus`. `env` is set before Python starts, and may
+    be a function of the step's resources. A step whose worker dies is tried again up to `retries` times.
     """
 
     def __init__(
@@ -48,39 +49,53 @@ class LocalWorkers(WorkerPool):
     ) -> None:
         super().__init__(retries)
         self._machine = Machine.detect()
-        self._count = len(self._machine.cores) if count is None else count
-        if self._count < 1:
+        self._count = count
+        if count is not None and count < 1:
             raise StepError(f"LocalWorkers needs a count of at least 1, not {count}.")
         self._pin = pin and hasattr(os, "sched_setaffinity")
         self._env = env
+
+    @property
+    def capacity(self) -> Resources:
+        """What the workers share: this machine, or the part of it that Slurm has allocated."""
+        return self._machine.capacity
 
     def _lacks(self, resources: Resources) -> str | None:
         return self._machine.lacks(resources)
 
     def _has_room(self, resources: Resources, beside: list[Worker]) -> bool:
         wanted = [resources, *(worker.resources for worker in beside)]
+        # One CPU only feeds a GPU, and to count it would leave GPUs idle where there are fewer CPUs.
+        cpus = sum(each.cpus - (each.gpus > 0) for each in wanted)
         return (
-            len(wanted) <= self._count
-            and sum(each.cpus for each in wanted) <= max(self._count, len(self._machine.cores))
-            and sum(each.gpus for each in wanted) <= len(self._machine.gpus)
+            len(wanted) <= (self._count or len(wanted))
+            and cpus <= max(self._count or 0, self.capacity.cpus)
+            and len(self._free_gpus(resources, beside)) >= resources.gpus
             and sum(each.tpu_chips > 0 for each in wanted) <= 1  # libtpu takes all of a host's chips.
         )
 
-    def _spawn(self, resources: Resources) -> Worker:
-        others = cast(list[_Process], self._workers)
-        load = Counter(core for worker in others for core in worker.cores)
-        cores = sorted(self._machine.cores, key=lambda core: load[core])[: resources.cpus] if self._pin else []
-        gpus = [gpu for gpu in self._machine.gpus if not any(gpu in worker.gpus for worker in others)][: resources.gpus]
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-        return _Process(resources, cores, gpus, {**os.environ, **visible, **variables(self._env, resources)})
+    def _free_gpus(self, resources: Resources, beside: list[Worker]) -> list[str]:
+        """Those with room for the step, the least used first."""
+        used = dict.fromkeys(self._machine.gpus, 0.0)
+        for worker in cast(list[_Process], beside):
+            for gpu in worker.gpus:
+                used[gpu] += min(worker.resources.gpus, 1)
+        return [gpu for gpu in sorted(used, key=used.__getitem__) if used[gpu] + min(resources.gpus, 1) <= 1 + ROUNDING]
+
+    def _spawn(self, step: ArtifactStep[Any]) -> Worker:
+        resources = step.resources
+        gpus = self._free_gpus(resources, self._workers)[: math.ceil(resources.gpus)]
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus), **variables(self._env, resources)}
+        return _Process(resources, self._machine.cores if self._pin else (), gpus, env)
 
 
 class _Process(Worker):
-    def __init__(self, resources: Resources, cores: list[int], gpus: list[str], env: dict[str, str]) -> None:
+    def __init__(self, resources: Resources, pin_among: tuple[int, ...], gpus: list[str], env: dict[str, str]) -> None:
         from multiprocessing.connection import Pipe
 
         super().__init__(resources)
-        self.cores, self.gpus = cores, gpus
+        self.gpus, self._claims = gpus, contextlib.ExitStack()
+        cores = claim_cores(pin_among, resources.cpus, self._claims)
         self._connection, theirs = Pipe()
         # While the worker lives it keeps the runner's presence, so nobody takes over a step that it still writes.
         alive = presence(os.getpid())[0]
@@ -130,6 +145,7 @@ class _Process(Worker):
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()
         self._process.wait()
+        self._claims.close()
 
 
 def serve(descriptor: int) -> None:

@@ -50,7 +50,9 @@ class ClusterExecutor(ThreadPoolExecutor):
         node = self._slots.get()
         try:
             there = NodeAffinitySchedulingStrategy(node, soft=True)
-            call = self._task.options(num_cpus=0, scheduling_strategy=there).remote(self._checkout, packed)
+            no_gpu = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
+            task = self._task.options(num_cpus=0, scheduling_strategy=there, runtime_env=no_gpu)
+            call = task.remote(self._checkout, packed)
             return cloudpickle.loads(ray.get(call))
         except RayTaskError as error:
             raise error.cause from error

@@ -4,21 +4,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from marin_steps._resources import Resources
+from marin_steps._backends.tpu import PLACE_IN_SLICE, SLICE, SLICE_TYPE, head_resource
+from marin_steps._resources import ROUNDING, Resources
 
-# Ray gives these labels to each node that it finds on a TPU VM or on GKE, and the last to each node with a GPU.
-SLICE = "ray.io/tpu-slice-name"
-SLICE_TYPE = "ray.io/tpu-pod-type"
-PLACE_IN_SLICE = "ray.io/tpu-worker-id"
-GPU_TYPE = "ray.io/accelerator-type"
+GPU_TYPE = "ray.io/accelerator-type"  # Ray gives this label to each node with a GPU.
 
 RayNode: TypeAlias = Mapping[str, Any]
 Selectors: TypeAlias = list[dict[str, str]]  # The labels that the node of each rank must have.
 
 
-def bundle(resources: Resources) -> dict[str, int]:
+def bundle(resources: Resources) -> dict[str, float]:
     amounts = {"CPU": resources.cpus, "GPU": resources.gpus, "TPU": resources.tpu_chips}
-    return {name: amount for name, amount in amounts.items() if amount}
+    return {name: float(amount) for name, amount in amounts.items() if amount}
+
+
+def takes_slice(resources: Resources) -> bool:
+    return bool(resources.tpu_chips and (resources.hosts > 1 or resources.accelerator))
+
+
+def kind_selector(resources: Resources) -> dict[str, str]:
+    return {GPU_TYPE: resources.accelerator} if resources.accelerator else {}
 
 
 class Cluster:
@@ -28,9 +33,9 @@ class Cluster:
     def placements(self, resources: Resources) -> list[tuple[Selectors, list[RayNode]]]:
         """Each way to place a step on an idle cluster, with the nodes that it may use."""
         fitting = [node for node in self.nodes if _covers(node["Resources"], bundle(resources))]
-        if resources.tpu_chips and (resources.hosts > 1 or resources.accelerator):
+        if takes_slice(resources):
             return self._slices(resources, {node["NodeID"] for node in fitting})
-        selector = {GPU_TYPE: resources.accelerator} if resources.accelerator else {}
+        selector = kind_selector(resources)
         fitting = [node for node in fitting if selector.items() <= node["Labels"].items()]
         return [([selector] * resources.hosts, fitting)] if len(fitting) >= resources.hosts else []
 
@@ -48,12 +53,21 @@ class Cluster:
             and all(node["NodeID"] in fitting for node in nodes)
         ]
 
+    def has_slice_heads(self, slice_type: str) -> bool:
+        return any(head_resource(slice_type) in node["Resources"] for node in self.nodes)
+
+    def slice_of(self, node_id: str) -> str | None:
+        return next((node["Labels"].get(SLICE) for node in self.nodes if node["NodeID"] == node_id), None)
+
     def lacks(self, resources: Resources) -> str | None:
         if self.placements(resources):
             return None
         kinds = Counter(sorted(map(_describe, self.nodes)))
         listing = "; ".join(f"{count} node{'s' * (count > 1)} with {kind}" for kind, count in kinds.items())
         rule = ", and a TPU step takes all the hosts of one slice" if resources.tpu_chips else ""
+        others = {node["Labels"].get(SLICE_TYPE) for node in self.nodes} - {None, resources.accelerator}
+        if resources.tpu_chips and resources.accelerator and others:
+            rule += f". To use what is there, ask for {' or '.join(sorted(others))} in place of {resources.accelerator}"
         return f"the cluster has {listing or 'no nodes'}{rule}"
 
     def holds(self, steps: Iterable[Resources]) -> bool:
@@ -74,7 +88,7 @@ class Cluster:
 
 
 def _covers(available: Mapping[str, float], wanted: Mapping[str, float]) -> bool:
-    return all(available.get(name, 0) >= amount for name, amount in wanted.items())
+    return all(available.get(name, 0) >= amount - ROUNDING for name, amount in wanted.items())
 
 
 def _describe(node: RayNode) -> str:

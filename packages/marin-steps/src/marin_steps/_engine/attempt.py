@@ -8,6 +8,7 @@ from collections.abc import Callable
 from marin_steps._code.loading import loaded_sources, split_name
 from marin_steps._engine.folder import Folder
 from marin_steps._engine.job import Failed, Job, Lost, Outcome, Produced
+from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError
 from marin_steps._identity.context import RunContext
 from marin_steps._planning.node import Node, now
@@ -21,11 +22,11 @@ class Attempt:
         self.node, self.lease = node, lease
         self._store = node.store
         self._folder = Folder(node, warn)
-        self._began = time.monotonic()
+        self._began = time.time()
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return max(0.0, time.time() - self._began)
 
     def prepare(self, resume_other_code: bool) -> Job:
         node, step = self.node, self.node.step
@@ -40,6 +41,15 @@ class Attempt:
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
         sources = loaded_sources() | {each.path: each.source for each in node.code.modules if split_name(each.name)[0]}
         return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load, sources)
+
+    def leave_ticket(self) -> None:
+        if not self._folder.mended:
+            Ticket(self.lease.token, self.node.input_digests(), self._folder.code, self._began).write(self.node)
+
+    def take_over(self, ticket: Ticket) -> Job:
+        """In place of `prepare`, for a job that is under way. The backend needs only its lease, to find it."""
+        self._folder.code, self._began = ticket.code, ticket.began
+        return Job(self._store.prefix, self.lease, "", (), lambda: (self.node.step.run, None, None))
 
     def review(self, outcome: Outcome) -> Outcome:
         """What the outcome comes to. Raises if an input has changed meanwhile."""

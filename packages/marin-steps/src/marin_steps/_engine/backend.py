@@ -6,12 +6,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from marin_steps._code.modules import Module
 from marin_steps._engine.current import Report
 from marin_steps._engine.job import Failed, Job, Lost, Outcome
 from marin_steps._errors import StepError, describe
+from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import Node
 from marin_steps._resources import Resources
 
@@ -34,6 +35,7 @@ class Backend(ABC):
 
     _retries = 2
     _has_remote_workers = False
+    _outlives_runner = False  # Its steps go on when the runner is killed, for the next runner to take over.
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +76,8 @@ class Backend(ABC):
 class Worker(ABC):
     """A process, or one on each of several hosts, that runs one step at a time."""
 
+    is_reusable = True
+
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
         self.is_busy = False
@@ -109,7 +113,7 @@ class WorkerPool(Backend):
     def _has_room(self, resources: Resources, beside: list[Worker]) -> bool: ...
 
     @abstractmethod
-    def _spawn(self, resources: Resources) -> Worker: ...
+    def _spawn(self, step: ArtifactStep[Any]) -> Worker: ...
 
     def close(self) -> None:
         self._cancel()
@@ -157,7 +161,11 @@ class WorkerPool(Backend):
         except Exception as error:
             done(Failed(f"its run function or config cannot be sent to a worker: {describe(error)}", None, error))
             return
-        worker = self._claim(node)
+        try:
+            worker = self._claim(node)
+        except Exception as error:
+            done(Failed(f"its worker cannot be started: {describe(error)}", None, error))
+            return
 
         def attend() -> None:
             try:
@@ -165,8 +173,8 @@ class WorkerPool(Backend):
             except Exception as error:
                 outcome = Lost(describe(error))
             try:
-                # A step that failed may have left threads or children behind, and a gang's processes serve only once.
-                if isinstance(outcome, Lost | Failed) or worker.resources.hosts > 1:
+                # A step that failed may have left threads or children behind.
+                if isinstance(outcome, Lost | Failed) or not worker.is_reusable:
                     self._retire([worker])
             finally:
                 worker.is_busy = False
@@ -193,7 +201,7 @@ class WorkerPool(Backend):
             else:
                 while self._idle() and not self._has_room(step.resources, self._workers):
                     self._retire([min(self._idle(), key=lambda each: len(each.affinities))])
-                worker = self._spawn(step.resources)
+                worker = self._spawn(step)
                 self._workers.append(worker)
             worker.is_busy = True
         worker.modules |= modules

@@ -33,7 +33,7 @@ def fenced(store: Store, lease: Lease, stop: Callable[[], None]) -> Iterator[Non
     """Once the lease is lost, raises LeaseLost in the step or calls `stop` from another thread."""
 
     def is_lost() -> bool:
-        return not lease.is_held(store)
+        return not lease.is_honoured(store)
 
     def check() -> None:
         if is_lost() and not is_held_here(store, lease.key):

@@ -51,6 +51,13 @@ class Interrupted(Lost):
     reason: str = "it was asked to stop"
 
 
+@dataclass(frozen=True)
+class Cancelled(Lost):
+    """Somebody wants the whole run to end."""
+
+    reason: str = "its job was cancelled on request"
+
+
 Outcome: TypeAlias = Produced | Failed | Lost
 
 
@@ -99,7 +106,7 @@ def execute(
     """
     try:
         store = job.store()
-        if not job.lease.is_held(store):
+        if not job.lease.is_honoured(store):
             return Lost(f"the worker found no lease on the step in {job.prefix}; every worker must see that store")
         with open_log(store, store.log_path(job.lease.key, step.rank)) as log, fenced(store, job.lease, stop):
             try:

@@ -2,6 +2,7 @@
 except for steps that another runner holds."""
 
 import bisect
+import contextlib
 import functools
 import heapq
 import queue
@@ -12,8 +13,9 @@ from marin_steps._display.progress import Silent, duration
 from marin_steps._engine.attempt import Attempt
 from marin_steps._engine.backend import Backend
 from marin_steps._engine.current import Report
-from marin_steps._engine.job import Failed, Lost, Outcome, Produced
+from marin_steps._engine.job import Cancelled, Failed, Job, Lost, Outcome, Produced
 from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
+from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._planning.graph import Node
 from marin_steps._store.lease import Leases
@@ -46,7 +48,7 @@ class Scheduler:
         self._running: dict[Node, Attempt] = {}
         self._outcomes: queue.SimpleQueue[tuple[Node, Outcome]] = queue.SimpleQueue()
         self._losses: Counter[Node] = Counter()
-        self._reached: dict[Node, float] = {}  # The fraction that the latest attempt reported.
+        self._reached: dict[Node, float] = {}  # The highest fraction that the latest attempt reported.
         self._furthest: dict[Node, float] = {}  # And the highest of the earlier ones.
         self._waits: Counter[Node] = Counter()
 
@@ -98,7 +100,8 @@ class Scheduler:
                 return None  # Left for the next plan, which rebuilds those inputs or says what is lacking.
             node.only_if_stale = False
         try:
-            lease = self._leases.acquire(node.key)
+            ticket = Ticket.find(node, self._resume_other_code) if self._backend._outlives_runner else None
+            lease = self._leases.acquire(node.key, heir_of=ticket.token if ticket else None)
             if lease is None:
                 return self._wait_for_owner(node)
             if time.time() < lease.safe_after:
@@ -106,7 +109,7 @@ class Scheduler:
             if self._was_built_meanwhile(node):
                 return self._succeed(node, "was built by another runner", was_run=False)
             attempt = Attempt(node, lease, self._display.warn)
-            job = attempt.prepare(self._resume_other_code)
+            job = self._job(attempt, ticket)
         except Exception as error:
             if is_storage_error(error) and not self._leases.has_held_any:  # Every other step would say the same.
                 raise StepError(f"Cannot write to the store {node.store.prefix}: {describe(error)}") from error
@@ -116,8 +119,18 @@ class Scheduler:
         report = functools.partial(self._hear, node)
         return self._backend._start(node, job, report, lambda outcome: self._outcomes.put((node, outcome)))
 
+    def _job(self, attempt: Attempt, ticket: Ticket | None) -> Job:
+        if ticket and attempt.lease.heir_of:
+            attempt.node.reasons = ["taking over the job of an earlier runner"]
+            self._losses[attempt.node] -= 1  # That job may be long gone, which says nothing about the step.
+            return attempt.take_over(ticket)
+        job = attempt.prepare(self._resume_other_code)
+        if self._backend._outlives_runner:
+            attempt.leave_ticket()
+        return job
+
     def _hear(self, node: Node, report: Report) -> None:
-        self._reached[node] = report.fraction
+        self._reached[node] = max(report.fraction, self._reached.get(node, 0.0))
         self._display.advanced(node, report)
 
     def _was_built_meanwhile(self, node: Node) -> bool:
@@ -142,6 +155,10 @@ class Scheduler:
                 outcome = Lost("another runner took the step over")
         except Exception as error:
             outcome = Failed(describe(error), 0, error)
+        if self._backend._outlives_runner:
+            with contextlib.suppress(Exception):  # A ticket is void anyway, once its lease is released.
+                if attempt.lease.is_held(node.store):
+                    Ticket.remove(node)
         match outcome:
             case Produced():
                 node.difference = Difference()
@@ -149,6 +166,8 @@ class Scheduler:
                 self._succeed(node, f"built in {duration(attempt.seconds)}", was_run=True)
             case Failed():
                 self._fail(node, outcome)
+            case Cancelled(reason):
+                raise StepError(f"{node.step}: {reason}. Run again to go on.")
             case Lost(reason):
                 self._retry(node, reason)
 
@@ -162,7 +181,7 @@ class Scheduler:
         if self._losses[node] > self._backend._retries:
             return self._fail(node, Failed(f"{reason} (attempts: {self._losses[node]})"))
         self._leases.release(node.key)
-        self._display.warn(f"{node.step}: {reason}; trying again")
+        self._display.warn(f"{node.step.label or node.step}: {reason}; trying again")
         node.reasons = [f"retry, as {reason}"]
         # A remote worker that cannot be reached may be alive. Given time, it sees the release and stops.
         return self._postpone(node, time.time() + self._leases.grace * self._backend._has_remote_workers)

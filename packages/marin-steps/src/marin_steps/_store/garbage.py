@@ -14,7 +14,10 @@ from marin_steps._store.output import Output, disposable
 from marin_steps._store.patterns import Selection
 from marin_steps._store.records import Found, Store
 
-_BOOKKEEPING = re.compile(r"((record|partial)\.(json|spare)|(rank\d+\.)?log|lease\d+)(\.\w+\.tmp)?")
+_BOOKKEEPING = re.compile(
+    r"((record|partial|ticket)\.(json|spare)|(rank\d+\.)?log|lease\d+|job-\w+\.(work|cancelled|rank\d+\.json))"
+    r"(\.\w+\.tmp)?"
+)
 _USERS_FILES = re.compile(r"aside\d+|kept")
 
 

@@ -62,9 +62,13 @@ def _read(store: Store, key: str, number: int) -> tuple[bool, dict[str, Any] | N
     return data is not None, owner if owner and owner.keys() >= _KEYS else None
 
 
-def newest(store: Store, key: str) -> tuple[int, dict[str, Any] | None]:
+def _first_token(owner: dict[str, Any] | None) -> str | None:
+    return None if owner is None else owner.get("heir_of") or owner["token"]
+
+
+def newest(store: Store, key: str, above: int = 0) -> tuple[int, dict[str, Any] | None]:
     """The highest number and its owner. Files are probed by name, since a listing may be out of date."""
-    number, owner = 0, None
+    number, owner = above, None
     while (found := _read(store, key, number + 1))[0]:
         number, owner = number + 1, found[1]
     return number, owner
@@ -87,6 +91,15 @@ class Lease:
     token: str
     watch_seconds: float  # How often a worker looks whether it must stop.
     safe_after: float  # Until then, a worker of the last owner may not have noticed.
+    heir_of: str | None = None  # The token of an earlier lease, whose worker goes on under this one.
+
+    @property
+    def first_token(self) -> str:
+        return self.heir_of or self.token
+
+    def is_honoured(self, store: Store) -> bool:
+        """Whether a worker that began under this lease may go on: it is held, or its heir is."""
+        return _first_token(newest(store, self.key, self.number - 1)[1]) == self.token
 
     def is_held(self, store: Store) -> bool:
         owner = _read(store, self.key, self.number)[1]
@@ -127,17 +140,18 @@ class Leases(contextlib.ExitStack):
         self.enter_context(every(self._seconds / 4, self._renew))
         return self
 
-    def acquire(self, key: str) -> Lease | None:
-        """The lease, or None while another owner has it."""
+    def acquire(self, key: str, heir_of: str | None = None) -> Lease | None:
+        """The lease, or None while another owner has it. It keeps `heir_of` only if that token is still honoured."""
         if (held := self._held.get(key)) and held.is_held(self._store):
             return held
         self.release(key)
         number, owner = newest(self._store, key)
         if is_active(owner):
             return None
-        may_linger = owner is not None and (owner["remote_workers"] or not _is_dead(owner))
+        heir_of = heir_of if heir_of == _first_token(owner) else None
+        may_linger = owner is not None and not heir_of and (owner["remote_workers"] or not _is_dead(owner))
         safe_after = time.time() + owner["grace"] if owner and may_linger else 0.0
-        lease = Lease(key, number + 1, os.urandom(16).hex(), self._watch_seconds, safe_after)
+        lease = Lease(key, number + 1, os.urandom(16).hex(), self._watch_seconds, safe_after, heir_of)
         self._store.files.make_folder(self._store.books(key.rpartition("/")[0]))
         # Noted before it is written, so that an interrupt between the two cannot leave it unreleased.
         _unreleased.add(lease.token)
@@ -173,6 +187,6 @@ class Leases(contextlib.ExitStack):
         return self._store.sidecar(lease.key, f"lease{lease.number}")
 
     def _content(self, lease: Lease) -> bytes:
-        owner = {"token": lease.token, "host": socket.gethostname(), "pid": os.getpid()}
+        owner = {"token": lease.token, "host": socket.gethostname(), "pid": os.getpid(), "heir_of": lease.heir_of}
         terms = {"expires": time.time() + self._seconds, "grace": self.grace, "remote_workers": self._remote_workers}
         return pack("lease", {**owner, "presence": presence(os.getpid())[1], **terms})
