@@ -77,28 +77,28 @@ def main():
             cold, *cached = (in_fresh_process(code, f"{scratch}/bytecode") for _ in range(4))
             return cold, statistics.median(cached)
 
-        def row(label, figures, target=""):
-            print(f"{label:<44}{figures[0]:>8.2f} s{figures[1]:>8.3f} s   {target}", flush=True)
+        def row(label, figures):
+            print(f"{label:<44}{figures[0]:>8.2f} s{figures[1]:>8.3f} s", flush=True)
 
         cold_and_cached("chain", 2, 1)
         code = "import time; t = time.perf_counter(); import marin_steps; print(time.perf_counter() - t)"
         seconds = statistics.median(in_fresh_process(code, f"{scratch}/bytecode") for _ in range(5))
-        print(f"import marin_steps: {seconds:.3f} s   target: under 0.3 s\n\n{'':<44}{'cold':>10}{'cached':>10}")
+        print(f"import marin_steps: {seconds:.3f} s\n\n{'':<44}{'cold':>10}{'cached':>10}")
         per_step = []
         for size in sizes:
             figures = cold_and_cached("chain", size)
             per_step.append([figure / size for figure in figures])
-            row(f"marin-steps, chain of {size:,}", figures, "target: under 5 s and 0.5 s" if size == 1_000 else "")
+            row(f"marin-steps, chain of {size:,}", figures)
             if importlib.util.find_spec("joblib"):
                 row(f"joblib.Memory, chain of {size:,}", cold_and_cached("joblib_chain", size))
         if not importlib.util.find_spec("joblib"):
             print("joblib is not installed, so there is no baseline.")
         row(f"marin-steps, chain of {sizes[0]:,}, LocalWorkers(2)", cold_and_cached("chain", sizes[0], 2))
-        row("marin-steps, one file of 256 MiB", cold_and_cached("large_file"), "target: not read again")
+        row("marin-steps, one file of 256 MiB", cold_and_cached("large_file"))
         if len(sizes) > 1:
             cold, cached = (last / first for first, last in zip(per_step[0], per_step[-1], strict=True))
             label = f"time per step, {sizes[-1]:,} over {sizes[0]:,}"
-            print(f"{label:<44}{cold:>8.2f} x{cached:>8.2f} x   target: about 1")
+            print(f"{label:<44}{cold:>8.2f} x{cached:>8.2f} x")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 import os
+import shutil
 import uuid
 
 import pytest
+import servers
 import services
 from hypothesis import HealthCheck, settings
 from marin_steps import StepRunner
@@ -18,9 +20,11 @@ os.environ.pop("MARIN_PREFIX", None)
 
 @pytest.fixture(scope="session")
 def bucket():
-    pytest.importorskip("moto.server")
+    """On MinIO if that is on the PATH, and otherwise on moto."""
     pytest.importorskip("s3fs")
-    with services.s3_bucket() as url:
+    if not shutil.which("minio"):
+        pytest.importorskip("moto.server")
+    with servers.minio_bucket() if shutil.which("minio") else services.s3_bucket() as url:
         yield url
 
 

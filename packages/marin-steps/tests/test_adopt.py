@@ -1,13 +1,15 @@
 import functools
 import http.server
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
+import servers
 from marin_steps import ArtifactStep, StepError, StepRunner
-from toys import concatenate, names, output, text_step, write
+from toys import concatenate, names, output, read, text_step, write
 
 
 def test_a_changed_source_stops_the_run_and_is_named(any_prefix):
@@ -92,6 +94,134 @@ def test_pinning_anew_marks_the_consumers_stale(runner, corpus):
     shutil.rmtree(f"{runner.prefix}/raw")
     assert names(runner.run([user]).stale) == ["user"]
     assert (corpus / "out.txt").read_text() == "edit"
+
+
+def fail_on_bad_text(config):
+    concatenate(config)
+    if "bad" in read(f"{config['out']}/out.txt"):
+        raise ValueError("line 1 is bad")
+
+
+@pytest.mark.parametrize("resumable", [False, True])
+def test_data_that_a_step_failed_on_may_be_mended_unless_something_was_built_from_it(runner, corpus, resumable):
+    def user(version):
+        return text_step("user", ArtifactStep.adopt("raw", version, corpus), run=fail_on_bad_text, resumable=resumable)
+
+    write(f"{corpus}/out.txt", "bad")
+    runner.run([text_step("tolerant", ArtifactStep.adopt("raw", "2", corpus))])
+    with pytest.raises(StepError, match="2 failed"):
+        runner.run([user("1"), user("2")])
+    write(f"{corpus}/out.txt", "good")
+    assert runner.plan([user("1")])[0].reasons == ("mended since a step failed on it",)
+    runner.run([user("1")])
+    assert output(user("1"), runner) == "gooduser"
+    with pytest.raises(StepError, match="raw@2 has changed"):
+        runner.run([user("2")])
+
+
+def test_following_the_advice_on_changed_data_works(runner, corpus):
+    user = text_step("user", ArtifactStep.adopt("raw", "1", corpus))
+    runner.run([user])
+    write(f"{corpus}/out.txt", "edit")
+    with pytest.raises(StepError) as refusal:
+        runner.run([user])
+    os.remove(re.search(r"delete (.*) to pin it anew", str(refusal.value))[1])
+    assert [entry.state for entry in runner.plan([user])] == ["build", "stale"]
+    StepRunner(runner.prefix, on_stale="rebuild").run([user])
+    assert output(user, runner) == "edituser"
+
+
+@pytest.mark.parametrize(
+    ("files", "pinned"),
+    [
+        ("*.txt", {"out.txt", "other.txt", "a[1].txt"}),
+        ("**/*.jsonl", {"top.jsonl", "deep/er/part.jsonl"}),
+        (["./deep/", "a[1].txt"], {"deep/er/part.jsonl", "deep/notes.txt", "a[1].txt"}),
+        ("*/er/*", {"deep/er/part.jsonl"}),
+        ("../elsewhere/*.jsonl", {"../elsewhere/far.jsonl"}),
+    ],
+)
+def test_only_the_files_that_match_are_pinned(runner, corpus, files, pinned):
+    others = {"top.jsonl", "a[1].txt", "deep/er/part.jsonl", "deep/notes.txt", "../elsewhere/far.jsonl"}
+    for name in others:
+        (corpus / name).parent.mkdir(parents=True, exist_ok=True)
+        (corpus / name).write_text("text")
+    raw = ArtifactStep.adopt("raw", "1", corpus, files=files)
+    assert raw.fingerprint() == ArtifactStep.adopt("raw", "1", corpus).fingerprint()
+    runner.run([raw])
+    for name in {*others, "out.txt", "other.txt"} - pinned:
+        (corpus / name).write_text("edited")
+    assert not runner.run([raw]).built
+    for name in pinned:
+        before = (corpus / name).read_text()
+        (corpus / name).write_text("edited")
+        with pytest.raises(StepError, match=re.escape(name) + " had"):
+            runner.run([raw])
+        (corpus / name).write_text(before)
+
+
+def test_a_selection_may_narrow_or_widen_without_making_anything_stale(tmp_path, corpus):
+    def user(files):
+        return text_step("user", ArtifactStep.adopt("raw", "1", corpus, files=files))
+
+    runner = StepRunner(tmp_path / "store", on_stale="error")
+    runner.run([user(None)])
+    write(f"{corpus}/README.txt", "new")
+    assert not runner.run([user("out.*")]).built
+    runner = StepRunner(tmp_path / "other", on_stale="error")
+    runner.run([user("out.*")])
+    second = text_step("second", ArtifactStep.adopt("raw", "1", corpus, files="o*.txt"))
+    assert names(runner.run([second]).built) == ["second"]
+    write(f"{corpus}/other.txt", "edit")
+    assert not runner.run([user("out.*")]).built
+    with pytest.raises(StepError, match=r"other\.txt has other content"):
+        runner.run([second])
+    os.remove(runner._store.record_path(ArtifactStep.adopt("raw", "1", corpus)._key))
+    assert not runner.run([user("out.*")]).stale
+    with pytest.raises(StepError, match="second@1: input raw@1 now has other content"):
+        runner.run([second])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: (c / "other.txt").write_text("edit"), "corpus/other.txt has other content"),
+        (lambda c: (c / "other.txt").unlink(), "corpus/other.txt is missing"),
+        (lambda c: (c / "later.txt").touch(), "corpus/later.txt is new"),
+    ],
+)
+def test_files_beside_an_adopted_file_are_tracked_from_the_first_run_that_names_them(runner, corpus, change, message):
+    runner.run([text_step("user", ArtifactStep.adopt("raw", "1", corpus / "out.txt"))])
+    raw = ArtifactStep.adopt("raw", "1", corpus / "out.txt", beside=["other.txt", "later.txt"])
+    summary = runner.run([text_step("user", raw)])
+    assert (summary.built, summary.stale) == ((), ())
+    change(corpus)
+    with pytest.raises(StepError, match=message):
+        runner.run([text_step("user", raw)])
+    os.remove(runner._store.record_path(raw._key))
+    assert names(runner.run([text_step("user", raw)]).stale) == ["user"]
+
+
+def test_a_data_set_on_the_hub_is_pinned_unread_and_served_without_the_hub(runner, tmp_path, capsys):
+    pytest.importorskip("huggingface_hub")
+    repository = {"README.md": b"Read me", "data/train.jsonl": b"{}"}
+    with servers.hub(repository) as requests:
+        raw = ArtifactStep.adopt("raw", "1", "hf://datasets/lab/corpus")
+        user = ArtifactStep("user", "1", len, lambda ctx: ctx.artifact_path(raw))
+        runner.run([user])
+        repository["README.md"] = b"Read me again"
+        assert not runner.run([user]).built
+        repository["data/train.jsonl"] = b"[]"
+        with pytest.raises(StepError, match=r"train\.jsonl has other content"):
+            runner.run([user])
+        assert not any("/resolve/" in path for path in requests)
+        requests.hang_up()
+        assert names(runner.run([user]).cached) == ["user"]
+        assert "hf://datasets/lab/corpus cannot be reached" in capsys.readouterr().err
+        with pytest.raises(StepError, match="which cannot be read"):
+            runner.run([text_step("new", raw)])
+    write(f"{tmp_path}/copy/data/train.jsonl", "{}")
+    assert runner.run([ArtifactStep.adopt("raw", "1", tmp_path / "copy")]).cached
 
 
 def test_all_missing_sources_are_named_before_anything_runs(runner, tmp_path):

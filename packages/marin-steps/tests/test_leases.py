@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from marin_steps import StepRunner, step
 from marin_steps._store.lease import Leases
 from marin_steps._store.records import Store
-from toys import finish, held_step, is_running, read, start_runner, wait_until, write
+from toys import Signals, finish, held_step, is_running, read, start_runner, wait_until, write
 
 KEY = "name/1-0123456789ab"
 
@@ -123,6 +123,34 @@ def test_a_worker_that_wakes_after_a_takeover_stops(runner, signals, backend):
         assert finish(sleeper) == "0 built, 1 cached"
     finally:
         sleeper.kill()
+
+
+def write_late(folder, output_path):
+    """Its file is open before it is paused, so only the check on waking can stop the write."""
+    with open(f"{output_path}/owner", "a", buffering=1) as file:
+        Signals(folder).hold(with_child=False)
+        file.write(f"{os.getpid()}\n")
+
+
+@pytest.mark.parametrize("backend", ["InProcess()", "LocalWorkers(1)"])
+def test_a_worker_that_wakes_cannot_write_even_to_a_file_that_it_has_open(runner, signals, backend):
+    late = step(write_late, resumable=True)(str(signals.folder))
+    source = f"[step(__import__('test_leases').write_late, resumable=True)({str(signals.folder)!r})]"
+    sleeper = start_runner(runner.prefix, backend, source, lease_seconds=3600)
+    try:
+        asleep = {sleeper.pid, *signals.wait_for(1)}
+        for pid in asleep:
+            os.kill(pid, signal.SIGSTOP)
+        lease = runner._store.sidecar(late._key, "lease1")
+        write(lease, json.dumps(json.loads(read(lease)) | {"expires": 0, "grace": 0}))
+        signals.go()
+        assert runner.run([late]).built
+        for pid in asleep:
+            os.kill(pid, signal.SIGCONT)
+        assert finish(sleeper) == "0 built, 1 cached"
+    finally:
+        sleeper.kill()
+    assert read(f"{late.path(runner.prefix)}/owner") == f"{os.getpid()}\n"
 
 
 def overtaken(marker, overwrites, output_path):

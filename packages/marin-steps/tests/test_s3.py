@@ -5,7 +5,7 @@ import shutil
 import pytest
 from marin_steps import ArtifactStep, LocalWorkers, StepError, StepRunner, step
 from marin_steps._files import RemoteFiles
-from toys import names, output, read, text_step, write
+from toys import names, output, read, save, text_step, write
 
 pytestmark = pytest.mark.full
 
@@ -44,6 +44,33 @@ def test_a_cached_check_downloads_no_output(s3_prefix, monkeypatch):
     StepRunner(s3_prefix).run([top])
     monkeypatch.delattr(RemoteFiles, "open")
     assert names(StepRunner(s3_prefix).run([top]).cached) == ["raw", "top"]
+
+
+def test_remote_data_is_pinned_by_its_etags_and_never_downloaded(runner, s3_prefix, tmp_path, monkeypatch):
+    for name, text in {"a[1].jsonl": b"a", "deep/b.jsonl": b"deep/b.jsonl", "README.md": b"Read me"}.items():
+        RemoteFiles(s3_prefix).write(f"{s3_prefix}/{name}", text)
+    raw = ArtifactStep.adopt("raw", "1", s3_prefix, files="**/*.jsonl")
+    monkeypatch.delattr(RemoteFiles, "open")
+    assert runner.run([raw]).built
+    write(f"{s3_prefix}/README.md", "edited")
+    write(f"{s3_prefix}/deep/b.jsonl", "deep/b.jsonl")
+    assert runner.run([raw]).cached
+    write(f"{s3_prefix}/deep/b.jsonl", "deep/B.jsonl")
+    with pytest.raises(StepError, match=r"deep/b\.jsonl has other content, going by its ETag"):
+        runner.run([raw])
+    save(tmp_path / "copy", {"a[1].jsonl": "a", "deep/b.jsonl": "deep/b.jsonl"})
+    assert runner.run([ArtifactStep.adopt("raw", "1", tmp_path / "copy", files="**/*.jsonl")]).cached
+
+
+def test_a_pin_by_hash_still_verifies_remote_data(runner, s3_prefix, tmp_path):
+    write(f"{tmp_path}/in.txt", "in")
+    runner.run([ArtifactStep.adopt("raw", "1", tmp_path / "in.txt")])
+    raw = ArtifactStep.adopt("raw", "1", f"{s3_prefix}/in.txt")
+    write(raw.path(), "in")
+    assert runner.run([raw]).cached
+    write(raw.path(), "IN")
+    with pytest.raises(StepError, match="has other content"):
+        runner.run([raw])
 
 
 def test_a_store_moves_from_a_disk_to_a_bucket(runner, s3_prefix):

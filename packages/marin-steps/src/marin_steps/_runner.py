@@ -63,7 +63,7 @@ class StepRunner:
         self._backend = backend or InProcess()
         self._on_stale, self._progress, self._lease_seconds = on_stale, progress, lease_seconds
         self._owner = owner
-        self._sources, self._equivalents = Sources(), Equivalents(self._store)
+        self._sources, self._equivalents = Sources(), Equivalents(self._store, self._warn)
         self._warned: set[str] = set()
 
     @property
@@ -113,8 +113,9 @@ class StepRunner:
             built |= {node: node.reasons for node in scheduler.built}
             # One pass is enough, unless a step turned stale whose other inputs have been deleted.
             forced = [node for node in forced if node.must_build]
-            is_unsettled = any(node.must_build for node in graph) or _to_rebuild(graph)
-            if scheduler.failures or self._on_stale != "rebuild" or not is_unsettled or not scheduler.built:
+            if scheduler.failures or self._on_stale != "rebuild" or not scheduler.built:
+                break
+            if not any(node.must_build for node in graph) and not _to_rebuild(graph):
                 break
         try:
             if scheduler.failures:
@@ -191,6 +192,10 @@ class StepRunner:
                 keep_up(node, leases)
             scheduler = Scheduler(nodes, self._backend, leases, shown, resume_other_code=self._on_stale != "rebuild")
             scheduler.run()
+            built = set(scheduler.built)
+            for node in graph if built else ():
+                if node not in built:  # Its inputs may have been built again, and have come out the same.
+                    keep_up(node, leases)
         for module in {module for node in scheduler.built for module in node.code.modules}:
             if module.is_edited():
                 self._warn(f"Warning: {module.path} was edited while steps that use it ran. They may now be stale.")

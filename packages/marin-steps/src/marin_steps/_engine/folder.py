@@ -39,6 +39,7 @@ class Folder:
                 self.mended = node.record
                 return True
             self._clear_finished(node.record, present)
+        store.files.remove_empty_folders(node.path)
         store.files.make_folder(node.path)
         self._begin(self.code)
         return False
@@ -69,9 +70,9 @@ class Folder:
             self._store.remove_record(self._node.key)
         if partial:
             self._store.remove_partial(self._node.key)
-        if present:
+        if scratch:
             self._output.delete(scratch)
-            self._set_aside(present - scratch, "what was in its folder is")
+        self._set_aside(present - scratch, "what was in its folder is")
 
     def _clear_finished(self, record: Record, present: set[str]) -> None:
         node = self._node

@@ -15,8 +15,8 @@ Essence: TypeAlias = Callable[[Json], Json]
 class Equivalents:
     """It reads each record once, since what a key was asked for never changes."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
+        self._store, self._warn = store, warn
         self._requests: dict[str, tuple[str, Json]] = {}
         self._essences: dict[tuple[Essence, str], str] = {}
 
@@ -36,6 +36,10 @@ class Equivalents:
         return step
 
     def _read(self, key: str) -> bool:
-        if key not in self._requests and (record := self._store.read(key)):
-            self._requests[key] = record.fingerprint, record.config
+        if key not in self._requests:
+            found = self._store.find(key)
+            if found.value:
+                self._requests[key] = found.value.fingerprint, found.value.config
+            elif found.damaged:
+                self._warn(f"Warning: {found.damaged[0]}, so the output in {self._store.output(key)} cannot be used.")
         return key in self._requests

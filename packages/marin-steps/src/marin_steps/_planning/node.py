@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -28,6 +27,7 @@ class Node:
     def __init__(self, step: ArtifactStep[Any], store: Store, code: Code, inputs: list[Node]) -> None:
         self.step, self.store, self.code, self.inputs = step, store, code, inputs
         self.key = step._key
+        self.is_adopted = step._location is not None
         self.path = step._location or store.output(self.key)
         self.record: Record | None = None
         self.found: Found[Record] = Found()
@@ -37,10 +37,6 @@ class Node:
         self.only_if_stale = False  # It is there, but an input is about to be built and may come out differently.
         self.reasons: list[str] = []
         self._digest: tuple[Record, str] | None = None
-
-    @property
-    def is_adopted(self) -> bool:
-        return self.step._location is not None
 
     @property
     def files(self) -> Files:
@@ -65,7 +61,7 @@ class Node:
         """How the files differ from the record, now."""
         if (record := self.record) is None:
             return Difference()
-        selection = dataclasses.replace(self.step._selection, volatile=(*record.volatile, *self.step.volatile))
+        selection = self.step._selection.without(record.volatile)
         try:
             manifest = record.files | record.pinned_later
             return compare(self.files, self.path, manifest, selection, set(record.foreign), reread)
@@ -129,8 +125,10 @@ class Node:
         """Of what a consumer is given. For adopted data, that is only the files that it selects."""
         record = self.record
         assert record is not None
+        if not self.is_adopted:
+            return record.digest
         selection = self.step._selection
-        if not self.is_adopted or (selection.patterns == (EVERYTHING,) and not record.pinned_later):
+        if selection.patterns == (EVERYTHING,) and not record.pinned_later:
             return record.digest
         if self._digest is None or self._digest[0] is not record:
             files = {name: entry for name, entry in (record.files | record.pinned_later).items() if name in selection}
@@ -139,7 +137,7 @@ class Node:
 
     def holds(self, digest: str | None) -> bool:
         """Whether it is as a consumer found it. That may have been before `files` or `beside` were given."""
-        return self.record is not None and digest in (self.digest, self.record.digest)
+        return self.record is not None and (digest == self.record.digest or digest == self.digest)
 
     @property
     def is_settled(self) -> bool:

@@ -33,17 +33,21 @@ def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
     for node in nodes:
         if node.record is None or node.is_adopted or node.must_build:
             continue
+        has_sound_inputs = all(each.record and each not in causes for each in node.inputs)
+        if has_sound_inputs and not node.staleness() and not node.difference.added:
+            continue
         beyond = list(_beyond_deleted_inputs(node))
+        direct = {str(each.step) for each in node.changed_inputs()}
         behind_deleted = {str(each.step): reason for each in beyond if (reason := _change_in(each, node.record))}
-        inherited = sorted({cause for each in [*node.inputs_read(), *beyond] for cause in causes.get(each, ())})
-        direct = [str(each.step) for each in node.changed_inputs()]
-        causes[node] = sorted({*direct, *behind_deleted, *inherited})[:_CAUSES_NAMED]
+        inherited = {cause for each in [*node.inputs_read(), *beyond] for cause in causes.get(each, ())}
         stale = Stale(
             node.staleness(),
             first_few(list(behind_deleted.values())),
-            [_reason_above(cause) for cause in inherited[:_CAUSES_NAMED] if cause not in (*direct, *behind_deleted)],
+            list(map(_reason_above, sorted(inherited.difference(direct, behind_deleted))[:_CAUSES_NAMED])),
             first_few([f"{path_of(node.path, name)} is new" for name in node.difference.added]),
         )
+        if began := inherited.union(direct, behind_deleted):
+            causes[node] = sorted(began)[:_CAUSES_NAMED]
         if stale.reasons:
             found[node] = stale
     return found

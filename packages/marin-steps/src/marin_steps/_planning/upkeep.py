@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
 from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import upstream_of
@@ -13,9 +14,9 @@ def keep_up(node: Node, leases: Leases) -> None:
     """Restores a record's two copies, and notes what the last check has learnt. The step's inputs come first."""
     if node.record is None or node.must_build:
         return
-    record = _brought_up_to_date(node, node.record)
-    if record != node.record or not node.found.is_current:
-        rewrite(node, record, leases)
+    changes = _restamped(node, node.record) | _traced(node, node.record)
+    if not node.found.is_current or any(value != getattr(node.record, name) for name, value in changes.items()):
+        rewrite(node, dataclasses.replace(node.record, **changes), leases)
 
 
 def rewrite(node: Node, record: Record, leases: Leases) -> None:
@@ -27,13 +28,18 @@ def rewrite(node: Node, record: Record, leases: Leases) -> None:
     node.record, node.found.is_current = record, True
 
 
-def _brought_up_to_date(node: Node, record: Record) -> Record:
-    # Touched or copied files that proved the same need not be read at the next check.
-    stamps = node.difference.restamped if node.is_intact else {}
-    files = {name: stamps.get(name, entry) for name, entry in record.files.items()}
-    later = {name: stamps.get(name, entry) for name, entry in record.pinned_later.items()}
-    inputs, upstream, read = record.inputs, record.upstream, node.inputs_read()
-    if all(each.is_settled and each.holds(inputs[each.key]) for each in read):
-        inputs = inputs | {each.key: each.digest for each in read}
-        upstream = upstream | upstream_of(read)
-    return dataclasses.replace(record, files=files, pinned_later=later, inputs=inputs, upstream=upstream)
+def _restamped(node: Node, record: Record) -> dict[str, Any]:
+    """Touched or copied files that proved the same need not be read at the next check."""
+    if not (stamps := node.difference.restamped) or not node.is_intact:
+        return {}
+    manifests = {"files": record.files, "pinned_later": record.pinned_later}
+    return {field: {name: stamps.get(name, old) for name, old in files.items()} for field, files in manifests.items()}
+
+
+def _traced(node: Node, record: Record) -> dict[str, Any]:
+    """While its inputs are as it read them, what has been accepted or rebuilt further up holds for it too."""
+    read = node.inputs_read()
+    if not all(each.is_settled and each.holds(record.inputs[each.key]) for each in read):
+        return {}
+    inputs = record.inputs | {each.key: each.digest for each in read}
+    return {"inputs": inputs, "upstream": record.upstream | upstream_of(read)}

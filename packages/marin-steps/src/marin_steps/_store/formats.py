@@ -107,7 +107,7 @@ def packages_of(code: Iterable[str]) -> set[str]:
 
 def pack(kind: str, content: dict[str, Json]) -> bytes:
     text = json.dumps({"format": f"marin-steps/{kind}", "format_version": VERSIONS[kind], **content}).encode()
-    if VERSIONS[kind] == 1:
+    if kind == "lease":
         return text
     return b'%s%s%s"}' % (text[:-1], _CHECKSUM, hashlib.sha256(text).hexdigest().encode())
 
@@ -128,7 +128,8 @@ def unpack(kind: str, data: bytes | None, path: str) -> dict[str, Any] | None:
             f"{path} is a {kind} of format version {version}, and this marin-steps reads up to "
             f"version {VERSIONS[kind]}. Upgrade marin-steps."
         )
-    return content if (version == 1 and "checksum" not in content) or _is_whole(data or b"", content) else None
+    has_no_checksum = version == 1 and kind != "claim" and "checksum" not in content
+    return content if has_no_checksum or _is_whole(data or b"", content) else None
 
 
 def _is_whole(data: bytes, content: dict[str, Any]) -> bool:

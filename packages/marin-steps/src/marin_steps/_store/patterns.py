@@ -27,13 +27,15 @@ class Selection:
     def patterns(self) -> tuple[str, ...]:
         return *self.globs, *(f"../{name}" for name in self.beside)
 
+    def without(self, volatile: Sequence[str]) -> "Selection":
+        return Selection(self.globs, self.beside, (*self.volatile, *volatile))
+
     def __contains__(self, name: str) -> bool:
         return is_selected(name, self.patterns) and not is_volatile(name, self.volatile)
 
     def list(self, files: Files, root: str) -> dict[str, Listed] | None:
         """The files that count, in order, or None if nothing is there. Only the folders that can match are listed."""
-        bases = {"/".join(itertools.takewhile(_is_literal, glob.split("/"))) for glob in self.globs}
-        found = _trees(files, root, sorted(bases))
+        found = files.tree(root) if self.globs == (EVERYTHING,) else _trees(files, root, _bases(self.globs))
         if found is None:
             return None
         if "." in found:
@@ -76,8 +78,10 @@ def _fits(parts: list[str], globs: list[str]) -> bool:
     return is_match and _fits(parts[1:], globs[1:])
 
 
-def _is_literal(part: str) -> bool:
-    return not set(part) & set("*?[")
+def _bases(globs: Sequence[str]) -> list[str]:
+    """Of each glob, the part before the first wildcard."""
+    literal = (itertools.takewhile(lambda part: not set(part) & set("*?["), glob.split("/")) for glob in globs)
+    return sorted(set(map("/".join, literal)))
 
 
 def _trees(files: Files, root: str, bases: Sequence[str]) -> dict[str, Listed] | None:
