@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from marin_train._errors import TrainError
-from marin_train._hf.weights import load_hf, save_hf
+from marin_train._hf.load import load_hf
+from marin_train._hf.save import save_hf
 from marin_train._model.config import ModelConfig
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.sampling import generate
@@ -74,7 +75,7 @@ def test_rope_is_read_from_the_keys_of_either_transformers(tmp_path, dropped):
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type is 'yarn'"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "32"}, "config.json .*hidden_dim must be a whole number"),
         ({"rope_scaling": "llama3"}, "config.json .*wrong kind"),
@@ -138,8 +139,8 @@ def write_tokenizer(folder, end_of_turn):
 def test_an_export_ships_the_template_and_stops_at_end_of_turn(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", end_of_turn=49)
     save_hf(random_model(QWEN), tmp_path / "out", tokenizer=tokenizer, stop_ids=[7, 3])
-    for file in tokenizer.iterdir():
-        assert (tmp_path / "out" / file.name).read_bytes() == file.read_bytes()
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        assert (tmp_path / "out" / name).read_bytes() == (tokenizer / name).read_bytes()
     generation = json.loads((tmp_path / "out/generation_config.json").read_text())
     assert generation == {"bos_token_id": 2, "eos_token_id": [3, 49, 7]}
 

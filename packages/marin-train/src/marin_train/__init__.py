@@ -1,9 +1,11 @@
 """A small, fast JAX trainer for Qwen3 and Llama decoders."""
 
+from marin_train._check.hardware import HardwareReport, check_hardware
 from marin_train._checkpoint.reading import load_model
 from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import Diverged, Preempted, TrainError
-from marin_train._hf.weights import load_hf, save_hf
+from marin_train._hf.load import load_hf
+from marin_train._hf.save import save_hf
 from marin_train._model.check import check_model
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
@@ -35,6 +37,7 @@ __all__ = [
     "Cosine",
     "Diverged",
     "Evaluation",
+    "HardwareReport",
     "Llama3Scaling",
     "MeshConfig",
     "Model",
@@ -55,6 +58,7 @@ __all__ = [
     "ValidationSource",
     "WarmupStableDecay",
     "Weight",
+    "check_hardware",
     "check_mesh",
     "check_model",
     "check_optimizer",

@@ -44,6 +44,12 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
     return fs, path
 
 
+def is_same_place(first: Location, second: Location) -> bool:
+    if scheme_of(first) or scheme_of(second):
+        return os.fspath(first).rstrip("/") == os.fspath(second).rstrip("/")
+    return filesystem(first)[1] == filesystem(second)[1]
+
+
 def kvstore(folder: Location) -> dict[str, Any]:
     """The tensorstore spec of a local, `s3://` or `gs://` folder."""
     url, scheme = os.fspath(folder), scheme_of(folder)

@@ -1,67 +1,126 @@
-"""Between a `ModelConfig` and the `config.json` of transformers' Llama and Qwen3."""
+"""Between our configs and the `config.json` of transformers' Llama, Mistral, Qwen3 and Qwen3-MoE."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
 from marin_train._model.rope import Llama3Scaling, Rope
 
+_ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
 # Settings that change what a model computes, each with the only values that this decoder has.
 _FIXED: dict[str, tuple[Any, ...]] = {
-    "model_type": ("llama", "qwen3"),
+    "model_type": tuple(_ARCHITECTURES),
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
     "mlp_bias": (False,),
-    "use_sliding_window": (False,),
+    "is_causal": (True,),
+    "tie_word_embeddings": (True, False),
     "quantization_config": (None,),
+    "transformers_weights": (None,),
     "partial_rotary_factor": (1,),
     "rope_type": ("default", "llama3"),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+}
+# What transformers assumes of a key that is left out, where that differs between the types.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131_072},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28},
+    "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096, "num_experts_per_tok": 8},
 }
 
 
 def from_hf_config(hf: Mapping[str, Any]) -> ModelConfig:
     """A key that is left out has transformers' default. A setting that cannot be honoured is refused."""
     try:
-        return _model_config(hf)
+        _require_supported(hf)
+        hf = _DEFAULTS[hf["model_type"]] | dict(hf)
+        _require_full_attention(hf)
+        return _with_experts(_dense_config(hf), hf) if hf["model_type"] == "qwen3_moe" else _dense_config(hf)
     except KeyError as error:
         raise TrainError(f"it has no {error}") from None
     except (TypeError, ZeroDivisionError) as error:
         raise TrainError(f"one of its values is of the wrong kind ({error})") from None
 
 
-def _model_config(hf: Mapping[str, Any]) -> ModelConfig:
-    # transformers 4 writes rope_scaling beside rope_theta, and 5 writes rope_parameters with the theta inside.
-    rope = {"rope_theta": hf.get("rope_theta", 10_000.0), **(hf.get("rope_scaling") or hf.get("rope_parameters") or {})}
-    rope.setdefault("rope_type", rope.get("type", "default"))
+def _require_supported(settings: Mapping[str, Any]) -> None:
     for key, allowed in _FIXED.items():
-        value = rope.get(key, hf.get(key))
-        if value is not None and value not in allowed:
+        if (value := settings.get(key)) is not None and value not in allowed:
             raise TrainError(f"{key} is {value!r}, and marin-train supports only {' or '.join(map(repr, allowed))}")
-    is_qwen = hf["model_type"] == "qwen3"
-    scaling = None
-    if rope["rope_type"] == "llama3":
-        keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        scaling = Llama3Scaling(*(rope[key] for key in keys))
+
+
+def _require_full_attention(hf: Mapping[str, Any]) -> None:
+    """A window counts only where some layer uses it, and the context is longer."""
+    kind, window = hf["model_type"], hf.get("sliding_window")
+    if kind == "llama" or window is None or window >= (hf.get("max_position_embeddings") or window + 1):
+        return
+    if kind == "mistral":
+        raise TrainError(f"sliding_window is {window}, and marin-train attends to the whole context")
+    if kind == "qwen3" and hf.get("layer_types"):
+        slides = set(hf["layer_types"]) != {"full_attention"}
+    else:
+        slides = kind == "qwen3_moe" or hf["max_window_layers"] < hf["num_hidden_layers"]
+    if slides and hf.get("use_sliding_window"):
+        raise TrainError("use_sliding_window is True, and marin-train attends to the whole context")
+
+
+def _dense_config(hf: Mapping[str, Any]) -> ModelConfig:
     return ModelConfig(
         vocab_size=hf["vocab_size"],
         hidden_dim=hf["hidden_size"],
         num_layers=hf["num_hidden_layers"],
         num_heads=hf["num_attention_heads"],
-        head_dim=hf.get("head_dim") or (128 if is_qwen else hf["hidden_size"] // hf["num_attention_heads"]),
+        head_dim=hf.get("head_dim") or hf["hidden_size"] // hf["num_attention_heads"],
         mlp_dim=hf["intermediate_size"],
         num_kv_heads=hf.get("num_key_value_heads"),
-        qk_norm=is_qwen,
-        tie_embeddings=hf.get("tie_word_embeddings", False),
+        qk_norm=hf["model_type"].startswith("qwen3"),
+        tie_embeddings=bool(hf.get("tie_word_embeddings")),
         norm_eps=hf.get("rms_norm_eps", 1e-6),
-        rope=Rope(rope["rope_theta"], scaling),
+        rope=_rope(hf),
         max_positions=hf.get("max_position_embeddings"),
     )
 
 
-def to_hf_config(config: ModelConfig, dtype: str) -> dict[str, Any]:
+def _rope(hf: Mapping[str, Any]) -> Rope:
+    # transformers 4 writes rope_scaling beside rope_theta, and 5 writes rope_parameters with the theta inside.
+    rope = {"rope_theta": hf.get("rope_theta", 10_000.0), **(hf.get("rope_scaling") or hf.get("rope_parameters") or {})}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise TrainError("its rope_parameters are given by type of layer, and marin-train has one RoPE for all")
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    original = "original_max_position_embeddings"
+    for key, other in ("rope_type", rope.get("type")), (original, hf.get(original)):
+        if other is not None and rope.get(key, other) != other:
+            raise TrainError(f"it gives {key} as both {rope[key]!r} and {other!r}, and transformers 4 and 5 differ")
+    _require_supported(rope)
+    if rope["rope_type"] == "default":
+        return Rope(rope["rope_theta"], None)
+    keys = ("factor", "low_freq_factor", "high_freq_factor", original)
+    return Rope(rope["rope_theta"], Llama3Scaling(*(rope[key] for key in keys)))
+
+
+def _with_experts(dense: ModelConfig, hf: Mapping[str, Any]) -> MoeConfig:
+    """A field keeps its default where that means the same, so that a config survives a round trip."""
+    config = MoeConfig(
+        **vars(dense),
+        experts=hf.get("num_local_experts") or hf["num_experts"],
+        active_experts=hf["num_experts_per_tok"],
+        balance_weight=hf.get("router_aux_loss_coef", 0.001),
+    )
+    width, renormalize = hf["moe_intermediate_size"], hf.get("norm_topk_prob", False)
+    return dataclasses.replace(
+        config,
+        expert_dim=None if width == config.expert_width else width,
+        renormalize=None if renormalize == config.renormalizes else renormalize,
+    )
+
+
+def to_hf_config(config: Any, dtype: str, context_length: int | None = None) -> dict[str, Any]:
     """A config that transformers 4 and 5 read alike: where they use different keys, it has both."""
-    scaling = config.rope.scaling
+    kind, scaling = _model_type(config), config.rope.scaling
     rope: dict[str, Any] = {"rope_type": "default"}
     if scaling is not None:
         rope = {
@@ -71,10 +130,10 @@ def to_hf_config(config: ModelConfig, dtype: str) -> dict[str, Any]:
             "high_freq_factor": float(scaling.high_freq_factor),
             "original_max_position_embeddings": scaling.original_length,
         }
-    context = 4096 if scaling is None else round(scaling.factor * scaling.original_length)
-    return {
-        "architectures": ["Qwen3ForCausalLM" if config.qk_norm else "LlamaForCausalLM"],
-        "model_type": "qwen3" if config.qk_norm else "llama",
+    usual_context = 4096 if scaling is None else round(scaling.factor * scaling.original_length)
+    hf = {
+        "architectures": [f"{_ARCHITECTURES[kind]}ForCausalLM"],
+        "model_type": kind,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_dim,
         "num_hidden_layers": config.num_layers,
@@ -84,12 +143,39 @@ def to_hf_config(config: ModelConfig, dtype: str) -> dict[str, Any]:
         "intermediate_size": config.mlp_dim,
         "hidden_act": "silu",
         "attention_bias": False,
-        "rms_norm_eps": config.norm_eps,
+        "rms_norm_eps": float(config.norm_eps),
         "tie_word_embeddings": config.tie_embeddings,
-        "max_position_embeddings": config.max_positions or context,
+        "max_position_embeddings": context_length or config.max_positions or usual_context,
         "rope_theta": float(config.rope.theta),
         **({"rope_scaling": rope} if scaling else {}),
         "rope_parameters": {**rope, "rope_theta": float(config.rope.theta)},
         "torch_dtype": dtype,
         "dtype": dtype,
     }
+    if kind == "mistral":
+        hf["sliding_window"] = None
+    if kind == "qwen3_moe":
+        hf |= {
+            "num_experts": config.experts,
+            "num_experts_per_tok": config.active_experts,
+            "moe_intermediate_size": config.expert_width,
+            "norm_topk_prob": config.renormalizes,
+            "router_aux_loss_coef": float(config.balance_weight),
+        }
+    return hf
+
+
+def _model_type(config: Any) -> str:
+    if type(config) is MoeConfig:
+        if not config.qk_norm:
+            raise TrainError("transformers' Qwen3-MoE always has qk_norm, so it cannot represent this MoeConfig.")
+        return "qwen3_moe"
+    if type(config) is not ModelConfig:  # Even a subclass may compute something else with the same weights.
+        raise TrainError(
+            f"transformers has no class that computes what {type(config).__name__} does. Only ModelConfig and "
+            "MoeConfig can be exported. Use this model through load_model(path, config=...)."
+        )
+    if config.qk_norm:
+        return "qwen3"
+    # transformers 5 refuses a Llama whose heads do not divide its width. Its Mistral is the same model, and may.
+    return "mistral" if config.hidden_dim % config.num_heads else "llama"

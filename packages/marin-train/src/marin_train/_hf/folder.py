@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,3 +83,7 @@ def _from_hub(name: re.Match[str], filename: str) -> Path | None:
         if offline and try_to_load_from_cache(name["repo"], file, revision=name["revision"]) is not None:
             return None
         raise TrainError(f"There is no folder {name[0]}, and the Hub did not give its {filename}: {error}") from None
+
+
+def as_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

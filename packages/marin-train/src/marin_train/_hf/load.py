@@ -1,0 +1,103 @@
+"""A model from the layout that Hugging Face's transformers uses."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from marin_train._errors import TrainError
+from marin_train._hf.config import from_hf_config
+from marin_train._hf.folder import HfFolder, open_folder
+from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
+from marin_train._model.transformer import Transformer, build_model
+from marin_train._storage import Location
+
+
+def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
+    """A Llama, Mistral, Qwen3 or Qwen3-MoE from a folder, an fsspec URL, or a Hub name with an optional `@revision`."""
+    wanted = float_dtype(dtype)
+    if os.path.isfile(os.path.join(os.path.expanduser(source), "adapter_config.json")):
+        raise TrainError(f"{os.fspath(source)} holds a PEFT adapter. Merge it into the weights, and save them alone.")
+    with open_folder(source) as folder, ExitStack() as opened:
+        folder.require("config.json")
+        described = folder.json("config.json")
+        try:
+            config = from_hf_config(described)
+        except TrainError as error:
+            raise TrainError(f"Cannot use config.json of {folder.name}: {str(error).rstrip('.')}.") from None
+        tensors = _Tensors(folder, opened)
+
+        def weight(field: str, shape: tuple[int, ...]) -> Any:
+            if field in OUTER:
+                is_tied = field == "embedding" and config.tie_embeddings
+                whole = tensors.take_tied(shape) if is_tied else tensors.take(OUTER[field], shape)
+                return jax.device_put(whole.astype(wanted, copy=False))
+            stacked = np.empty(shape, wanted)
+            for name, index in layer_tensors(field, shape).items():
+                stacked[index] = tensors.take(name, shape[len(index) :][::-1]).T
+            return jax.device_put(stacked)
+
+        model = build_model(config, weight)
+        if unused := sorted(name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")):
+            raise TrainError(f'{folder.name} has tensors that its config.json has no place for, such as "{unused[0]}".')
+        return model
+
+
+class _Tensors:
+    def __init__(self, folder: HfFolder, opened: ExitStack) -> None:
+        self._source = folder.name
+        self.unread: dict[str, list[tuple[Any, str]]] = {}
+        """By each tensor's usual name: the open files that hold it, and its name in them."""
+        index = {} if folder.find(WEIGHTS_FILE) else _read_index(folder)
+        for shard in sorted(set(index.values())) or [WEIGHTS_FILE]:
+            try:
+                file = opened.enter_context(safe_open(folder.require(shard), framework="numpy"))
+            except SafetensorError as error:
+                raise TrainError(f"{shard} of {folder.name} is cut short, or is not safetensors: {error}") from None
+            for name in file.keys():  # noqa: SIM118 (it is no dict)
+                if index.get(name, shard) == shard:  # A shard that was reused may still hold an old copy.
+                    # A model saved without its head, by AutoModel, has no prefix.
+                    usual = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+                    self.unread.setdefault(usual, []).append((file, name))
+
+    def take(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if name not in self.unread:
+            raise TrainError(f'{self._source} lacks the tensor "{name}", which its config.json calls for.')
+        try:
+            tensor, *copies = (file.get_tensor(stored) for file, stored in self.unread.pop(name))
+        except (SafetensorError, TypeError, AttributeError) as error:
+            raise TrainError(f'"{name}" in {self._source} is of a type that cannot be read: {error}') from None
+        if not all(np.array_equal(tensor, copy) for copy in copies):
+            raise TrainError(f'{self._source} holds "{name}" more than once, with different values.')
+        if tensor.shape != shape or not jnp.issubdtype(tensor.dtype, jnp.floating):
+            raise TrainError(
+                f'"{name}" in {self._source} is {tensor.dtype} {tensor.shape}; its config implies float {shape}.'
+            )
+        return np.asarray(tensor)
+
+    def take_tied(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        """A tied table is stored as the embedding, as the head, or as both."""
+        names = [name for name in (OUTER["embedding"], OUTER["head"]) if name in self.unread] or [OUTER["embedding"]]
+        table, *copies = (self.take(name, shape) for name in names)
+        if copies and not np.array_equal(table, copies[0]):
+            raise TrainError(f"{self._source} sets tie_word_embeddings, yet its head and embedding differ.")
+        return table
+
+
+def _read_index(folder: HfFolder) -> dict[str, str]:
+    """Each tensor's file."""
+    index = folder.json(INDEX_FILE).get("weight_map")
+    if not index or not isinstance(index, dict):
+        raise TrainError(
+            f"{folder.name} has neither {WEIGHTS_FILE} nor a weight_map in {INDEX_FILE}. "
+            "Pickled .bin weights are not read."
+        )
+    for shard in index.values():
+        if not isinstance(shard, str) or "/" in shard or "\\" in shard:
+            raise TrainError(f"{INDEX_FILE} of {folder.name} names a file outside its folder: {shard}")
+    return index

@@ -1,0 +1,147 @@
+"""A model into the layout that Hugging Face's transformers uses."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from marin_train._errors import TrainError
+from marin_train._hf.config import to_hf_config
+from marin_train._hf.folder import as_json
+from marin_train._hf.ownership import ANY_WEIGHTS, ExportFolder
+from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
+from marin_train._hf.tokenizer import TOKENIZER_FILES, ExportedTokenizer, export_tokenizer
+from marin_train._model.transformer import Transformer
+from marin_train._storage import Location, is_same_place
+
+logger = logging.getLogger(__name__)
+
+Tensors = dict[str, NDArray[Any]]
+
+
+def save_hf(
+    model: Transformer,
+    folder: Location,
+    *,
+    tokenizer: Location | None = None,
+    stop_ids: Iterable[int] = (),
+    dtype: str | None = None,
+    max_shard_bytes: int = 2**31,
+    eos_id: int | None = None,
+    context_length: int | None = None,
+) -> None:
+    """Writes a folder, local or at an fsspec URL, that transformers 4 and 5 load.
+
+    It replaces an earlier export, and refuses to overwrite or delete any other file.
+
+    Args:
+        tokenizer: A folder, URL or Hub name whose tokenizer and chat template go with the model. Its end-of-text
+            and end-of-turn tokens become stop ids. By default it is the one already in `folder`, if any.
+        stop_ids: Further ids at which generation stops.
+        dtype: Of the stored weights; by default the model's.
+        max_shard_bytes: The most that one file holds, unless a single tensor is larger.
+        eos_id: The id that ended each document in training, if the tokenizer's folder does not tell.
+        context_length: The length of the rows trained on; by default the model's `max_positions`.
+    """
+    stored = float_dtype(dtype or model.embedding.dtype.name)
+    if context_length is not None and not (isinstance(context_length, int) and context_length > 0):
+        raise TrainError(f"context_length must be a whole number of at least 1, not {context_length!r}.")
+    config = to_hf_config(model.config, stored.name, context_length)
+    if not getattr(model.embedding, "is_fully_addressable", True):
+        raise TrainError("This model is spread over several hosts. Export load_model(output_path) on one of them.")
+    target, vocab_size = ExportFolder(folder), model.config.vocab_size
+    if tokenizer is None and "tokenizer.json" in target.names:
+        tokenizer = folder
+    shipped = ExportedTokenizer({}, {}, {})
+    if tokenizer is not None:
+        shipped = export_tokenizer(tokenizer, vocab_size, eos_id, context_length)
+
+    ends = [eos_id, *shipped.config.get("eos_token_id", []), *stop_ids]
+    stops = list(dict.fromkeys(int(stop) for stop in ends if stop is not None))
+    if outside := [stop for stop in stops if not 0 <= stop < vocab_size]:
+        raise TrainError(f"The stop id {outside[0]} is outside the model's vocabulary of {vocab_size}.")
+    if tokenizer is not None and not stops:
+        logger.warning("%s names no end-of-text token, so generation will not stop. Pass eos_id.", os.fspath(tokenizer))
+    # Left out, these would take Llama 2's ids in transformers.
+    config |= {"bos_token_id": None, "pad_token_id": None, **shipped.config, "eos_token_id": stops or None}
+    generation = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
+
+    files = shipped.files | {"generation_config.json": as_json(generation), "config.json": as_json(config)}
+    in_place = tokenizer is not None and is_same_place(tokenizer, folder)
+    old, files = _make_room(target, files, shipped.originals, in_place, os.fspath(folder))
+    shards = _shards(_tensors(model), stored, max_shard_bytes)
+    names = [*shards, *[INDEX_FILE] * (len(shards) > 1), *files]
+    target.replace(old, names, itertools.chain(_weight_files(shards, stored), files.items()))
+
+
+def _make_room(
+    target: ExportFolder, files: Mapping[str, bytes], originals: Mapping[str, bytes], in_place: bool, location: str
+) -> tuple[list[str], dict[str, bytes]]:
+    """The files to delete, and those of `files` to write. A user's own file stays, and must serve as it is."""
+    old, foreign, new = [], [], dict(files)
+    for name in sorted(target.names):
+        if not (name in files or ANY_WEIGHTS.fullmatch(name) or (originals and name in TOKENIZER_FILES)):
+            continue
+        is_copy = target.is_unrecorded_export and not in_place and name in originals
+        if target.is_ours(name) or (is_copy and target.read(name) == originals[name]):
+            old.append(name)
+        elif (in_place and name in originals) or (name in files and _serves(name, target.read(name), files[name])):
+            del new[name]
+        else:
+            foreign.append(name)
+    if foreign:
+        raise TrainError(
+            f"{location} holds {', '.join(foreign)}, which an export did not write, or which changed since. "
+            "Nothing was written. Export to another folder, or move those files away."
+        )
+    return old, new
+
+
+def _serves(name: str, present: bytes, wanted: bytes) -> bool:
+    """A generation config may say more than ours, as long as it stops at the same ids."""
+    if name != "generation_config.json":
+        return present == wanted
+    try:
+        theirs, ours = (set(np.ravel(json.loads(text).get("eos_token_id"))) for text in (present, wanted))
+    except (AttributeError, ValueError):
+        return False
+    return theirs == ours
+
+
+def _tensors(model: Transformer) -> Tensors:
+    tensors = {name: np.asarray(x) for field, name in OUTER.items() if (x := getattr(model, field)) is not None}
+    for field, weight in vars(model.layers).items():
+        if weight is not None:
+            stacked = np.asarray(weight)
+            tensors |= {name: stacked[index].T for name, index in layer_tensors(field, stacked.shape).items()}
+    return tensors
+
+
+def _shards(tensors: Tensors, dtype: np.dtype[Any], max_bytes: int) -> dict[str, Tensors]:
+    shards: list[Tensors] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if (size := tensor.size * dtype.itemsize) > room:
+            shards.append({})
+            room = max_bytes
+        shards[-1][name] = tensor
+        room -= size
+    if len(shards) == 1:
+        return {WEIGHTS_FILE: shards[0]}
+    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+
+
+def _weight_files(shards: Mapping[str, Tensors], dtype: np.dtype[Any]) -> Iterator[tuple[str, bytes]]:
+    for filename, shard in shards.items():
+        tensors = {name: np.ascontiguousarray(tensor, dtype) for name, tensor in shard.items()}
+        yield filename, safetensors.numpy.save(tensors, metadata={"format": "pt"})
+    if len(shards) > 1:
+        total = dtype.itemsize * sum(tensor.size for shard in shards.values() for tensor in shard.values())
+        weight_map = {name: filename for filename, shard in shards.items() for name in shard}
+        yield INDEX_FILE, as_json({"metadata": {"total_size": total}, "weight_map": weight_map})
