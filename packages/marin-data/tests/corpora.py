@@ -1,8 +1,10 @@
 """Small tokenizers and corpora. The tokenizers are written as JSON, because tokenizers 1.0 cannot train."""
 
+import io
 import json
 
 import numpy as np
+import pytest
 import tokenizers
 from marin_data import TokenizeConfig, tokenize
 
@@ -64,6 +66,20 @@ def plain_ids(spec, text):
 
 def jsonl(texts):
     return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def parquet(texts):
+    pyarrow, tables, stream = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet"), io.BytesIO()
+    tables.write_table(pyarrow.table({"text": texts}), stream, row_group_size=20)
+    return stream.getvalue()
+
+
+def arrow(texts, writer="new_stream"):
+    pyarrow, stream = pytest.importorskip("pyarrow"), io.BytesIO()
+    table = pyarrow.table({"id": range(len(texts)), "text": texts})
+    with getattr(pyarrow.ipc, writer)(stream, table.schema) as batches:
+        batches.write_table(table, max_chunksize=20)
+    return stream.getvalue()
 
 
 def write(path, content):

@@ -15,6 +15,7 @@ from corpora import EOS, as_text, build, byte_spec, ids_of, numbered, texts_of, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_data import BlockShuffleConfig, DataError, lm_mixture_data_config
+from marin_data._cache import arrays
 from marin_data._order.weights import quantise
 
 WEIGHTS = {"books": 3, "code": 1, "wiki": 6}
@@ -119,11 +120,20 @@ def test_an_opened_mixture_can_be_pickled(config):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-def test_reading_after_a_fork_is_an_error_with_a_remedy_and_not_an_abort(config):
-    data = config.open(8)
-    data.rows(0, 1)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, pytest.raises(DataError, match="spawn"):
-        pool.submit(data.rows, 0, 1).result(300)
+def test_a_process_forked_after_a_read_gives_the_same_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "CHUNK", 64)
+    monkeypatch.setattr(arrays, "CHUNKS_PER_FILE", 4)
+    cache = build(tmp_path, numbered("a", 90), add_eos=False)
+    mixtures = [lm_mixture_data_config({"a": cache}, {"a": 1}).open(50, memory_bytes=size) for size in (0, 2**20)]
+    expected = mixtures[0].rows(0, 60)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        for data in mixtures:
+            batch = pool.submit(data.rows, 0, 60).result(300)
+            assert np.array_equal(batch.tokens, expected.tokens)
+            assert np.array_equal(batch.segment_ids, expected.segment_ids)
+        Path(cache.path, "shards/000000/train/tokens/c/2").write_bytes(b"junk")
+        with pytest.raises(DataError, match="tokens/c/2 cannot be decoded"):
+            pool.submit(mixtures[0].rows, 0, 60).result(300)
 
 
 def test_a_lost_file_is_an_error_each_time_until_it_is_back(tmp_path):

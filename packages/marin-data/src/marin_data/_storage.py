@@ -37,7 +37,9 @@ def filesystem(location: str) -> tuple[Any, str]:
     try:
         if scheme == "file":  # `url_to_fs` would take a name that holds "::" for a chain of URLs.
             local = fsspec.filesystem("file")
-            return local, os.path.normpath(local._strip_protocol(location))
+            before, dots, after = f"{local._strip_protocol(location)}/".rpartition("/../")
+            # After a link, ".." leads to the parent of the link's target.
+            return local, os.path.normpath(f"{os.path.realpath(before + dots)}/{after}" if before else dots + after)
         fs, path = fsspec.core.url_to_fs(location)
     except (ImportError, ValueError) as error:
         if isinstance(error, ImportError) and scheme in _EXTRAS:
@@ -128,10 +130,12 @@ class Folder:
             with suppress(OSError):
                 os.removedirs(Path(self.path, name).parent)
 
-    def names(self) -> list[str]:
+    def sizes(self) -> dict[str, int]:
+        """Every file's size, by its name in the folder."""
         with reaching(self.location):
             self.fs.invalidate_cache()
-            return [path[len(self.path) + 1 :] for path in self.fs.find(self.path)]
+            found = self.fs.find(self.path, detail=True)
+            return {path[len(self.path) + 1 :]: info["size"] for path, info in found.items()}
 
     def changed_at(self, name: str) -> float:
         with reaching(f"{self.location}/{name}"), suppress(FileNotFoundError):

@@ -24,6 +24,7 @@ _SETTINGS = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "eos_token": END_OF_TEXT,
     "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
 }
 
 

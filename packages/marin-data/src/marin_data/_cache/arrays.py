@@ -1,6 +1,7 @@
 """One-dimensional zarr arrays, read with tensorstore.
 
-They are written without it: tensorstore aborts in a forked process, and a process pool's workers are forked by default.
+tensorstore aborts in a forked process, and the workers of a process pool or a DataLoader are forked by default. So
+arrays are written without it, and such a worker reads them without it.
 """
 
 import json
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from marin_data._compression import zstd
 from marin_data._errors import DataError
-from marin_data._storage import Folder
+from marin_data._storage import Folder, reaching
 
 # Chunks are small, so that a lone row is cheap to read. Files are large, so that a big cache is few objects.
 CHUNK = 2**15
@@ -114,6 +115,11 @@ def _data_file(frames: list[bytes]) -> bytes:
     return b"".join([*frames, index.tobytes()])
 
 
+def _index_in(content: bytes) -> list[list[int]]:
+    """Each chunk's offset and size, from the end of a data file."""
+    return list(np.frombuffer(content[-16 * CHUNKS_PER_FILE :], "<i8").reshape(CHUNKS_PER_FILE, 2).tolist())
+
+
 def damage_to(folder: Folder, name: str, dtype: str, length: int, expected_hash: str) -> str | None:
     """Reads a whole array, and says which of its files is at fault, if any is."""
     metadata, *files = files_of(name, length)
@@ -124,8 +130,7 @@ def damage_to(folder: Folder, name: str, dtype: str, length: int, expected_hash:
         if (content := folder.read(file)) is None:
             return f"{file} is missing"
         try:
-            index = np.frombuffer(content[-16 * CHUNKS_PER_FILE :], "<i8").reshape(CHUNKS_PER_FILE, 2)
-            frames = [content[start : start + size] for start, size in index.tolist() if size > 0]
+            frames = [content[start : start + size] for start, size in _index_in(content) if size > 0]
             if content != _data_file(frames):
                 return f"{file} does not match its index"
             for values in map(zstd.decompress, frames):
@@ -143,16 +148,29 @@ def _context() -> tuple[int, Any]:
     return os.getpid(), tensorstore.Context({"cache_pool": {"total_bytes_limit": _READ_CACHE_BYTES}})
 
 
+def is_forked() -> bool:
+    """Whether this process was forked after its parent had used tensorstore."""
+    return _context()[0] != os.getpid()
+
+
+def read_plainly(folder: Folder, name: str, start: int, target: NDArray[Any]) -> None:
+    """Fills `target` from an array's `start` on, a file at a time and without tensorstore."""
+    while len(target):
+        number, skipped = divmod(start, CHUNK * CHUNKS_PER_FILE)
+        count = min(len(target), CHUNK * CHUNKS_PER_FILE - skipped)
+        path = f"{folder.path}/{name}/c/{number}"
+        with reaching(folder.location):
+            index = _index_in(folder.fs.cat_file(path, start=-16 * CHUNKS_PER_FILE))
+            first, last = index[skipped // CHUNK], index[(skipped + count - 1) // CHUNK]
+            values = zstd.decompress(folder.fs.cat_file(path, start=first[0], end=last[0] + last[1]))
+            target[:count] = np.frombuffer(values, target.dtype, count, skipped % CHUNK * target.itemsize)
+        start, target = start + count, target[count:]
+
+
 @contextmanager
 def _using_tensorstore(folder: Folder) -> Iterator[Any]:
-    owner, context = _context()
-    if owner != os.getpid():
-        raise DataError(
-            "This process was forked after its parent had read tokens, and tensorstore cannot follow a fork. Start "
-            'workers with "spawn": for a PyTorch DataLoader, pass multiprocessing_context="spawn".'
-        )
     try:
-        yield context
+        yield _context()[1]
     except ValueError as error:
         reason = str(error).partition(" [")[0]  # What follows is tensorstore's own stack trace.
         raise DataError(f"Cannot read the cache at {folder.location}: {reason}") from error

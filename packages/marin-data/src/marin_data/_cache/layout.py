@@ -22,7 +22,7 @@ MANIFEST = "manifest.json"
 STARTED = "started"
 SPLITS = ("train", "validation")
 
-_REPAIR = f"Restore it, or delete the cache's {MANIFEST} and build again, which keeps the shards that are intact."
+_REPAIR = "Restore it, or delete {} and build again, which keeps the shards that are intact."
 _ARRAYS = "tokens|offsets|lines|loss_weight|segment_ids"
 _OWN_FILE = re.compile(
     rf"(shards/\d{{6,}}/(shard\.json|(train|validation)/({_ARRAYS})/(zarr\.json|c/\d+))"
@@ -37,7 +37,7 @@ def is_own_file(folder: Folder, location: str) -> bool:
 
 
 def damaged(folder: Folder, fault: str) -> DataError:
-    return DataError(f"The cache at {folder.location} is damaged: {fault}. {_REPAIR}")
+    return DataError(f"The cache at {folder.location} is damaged: {fault}. " + _REPAIR.format(f"it and {MANIFEST}"))
 
 
 def shard_record_name(shard: int) -> str:
@@ -85,17 +85,18 @@ def read_manifest(folder: Folder) -> Json | None:
         return None
     try:
         manifest = dict(json.loads(content))
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{folder.location}/{MANIFEST} is damaged, or is not a token cache's: {error}") from error
-    if manifest.get("format") != FORMAT:
+    except (TypeError, ValueError):
+        manifest = {}
+    is_sound = manifest.pop("hash", None) == hash_json(manifest)
+    if manifest.get("format") != FORMAT and folder.read(STARTED) != b"":
         raise DataError(f"{folder.location} is not a token cache: its {MANIFEST} belongs to something else.")
+    if not is_sound and not (isinstance(manifest.get("version"), int) and manifest["version"] > VERSION):
+        raise DataError(f"{folder.location}/{MANIFEST} is damaged. {_REPAIR.format('it')}")
     if manifest.get("version") != VERSION:
         raise DataError(
             f"The cache at {folder.location} has format version {manifest.get('version')}, and this release of "
             f"marin-data reads version {VERSION}. Upgrade marin-data."
         )
-    if manifest.pop("hash", None) != hash_json(manifest):
-        raise damaged(folder, f"{MANIFEST} does not match its own hash")
     return manifest
 
 
@@ -103,7 +104,7 @@ def start_build(folder: Folder, tokenizer: Tokenizer) -> None:
     """Claims the folder and puts the tokenizer in it."""
     if folder.read(STARTED):
         raise DataError(f"{folder.location}/{STARTED} is not a token cache's. Choose another folder.")
-    names = folder.names()
+    names = folder.sizes()
     if STARTED not in names:
         in_the_way = [name for name in names if _OWN_FILE.fullmatch(name) and not name.startswith(STARTED)]
         if in_the_way and folder.read(STARTED) is None:
@@ -130,7 +131,7 @@ def finish_build(folder: Folder, manifest: Json) -> None:
         for part in parts_of(manifest, split):
             for name, _, length in map(part.array, part.record["hashes"]):
                 wanted.update(files_of(name, length))
-    names = set(folder.names())
+    names = set(folder.sizes())
     if lost := sorted(wanted - names - {MANIFEST}):
         for shard in {int(name.split("/")[1]) for name in lost if name.startswith("shards/")}:
             folder.remove(shard_record_name(shard))

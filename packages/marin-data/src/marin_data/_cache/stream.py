@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_data._cache.arrays import damage_to, open_array, read_into
+from marin_data._cache.arrays import damage_to, is_forked, open_array, read_into, read_plainly
 from marin_data._cache.layout import Part, damaged
 from marin_data._errors import DataError
 from marin_data._hashing import hash_json
@@ -60,15 +60,21 @@ class Stream:
         return values
 
     def _read(self, array: str, reads: list[tuple[Part, int, NDArray[Any]]]) -> None:
-        if (kvstore := self.folder.kvstore_spec()) != self._kvstore:  # The credentials were renewed.
-            self._kvstore = kvstore
-            self._open.cache_clear()
+        # A bucket's client cannot follow a fork either.
+        folder = Folder(self.folder.location) if is_forked() else self.folder
         try:
-            read_into(self.folder, [(self._open(part, array), start, target) for part, start, target in reads])
+            if is_forked():
+                for part, start, target in reads:
+                    read_plainly(folder, part.array(array)[0], start, target)
+                return
+            if (kvstore := folder.kvstore_spec()) != self._kvstore:  # The credentials were renewed.
+                self._kvstore = kvstore
+                self._open.cache_clear()
+            read_into(folder, [(self._open(part, array), start, target) for part, start, target in reads])
         except DataError:
             for part in {part for part, _, _ in reads}:  # tensorstore does not always say which file it was.
-                if damage := damage_to(self.folder, *part.array(array), part.record["hashes"][array]):
-                    raise damaged(self.folder, damage) from None
+                if damage := damage_to(folder, *part.array(array), part.record["hashes"][array]):
+                    raise damaged(folder, damage) from None
             raise
 
 

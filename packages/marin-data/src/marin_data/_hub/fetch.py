@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from marin_data._errors import DataError, whole_count
-from marin_data._hub.heads import can_cut, copy_head
+from marin_data._hashing import hash_json
+from marin_data._hub.heads import copy_head
 from marin_data._hub.layout import Sizes, split_files
 from marin_data._storage import Folder, as_location
 from marin_data._text.listing import compression_of, is_clutter
@@ -54,6 +55,8 @@ class _File(NamedTuple):
     size: int
     is_cut: bool
     """Whether only its first `size` bytes are wanted."""
+    stored_size: int | None
+    """For one that is cut, this is known only once it has been fetched."""
 
     @property
     def stored_name(self) -> str:
@@ -69,13 +72,21 @@ def fetch_dataset(config: HubDatasetConfig, *, progress: Callable[[float], None]
     """Fetches the files that the folder lacks. The first call pins the commit, and a whole folder needs no network."""
     folder = Folder(config.output_path)
     commit, files = _pinned(config, folder)
-    present, done, total = set(folder.names()), 0, max(1, sum(file.size for file in files))
-    for file in files:
+    present, done, total = folder.sizes(), 0, max(1, sum(file.size for file in files))
+    for number, file in enumerate(files):
         if file.stored_name not in present:
             with folder.scratch() as scratch:
                 with _asking_hub(config.name):
                     fetched = _download(config.name, commit, file, scratch)
+                if file.is_cut:
+                    files[number] = file._replace(stored_size=fetched.stat().st_size)
+                    _write_record(config, folder, commit, files)
                 folder.move_in(fetched, file.stored_name)
+        elif present[file.stored_name] != file.stored_size:
+            raise DataError(
+                f"{folder.location}/{file.stored_name} has changed since it was fetched. Delete it, and it will be "
+                "fetched again."
+            )
         done += file.size
         if progress:
             progress(done / total)
@@ -86,24 +97,33 @@ def _summary(config: HubDatasetConfig, commit: str, files: list[_File]) -> HubDa
     return HubDataset(config.name, commit, tuple(file.stored_name for file in files), sum(file.size for file in files))
 
 
+def _request(config: HubDatasetConfig) -> dict[str, object]:
+    return {name: value for name, value in asdict(config).items() if name != "output_path"}
+
+
+def _write_record(config: HubDatasetConfig, folder: Folder, commit: str, files: list[_File]) -> None:
+    record = {"version": _RECORD_VERSION, "request": _request(config), "commit": commit, "files": files}
+    folder.write(_RECORD, json.dumps(record | {"hash": hash_json(record)}, indent=1).encode())
+
+
 def _pinned(config: HubDatasetConfig, folder: Folder) -> tuple[str, list[_File]]:
-    request = {name: value for name, value in asdict(config).items() if name != "output_path"}
     if (content := folder.read(_RECORD)) is None:
-        if others := [name for name in folder.names() if not is_clutter(name)]:
+        if others := [name for name in folder.sizes() if not is_clutter(name)]:
             raise DataError(f"{folder.location} already holds {others[0]}. Choose an empty folder.")
         commit, files = _choose(config)
-        record = {"version": _RECORD_VERSION, "request": request, "commit": commit, "files": files}
-        folder.write(_RECORD, json.dumps(record, indent=1).encode())
+        _write_record(config, folder, commit, files)
         return commit, files
     try:
-        record = json.loads(content)
-        is_same = (record["version"], record["request"]) == (_RECORD_VERSION, request)
-        commit, files = str(record["commit"]), [_File(*file) for file in record["files"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise DataError(f"{folder.location}/{_RECORD} is damaged. Restore it, or choose another folder.") from error
-    if not is_same:
+        record = dict(json.loads(content))
+    except (TypeError, ValueError):
+        record = {}
+    if record.pop("hash", None) != hash_json(record):
+        raise DataError(f"{folder.location}/{_RECORD} is damaged. Restore it, or choose another folder.")
+    if record["version"] != _RECORD_VERSION:
+        raise DataError(f"{folder.location}/{_RECORD} has format version {record['version']}. Upgrade marin-data.")
+    if record["request"] != _request(config):
         raise DataError(f"{folder.location} was fetched with {record['request']}. Choose another folder.")
-    return commit, files
+    return record["commit"], [_File(*file) for file in record["files"]]
 
 
 def _choose(config: HubDatasetConfig) -> tuple[str, list[_File]]:
@@ -129,8 +149,7 @@ def _choose(config: HubDatasetConfig) -> tuple[str, list[_File]]:
         if {"", ".."} & set(path.split("/")):
             raise DataError(f'The data set "{config.name}" names a file outside itself: {path}')
         if room > 0:
-            is_cut = size > room and can_cut(path)
-            files.append(_File(path, room if is_cut else size, is_cut))
+            files.append(_File(path, room, True, None) if size > room else _File(path, size, False, size))
             room -= size
     return commit, files
 
@@ -140,7 +159,8 @@ def _download(name: str, commit: str, file: _File, scratch: Path) -> Path:
 
     if file.is_cut:
         remote = f"datasets/{name}@{commit}/{file.path}"
-        with HfFileSystem(skip_instance_cache=True).open(remote, "rb", block_size=min(file.size, 2**23)) as stream:
+        block = min(max(file.size // 8, 2**16), 2**23)
+        with HfFileSystem(skip_instance_cache=True).open(remote, "rb", block_size=block) as stream:
             copy_head(stream, file.path, file.size, scratch / "head")
         return scratch / "head"
     return Path(hf_hub_download(name, file.path, repo_type="dataset", revision=commit, local_dir=scratch))

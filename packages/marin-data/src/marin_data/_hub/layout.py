@@ -15,11 +15,11 @@ from marin_data._text.listing import format_by_name, is_clutter
 Sizes = dict[str, int]
 
 _SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
 }
-_SHARDED = re.compile(r"(?:^|/)([\w.]+)-\d{5}-of-\d{5}")
+_SHARDED = re.compile(r"data/([\w.]+)-\d{5}-of-\d{5}")
 
 
 def split_files(
@@ -90,13 +90,21 @@ def _of_main_format(files: Sizes) -> Sizes:
 
 
 def _splits_by_name(root: str, files: Sizes) -> dict[str, Sizes]:
-    """Where no file's name says its split, all are for training."""
-    splits: dict[str, Sizes] = {}
-    for path, size in files.items():
-        below = path.removeprefix(root)
-        named = [s for s, words in _SPLIT_WORDS.items() if re.search(rf"(^|[-._ /0-9])({words})[-._ /0-9]", below)]
-        if not named and path.startswith("data/"):
-            named = _SHARDED.findall(below)
-        if named:
-            splits.setdefault(named[0], {})[path] = size
-    return splits or ({"train": files} if files else {})
+    """By shards' names, or else by folders', or else by files'. Where none says its split, all are for training."""
+    for split_of in (_split_of_shard, lambda path: _split_in(posixpath.dirname(path)), _split_in):
+        splits: dict[str, Sizes] = {}
+        for path, size in files.items():
+            if split := split_of(path.removeprefix(root).lstrip("/")):
+                splits.setdefault(split, {})[path] = size
+        if splits:
+            return splits
+    return {"train": files} if files else {}
+
+
+def _split_of_shard(path: str) -> str | None:
+    return match[1] if (match := _SHARDED.match(path)) else None
+
+
+def _split_in(path: str) -> str | None:
+    words = set(re.split(r"[-._ /0-9]", path))
+    return next((split for split, names in _SPLIT_WORDS.items() if words & names), None)

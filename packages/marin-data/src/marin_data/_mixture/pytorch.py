@@ -1,6 +1,6 @@
-"""A mixture as batches for a transformers model. PyTorch is imported only to iterate over them."""
+"""A mixture as batches for a transformers model. PyTorch is imported only when a dataset is made."""
 
-import sys
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,12 +14,13 @@ from marin_data._prefetch import map_ahead
 
 _IGNORED = -100
 _STATE_VERSION = 1
+_CHANGES_SHOWN = 8
 
 
 class TorchDataset:
-    """This rank's slice of each global batch, from `start_step` up to `steps`.
+    """This rank's slice of each global batch, from `start_step` up to `steps`, as an `IterableDataset`.
 
-    Iterate over it for tensors that a thread reads ahead, or give it to `DataLoader(dataset, batch_size=None)`.
+    Iterate over it, or give it to `DataLoader(dataset, batch_size=None)`. Each iteration starts at `start_step`.
     `rank` and `world_size` default to those of `torch.distributed`.
     """
 
@@ -33,49 +34,43 @@ class TorchDataset:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if (rank is None) != (world_size is None):
-            raise DataError("Give both rank and world_size, or neither.")
-        rank, world_size = _place_in_group() if rank is None else (rank, world_size)
-        world_size = whole_number("world_size", world_size, 1)
+        torch = _torch()
+        rank, world_size = _place_in_group(rank, world_size)
         self._data, self._batch_size = data, whole_number("global_batch_size", global_batch_size, 1)
         if self._batch_size % world_size:
             raise DataError(f"A batch of {self._batch_size} rows cannot be split evenly between {world_size} ranks.")
         self._rows = self._batch_size // world_size
-        self._offset = whole_number("rank", rank, 0, world_size - 1) * self._rows
+        self._offset = rank * self._rows
         self._steps = whole_number("steps", steps)
-        self.step: int = whole_number("start_step", start_step, 0, self._steps)
-        """The step of the first item. Iterating over the dataset itself moves it on."""
-        self._is_counted = True
-        self._is_iterated = False
-        if self._steps:  # A limit on epochs fails now, and not late in the run.
-            data.rows(self._steps * self._batch_size, self._steps * self._batch_size)
+        self.start_step: int = whole_number("start_step", start_step, 0, self._steps)
+        self._step = self.start_step
+        self._is_read_by_workers = torch.tensor(False).share_memory_()
+        # A limit on epochs fails now, and not late in the run.
+        data.rows(self._steps * self._batch_size, self._steps * self._batch_size)
 
     def __len__(self) -> int:
-        self._is_counted = self._is_iterated  # A DataLoader asks this, and then reads ahead where nothing counts.
-        return self._steps - self.step
-
-    def __getitem__(self, index: int) -> dict[str, NDArray[np.int64]]:
-        if not 0 <= index < len(self):
-            raise IndexError(f"There are {len(self):,} batches left, so none has the index {index:,}.")
-        return self._read(self.step + index)
+        return self._steps - self.start_step
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        import torch
-
-        self._is_counted = self._is_iterated = True
-        for arrays in map_ahead(self._read, range(self.step, self._steps), ahead=2):
-            self.step += 1
+        torch = _torch()
+        worker = torch.utils.data.get_worker_info()
+        self._is_read_by_workers.fill_(worker is not None)
+        steps = range(self.start_step, self._steps)
+        if worker:  # A DataLoader takes a batch from each worker in turn.
+            steps = steps[worker.id :: worker.num_workers]
+        for step, arrays in zip(steps, map_ahead(self._read, steps, ahead=0 if worker else 2), strict=True):
+            self._step = step + 1
             yield {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """Plain data, the same on every rank. Under a DataLoader, give `step`: how many the run has taken in all."""
-        if step is None and not self._is_counted:
-            raise DataError("A DataLoader reads ahead, so give state_dict the number of steps that the run has taken.")
-        step = self.step if step is None else whole_number("step", step, 0, self._steps)
+        """Plain data, the same on every rank. `step` is how many the run has taken: by default, those given out."""
+        if step is None and self._is_read_by_workers:
+            raise DataError("A DataLoader's workers read ahead, so give state_dict the steps that the run has taken.")
+        step = self._step if step is None else whole_number("step", step, 0, self._steps)
         return {"version": _STATE_VERSION, "step": step, "mixture": self._facts(step)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from the saved step, if the batches before it are still the same. Later stages may differ."""
+        """Moves `start_step` to the saved step, if the batches before it are the same. Later stages may differ."""
         if state.get("version") != _STATE_VERSION or not {"step", "mixture"} <= state.keys():
             raise DataError(f"This is not a TorchDataset's state of version {_STATE_VERSION}.")
         step = whole_number("The saved step", state["step"], 0, self._steps)
@@ -86,9 +81,10 @@ class TorchDataset:
             if saved.get(name) != now.get(name)
         ]
         if changes:
-            shown = "; ".join(changes[:8]) + (f"; and {len(changes) - 8:,} more" if len(changes) > 8 else "")
+            more = [f"and {len(changes) - _CHANGES_SHOWN:,} more"] if len(changes) > _CHANGES_SHOWN else []
+            shown = "; ".join(changes[:_CHANGES_SHOWN] + more)
             raise DataError(f"Cannot resume at step {step:,}, because the batches before it would differ: {shown}.")
-        self.step = step
+        self.start_step = self._step = step
 
     def _facts(self, step: int) -> dict[str, str]:
         return {"global_batch_size": str(self._batch_size)} | facts_behind(self._data, step * self._batch_size)
@@ -99,7 +95,7 @@ class TorchDataset:
 
 
 def transformers_inputs(batch: Batch) -> dict[str, NDArray[np.int64]]:
-    """Rows as `model(**inputs, use_cache=False)` takes them.
+    """Rows as `model(**inputs, use_cache=False)` takes them, once they are tensors.
 
     Positions start anew in each document. From that, transformers keeps attention inside it, but only while it is
     given no attention mask and keeps no cache.
@@ -116,8 +112,24 @@ def transformers_inputs(batch: Batch) -> dict[str, NDArray[np.int64]]:
     }
 
 
-def _place_in_group() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise DataError("TorchDataset needs PyTorch, which marin-data does not install: pip install torch") from error
+    torch.utils.data.IterableDataset.register(TorchDataset)  # Inheriting would need PyTorch to import marin-data.
+    return torch
+
+
+def _place_in_group(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if (rank is None) != (world_size is None):
+        raise DataError("Give both rank and world_size, or neither.")
+    if rank is not None:
+        world_size = whole_number("world_size", world_size, 1)
+        return whole_number("rank", rank, 0, world_size - 1), world_size
+    distributed = _torch().distributed
+    if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
+    if os.environ.get("WORLD_SIZE", "1") != "1":  # Otherwise every rank would train on the whole batch.
+        raise DataError("WORLD_SIZE is set. Call init_process_group first, or give rank and world_size.")
     return 0, 1

@@ -37,7 +37,7 @@ def _parquet_rows(piece: Piece, fields: Fields) -> Iterator[dict[str, Any]]:
 
 
 def _arrow_rows(file: InputFile, fields: Fields) -> Iterator[dict[str, Any]]:
-    with _pyarrow(file, "Arrow") as pyarrow, opened(file) as stream:
+    with using_pyarrow(file.location, "Arrow") as pyarrow, opened(file) as stream:
         if stream.peek(6).startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -75,19 +75,19 @@ def _columns(file: InputFile, schema: Any, fields: Fields) -> list[str]:
 @contextmanager
 def _parquet(file: InputFile) -> Iterator[Any]:
     # In a name like part.parquet.gz, the last suffix tells how the columns inside are compressed.
-    with _pyarrow(file, "Parquet") as pyarrow, file.fs.open(file.path, "rb") as stream:
+    with using_pyarrow(file.location, "Parquet") as pyarrow, file.fs.open(file.path, "rb") as stream:
         yield pyarrow.parquet.ParquetFile(
             stream, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
 
 
 @contextmanager
-def _pyarrow(file: InputFile, kind: str) -> Iterator[Any]:
+def using_pyarrow(location: str, kind: str) -> Iterator[Any]:
     try:
         import pyarrow.parquet
     except ImportError as error:
-        raise missing_extra(f"Reading {file.location}", "parquet") from error
+        raise missing_extra(f"Reading {location}", "parquet") from error
     try:
         yield pyarrow
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"Cannot read {file.location} as {kind}: {error}") from error
+        raise DataError(f"Cannot read {location} as {kind}: {error}") from error

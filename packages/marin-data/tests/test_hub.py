@@ -1,0 +1,152 @@
+"""Data sets from a local server that speaks the Hub's protocol."""
+
+import gzip
+import json
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from corpora import arrow, files_in, jsonl, parquet, texts_of, write
+from marin_data import DataError, HubDatasetConfig, TokenizeConfig, check_dataset, fetch_dataset, tokenize
+from marin_data._compression import zstd
+
+NOISE = [random.Random(number).randbytes(500).hex() for number in range(1500)]
+CARD = [
+    {"config_name": "en", "data_files": [{"split": "train", "path": "en/train-*"}, {"split": "dev", "path": "en/d*"}]},
+    {"config_name": "de", "data_dir": "de"},
+    {"config_name": "all", "data_files": "*/train*"},
+]
+BY_LANGUAGE = ["en/train-1.jsonl", "en/train-0.jsonl", "en/dev.jsonl", "de/train.jsonl", "de/test.jsonl", "README.md"]
+
+
+def named(paths):
+    return {path: jsonl([path]) for path in paths}
+
+
+@pytest.fixture
+def config(tmp_path):
+    return HubDatasetConfig("lab/web", tmp_path / "web [1]::x")
+
+
+@pytest.fixture
+def texts_in(tmp_path, tokenizer):
+    return lambda path: texts_of(tokenize(TokenizeConfig(path, tmp_path / "cache", tokenizer, validation_share=0)))
+
+
+@pytest.mark.parametrize(
+    ("paths", "card", "settings", "expected"),
+    [
+        (BY_LANGUAGE, CARD, {"subset": "en"}, ["en/train-0.jsonl", "en/train-1.jsonl"]),
+        (BY_LANGUAGE, CARD, {"subset": "en", "split": "dev"}, ["en/dev.jsonl"]),
+        (BY_LANGUAGE, CARD, {"subset": "de", "split": "test"}, ["de/test.jsonl"]),
+        (BY_LANGUAGE, CARD, {"subset": "all"}, ["de/train.jsonl", "en/train-0.jsonl", "en/train-1.jsonl"]),
+        (BY_LANGUAGE, [CARD[0], CARD[1] | {"default": True}], {}, ["de/train.jsonl"]),
+        (BY_LANGUAGE, None, {"subset": "en", "split": "validation"}, ["en/dev.jsonl"]),
+        (["a.jsonl", "b/c d.jsonl", "dataset_infos.json", "x.txt", "load.py"], None, {}, ["a.jsonl", "b/c d.jsonl"]),
+        (["data/train-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl"], None, {}, [0]),
+        (["data/train-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl"], None, {"split": "train_sft"}, [1]),
+    ],
+)
+def test_only_the_files_of_the_subsets_split_are_fetched(hub, config, texts_in, paths, card, settings, expected):
+    expected = [paths[each] if isinstance(each, int) else each for each in expected]
+    commit, config = hub.publish("lab/web", named(paths), card), replace(config, **settings)
+    planned = check_dataset(config)
+    assert (planned.commit, list(planned.files), hub.sent) == (commit, expected, {})
+    assert fetch_dataset(config) == planned
+    assert texts_in(config.output_path) == list(hub.sent) == expected
+
+
+@pytest.mark.parametrize(
+    ("suffix", "encode"),
+    [
+        ("jsonl", jsonl),
+        ("json.gz", lambda texts: gzip.compress(jsonl(texts), 1)),
+        ("jsonl.zst", lambda texts: zstd.compress(jsonl(texts))),
+        ("parquet", parquet),
+        ("arrow", arrow),
+        ("arrow", partial(arrow, writer="new_file")),
+        ("csv", lambda texts: "".join(f'"{text[:9]}\n{text[9:]}"\n' for text in texts).join(["text\n", ""]).encode()),
+    ],
+)
+def test_a_limit_takes_the_first_documents_and_little_more(hub, config, texts_in, suffix, encode):
+    files = {f"{n}.{suffix}": encode(texts) for n, texts in enumerate([NOISE[:100], NOISE[100:], ["never"]])}
+    hub.publish("lab/web", files)
+    limit = 5 * len(files[f"0.{suffix}"])
+    fetch_dataset(replace(config, max_bytes=limit))
+    texts = [text.replace("\n", "") for text in texts_in(config.output_path)]
+    assert texts == NOISE[: len(texts)]
+    assert 370 <= len(texts) <= 540
+    assert sum(hub.sent.values()) < 1.7 * limit
+
+
+def test_a_limit_below_one_record_or_in_a_json_array_still_gives_whole_records(hub, config, texts_in, tmp_path):
+    array = "[\n" + ",\n".join(json.dumps({"text": text}) for text in NOISE[:5]) + "\n]\n"
+    hub.publish("lab/web", {"train.jsonl.gz": gzip.compress(jsonl(NOISE[:50])), "test.json": array.encode()})
+    fetch_dataset(replace(config, max_bytes=100))
+    assert texts_in(config.output_path) == NOISE[:2]
+    fetch_dataset(replace(config, output_path=tmp_path / "array", split="test", max_bytes=len(array) - 1))
+    assert (tmp_path / "array/test.json").read_text() == array
+
+
+def test_the_first_fetch_pins_the_commit_and_a_whole_folder_needs_no_server(hub, config, tmp_path, texts_in):
+    first = hub.publish("lab/web", named(["a.jsonl", "b.jsonl"]))
+    with pytest.raises(ZeroDivisionError):
+        fetch_dataset(config, progress=lambda _: 1 / 0)
+    hub.publish("lab/web", {"a.jsonl": jsonl(["new"]), "b.jsonl": jsonl(["new"])})
+    assert fetch_dataset(config).commit == first != check_dataset(config).commit
+    assert (texts_in(config.output_path), hub.sent["a.jsonl"]) == (["a.jsonl", "b.jsonl"], len(jsonl(["a.jsonl"])))
+    hub.requests.clear()
+    assert (fetch_dataset(config).commit, hub.requests) == (first, [])
+    assert fetch_dataset(replace(config, output_path=tmp_path / "old", revision=first)).commit == first
+
+
+def test_a_lost_file_is_fetched_again_and_a_changed_one_is_named(hub, config, tmp_path):
+    hub.publish("lab/web", named(["a.jsonl", "b.jsonl"]))
+    folder = tmp_path / "web [1]::x"
+    fetch_dataset(config)
+    whole = files_in(folder)
+    write(folder / "a.jsonl", b"")
+    with pytest.raises(DataError, match=r"a\.jsonl has changed since it was fetched\. Delete it"):
+        fetch_dataset(config)
+    (folder / "a.jsonl").unlink()
+    hub.sent.clear()
+    fetch_dataset(config)
+    assert (files_in(folder), list(hub.sent)) == (whole, ["a.jsonl"])
+    record = json.loads(whole[".dataset.json"])
+    for damaged in [b"", json.dumps(record | {"files": record["files"][:1]}).encode()]:
+        write(folder / ".dataset.json", damaged)
+        with pytest.raises(DataError, match=r"\.dataset\.json is damaged"):
+            fetch_dataset(config)
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(hub, config, tmp_path):
+    hub.publish("lab/web", named(["a.jsonl"]))
+    mine = write(tmp_path / "mine/a.jsonl", ["mine"])
+    with pytest.raises(DataError, match=r"already holds a\.jsonl"):
+        fetch_dataset(replace(config, output_path=mine.parent))
+    assert files_in(mine.parent) == {"a.jsonl": jsonl(["mine"])}
+    fetch_dataset(config)
+    with pytest.raises(DataError, match="was fetched with"):
+        fetch_dataset(replace(config, max_bytes=5))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "lab/none"}, 'no data set "lab/none"'),
+        ({"revision": "v9"}, "no such revision"),
+        ({}, 'several subsets. Set subset to one of "en", "de", "all"'),
+        ({"subset": "fr"}, 'no subset "fr"'),
+        ({"subset": "en", "split": "test"}, 'Set split to one of "train", "dev"'),
+        ({"name": "lab/script"}, "refs/convert/parquet"),
+        ({"name": "lab/gated"}, "is gated"),
+    ],
+)
+def test_a_mistake_is_named(hub, config, settings, message):
+    hub.publish("lab/web", named(BY_LANGUAGE), CARD)
+    hub.publish("lab/script", {"script.py": b"", "README.md": b"words"})
+    hub.publish("lab/gated", named(["a.jsonl"]))
+    hub.gated.add("lab/gated")
+    with pytest.raises(DataError, match=message):
+        fetch_dataset(replace(config, **settings))
