@@ -6,10 +6,16 @@ from marin_scaling._forecast.optimal import Forecast, forecast_loss
 from marin_scaling._isoflop.budget import Budget, next_candidate
 from marin_scaling._isoflop.laws import ScalingFit, ScalingLaws, fit_scaling_laws, predict_optimal_config
 from marin_scaling._laws.surface import LossSurface, fit_loss_surface
+from marin_scaling._mixture.law import MixtureLaw, fit_mixture_law
+from marin_scaling._mixture.limits import MixtureLimits
+from marin_scaling._mixture.proposal import MixtureProposal, MixtureSkill
+from marin_scaling._mixture.runs import MixtureRun
+from marin_scaling._mixture.search import design_mixtures, next_mixtures
 from marin_scaling._recipes.adamh import CompletedAdamH
 from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings, ScalingHeuristic
 from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
 from marin_scaling._records import IsoFlopRecord, TaskScore
+from marin_scaling._table.mixtures import read_mixture_runs
 from marin_scaling._table.reader import read_runs
 from marin_scaling._table.tuning import read_tuning_runs
 from marin_scaling._tuning.grid import Edge, TuningRun, grid_edges
@@ -26,6 +32,11 @@ __all__ = [
     "Forecast",
     "IsoFlopRecord",
     "LossSurface",
+    "MixtureLaw",
+    "MixtureLimits",
+    "MixtureProposal",
+    "MixtureRun",
+    "MixtureSkill",
     "ModelShape",
     "Multiplier",
     "OptimizerSettings",
@@ -44,13 +55,17 @@ __all__ = [
     "choose_tpu_slice",
     "compare_labels",
     "compare_variants",
+    "design_mixtures",
     "fit_loss_surface",
+    "fit_mixture_law",
     "fit_scaling_laws",
     "fit_tuning",
     "forecast_loss",
     "grid_edges",
     "next_candidate",
+    "next_mixtures",
     "predict_optimal_config",
+    "read_mixture_runs",
     "read_runs",
     "read_tuning_runs",
     "tpu_slice",

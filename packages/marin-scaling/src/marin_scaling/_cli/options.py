@@ -1,13 +1,15 @@
 """Arguments and flags that several commands take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
 
 from marin_scaling._errors import ScalingError
 from marin_scaling._table.numbers import parse_column
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class TakesBudgets(click.Command):

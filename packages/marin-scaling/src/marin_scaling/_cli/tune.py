@@ -9,7 +9,6 @@ import click
 from marin_scaling._cli import options, output
 from marin_scaling._errors import ScalingError
 from marin_scaling._table.tuning import read_tuning_table
-from marin_scaling._text import count
 from marin_scaling._tuning.grid import TuningRun, grid_edges
 from marin_scaling._tuning.law import Tuned, TuningLaw, TuningPrior, fit_tuning
 
@@ -88,20 +87,5 @@ def _blocks(label: str, law: TuningLaw | str, tuned: Sequence[Tuned]) -> list[st
         "The best rate goes as params^{rate_params:.2f} × tokens^{rate_tokens:.2f}, "
         "and the batch as params^{batch_params:.2f} × tokens^{batch_tokens:.2f}."
     ).format(**law.exponents)
-    rows = [
-        {
-            "Parameters": count(one.params),
-            "Tokens": count(one.tokens),
-            "Learning rate (95%)": _ranged(one.learning_rate, one.learning_rate_low, one.learning_rate_high),
-            "Batch tokens (95%)": _ranged(one.batch_tokens, one.batch_tokens_low, one.batch_tokens_high),
-        }
-        for one in tuned
-    ]
-    table = output.aligned(rows) or "Give --model PARAMS:TOKENS for a model's own values."
+    table = output.aligned([one.cells() for one in tuned]) or "Give --model PARAMS:TOKENS for a model's own values."
     return [f"{output.heading(label)}\n{output.paragraph(summary)}", table, output.warnings(law.warnings)]
-
-
-def _ranged(value: float | None, low: float | None, high: float | None) -> str:
-    if value is None:
-        return ""
-    return count(value) + (f" ({count(low)} to {count(high)})" if low and high else " (not tuned)")

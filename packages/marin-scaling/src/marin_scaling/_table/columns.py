@@ -96,7 +96,7 @@ def find_column(header: Sequence[str], wanted: str) -> str:
 
 
 def assign_columns(
-    header: Sequence[str], chosen: Mapping[str, str], names: Names = NAMES
+    header: Sequence[str], chosen: Mapping[str, str], names: Names = NAMES, *, needs_sizes: bool = True
 ) -> tuple[dict[str, str], list[str]]:
     """Field -> column, for every field that the table has, and a note of each choice that could have gone otherwise.
 
@@ -123,7 +123,7 @@ def assign_columns(
                 notes.append(f"The {field} are taken from column {column!r}.")
     if len(columns.keys() & SIZES) == 1 and "flops" not in columns and "budget" in columns:
         columns["flops"] = columns["budget"]
-    if len(columns.keys() & SIZES) < 2:
+    if needs_sizes and len(columns.keys() & SIZES) < 2:
         missing = [field for field in SIZES if field not in columns]
         raise ScalingError(
             f"Found no column for {' or '.join(missing)}, and a run needs two of {', '.join(SIZES)}. {listing(header)} "

@@ -105,7 +105,7 @@ def _read(
     if "metric" in columns and "metric" not in chosen:
         notes += doubts.rival_losses(sheet, columns)
 
-    runs, assumed = _records(sheet, columns)
+    runs, assumed = records_of(sheet, columns)
     if chosen.get("name") != "":
         kept, of_history = final_rows(runs, sheet, columns)
         runs, sheet, notes = [runs[index] for index in kept], sheet.only(kept), notes + of_history
@@ -125,7 +125,7 @@ def _disagreements(table: RunTable) -> list[str]:
     return notes
 
 
-def _records(sheet: Sheet, columns: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
+def records_of(sheet: Sheet, columns: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
     numbers = {field: [math.nan] * len(sheet.rows) for field in ("metric", "epochs", *SIZES, "budget", "unique_tokens")}
     for field in (field for field in numbers if field in columns):
         scale = 1.0 if field in ("metric", "epochs") else unit(columns[field])

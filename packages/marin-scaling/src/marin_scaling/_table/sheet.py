@@ -12,6 +12,7 @@ from marin_scaling._table.columns import find_column, listing
 from marin_scaling._table.files import Row
 from marin_scaling._table.numbers import parse_column
 
+_WHOLES = {"1", "1.0", "100", "100.0", "100%"}
 _TOTALS = {"total", "totals", "sum", "average", "mean"}
 
 
@@ -111,7 +112,9 @@ def _same(cell: str, wanted: str) -> bool:
 
 
 def _is_remark(row: Row, needed: Sequence[str]) -> bool:
-    return not any(row.cells.get(name) for name in needed) or sum(map(bool, row.cells.values())) == 1
+    filled = [text for text in row.cells.values() if text]
+    # A mixture of one source may fill only one cell.
+    return not any(row.cells.get(name) for name in needed) or (len(filled) == 1 and filled[0] not in _WHOLES)
 
 
 def _total_row(rows: list[Row]) -> list[str]:

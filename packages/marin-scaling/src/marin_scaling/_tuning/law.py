@@ -9,6 +9,7 @@ import numpy as np
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._records import positive
+from marin_scaling._text import count
 from marin_scaling._tuning.grid import Cell, Edge, TuningRun, cells_of
 from marin_scaling._tuning.optima import FAR_ABOVE, METHODS
 
@@ -55,6 +56,21 @@ class Tuned:
     learning_rate_high: float | None
     batch_tokens_low: float | None
     batch_tokens_high: float | None
+
+    def cells(self, rate_name: str = "Learning rate") -> dict[str, str]:
+        """A row of a table."""
+        return {
+            "Parameters": count(self.params),
+            "Tokens": count(self.tokens),
+            f"{rate_name} (95%)": _ranged(self.learning_rate, self.learning_rate_low, self.learning_rate_high),
+            "Batch tokens (95%)": _ranged(self.batch_tokens, self.batch_tokens_low, self.batch_tokens_high),
+        }
+
+
+def _ranged(value: float | None, low: float | None, high: float | None) -> str:
+    if value is None:
+        return ""
+    return count(value) + (f" ({count(low)} to {count(high)})" if low and high else " (not tuned)")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""A weighted mean of fitted losses, and the mixture at which it is lowest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from marin_scaling._arrays import Floats
+from marin_scaling._mixture.blend import Blend
+from marin_scaling._mixture.limits import Region, distance
+from marin_scaling._mixture.runs import Points
+
+_BEST_RUNS_TRIED = 2
+_STEP = 1e-6
+
+
+@dataclass(frozen=True)
+class Objective:
+    """At the size of run `row` of `runs`."""
+
+    runs: Points
+    row: int
+    blends: Sequence[Blend]
+    weights: Floats
+
+    def parts(self, mixtures: Floats) -> Floats:
+        """Each loss times its weight, in a row of its own."""
+        points = self.runs.at_size_of(self.row, mixtures)
+        return np.asarray(self.weights[:, None] * np.exp([blend.mean(points) for blend in self.blends]))
+
+    def log(self, mixtures: Floats) -> Floats:
+        return np.asarray(np.log(self.parts(mixtures).sum(axis=0)))
+
+    def against_first(self, mixtures: Floats) -> tuple[Floats, Floats]:
+        """Each mixture's log objective less the first's, and the standard deviation of that."""
+        parts, points = self.parts(mixtures), self.runs.at_size_of(self.row, mixtures)
+        totals = parts.sum(axis=0)
+        doubts = parts / totals * [blend.doubt_against_first(points) for blend in self.blends]
+        return np.log(totals / totals[0]), np.sqrt(np.sum(doubts * (self._correlation() @ doubts), axis=0))
+
+    def lowest(self, region: Region, given: Floats, pull: float) -> Floats:
+        """The best of several descents: from the given mixture, an even one and the best that were run."""
+        tried = region.nearest(self.runs.shares)
+        starts = [given, np.ones(len(given)), *tried[np.argsort(self.log(tried), kind="stable")[:_BEST_RUNS_TRIED]]]
+        ends = [region.nearest(given), *(self._descend(region, start, given, pull) for start in starts)]
+        costs = self._cost(np.array(ends), given, pull)
+        # Of mixtures that are as good as each other, the given one wins.
+        return region.rounded(ends[int(np.argmax(costs <= costs.min() + 1e-9))])
+
+    def _cost(self, mixtures: Floats, given: Floats, pull: float) -> Floats:
+        return self.log(mixtures) + pull * distance(mixtures, given)
+
+    def _descend(self, region: Region, start: Floats, given: Floats, pull: float) -> Floats:
+        """In the square roots of the shares, in which a loss has a finite slope at zero."""
+        from scipy.optimize import minimize
+
+        if (region.caps > region.floors).sum() < 2:
+            return region.nearest(start)
+        scale = max(blend.fits.spread for blend in self.blends) + pull
+
+        def cost(roots: Floats) -> tuple[float, Floats]:
+            squares = np.vstack([roots, roots + _STEP * np.eye(len(roots))]) ** 2
+            costs = self._cost(squares / squares.sum(axis=1, keepdims=True), given, pull) / scale
+            return costs[0], (costs[1:] - costs[0]) / _STEP
+
+        # A share of exactly zero would never move.
+        inside = region.nearest(0.98 * start / start.sum() + 0.02 / len(start))
+        found = minimize(
+            cost,
+            np.sqrt(inside),
+            jac=True,
+            method="SLSQP",
+            bounds=np.sqrt(np.column_stack([region.floors, region.caps])),
+            constraints={"type": "eq", "fun": lambda roots: roots @ roots - 1, "jac": lambda roots: 2 * roots},
+            options={"maxiter": 100, "ftol": 1e-7},
+        )
+        return region.nearest(found.x**2)
+
+    def _correlation(self) -> Floats:
+        """Of the losses' errors, as the backtests show it. Errors are never counted on to cancel."""
+        misses = np.nan_to_num([blend.misses for blend in self.blends])
+        misses /= np.linalg.norm(misses, axis=1, keepdims=True) + 1e-300
+        return np.asarray(np.maximum(misses @ misses.T, np.eye(len(misses))))
