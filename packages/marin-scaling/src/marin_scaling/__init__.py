@@ -1,8 +1,10 @@
 """Scaling laws and loss forecasts with checked intervals, from any table of runs."""
 
 from marin_scaling._errors import ScalingError, ScalingWarning
+from marin_scaling._forecast.budgets import SmallerModel, forecast_loss, smaller_models
 from marin_scaling._forecast.compare import Comparison, compare_labels
-from marin_scaling._forecast.optimal import Forecast, forecast_loss
+from marin_scaling._forecast.models import ChosenModel, ModelForecast, forecast_models
+from marin_scaling._forecast.optimal import Forecast, forecast_law
 from marin_scaling._isoflop.budget import Budget, next_candidate
 from marin_scaling._isoflop.laws import ScalingFit, ScalingLaws, fit_scaling_laws, predict_optimal_config
 from marin_scaling._laws.surface import LossSurface, fit_loss_surface
@@ -11,6 +13,8 @@ from marin_scaling._mixture.limits import MixtureLimits
 from marin_scaling._mixture.proposal import MixtureProposal, MixtureSkill
 from marin_scaling._mixture.runs import MixtureRun
 from marin_scaling._mixture.search import design_mixtures, next_mixtures
+from marin_scaling._planning.climb import can_climb, next_runs
+from marin_scaling._planning.long_runs import long_runs
 from marin_scaling._recipes.adamh import CompletedAdamH
 from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings, ScalingHeuristic
 from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
@@ -26,6 +30,7 @@ from marin_scaling._variants.result import Multiplier, VariantComparison
 __all__ = [
     "Budget",
     "CandidateConfig",
+    "ChosenModel",
     "Comparison",
     "CompletedAdamH",
     "Edge",
@@ -37,6 +42,7 @@ __all__ = [
     "MixtureProposal",
     "MixtureRun",
     "MixtureSkill",
+    "ModelForecast",
     "ModelShape",
     "Multiplier",
     "OptimizerSettings",
@@ -45,6 +51,7 @@ __all__ = [
     "ScalingHeuristic",
     "ScalingLaws",
     "ScalingWarning",
+    "SmallerModel",
     "TaskScore",
     "TpuSlice",
     "Tuned",
@@ -52,6 +59,7 @@ __all__ = [
     "TuningPrior",
     "TuningRun",
     "VariantComparison",
+    "can_climb",
     "choose_tpu_slice",
     "compare_labels",
     "compare_variants",
@@ -60,13 +68,18 @@ __all__ = [
     "fit_mixture_law",
     "fit_scaling_laws",
     "fit_tuning",
+    "forecast_law",
     "forecast_loss",
+    "forecast_models",
     "grid_edges",
+    "long_runs",
     "next_candidate",
     "next_mixtures",
+    "next_runs",
     "predict_optimal_config",
     "read_mixture_runs",
     "read_runs",
     "read_tuning_runs",
+    "smaller_models",
     "tpu_slice",
 ]

@@ -69,6 +69,11 @@ def positive(name: str, value: float) -> float:
     return float(value)
 
 
+def epochs(record: IsoFlopRecord) -> float:
+    """How often the run read each token that it read."""
+    return max(1.0, record.tokens / record.unique_tokens) if record.unique_tokens else 1.0
+
+
 def describe(record: IsoFlopRecord) -> str:
     return record.name or f"the run of {count(record.params)} parameters and {count(record.tokens)} tokens"
 

@@ -8,15 +8,22 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.frontier import Frontier, lowest_loss, near_surface, trace_frontier
+from marin_scaling._forecast.frontier import (
+    Frontier,
+    climbed_frontier,
+    lowest_loss,
+    near_posterior,
+    near_surface,
+    trace_frontier,
+)
 from marin_scaling._forecast.trend import Trend, fit_trend
 from marin_scaling._isoflop.budget import Budget
-from marin_scaling._laws.surface import Form, LossSurface
+from marin_scaling._isoflop.laws import climbs
+from marin_scaling._laws.surface import FORMS, LossSurface
 from marin_scaling._records import IsoFlopRecord
 
 # The weights before any backtest. The trend assumes least, and the additive surface is a special case of the coupled.
 _PRIOR = {"trend": 8.0, "coupled": 2.0, "additive": 1.0}
-_FORMS: tuple[Form, ...] = ("coupled", "additive")
 _MOST_CUTS = 4
 _LEAST_RANGE = 1.5
 # In log loss per e-fold of compute. Real sweeps fall hundreds of times as fast.
@@ -79,9 +86,9 @@ def blend(weights: dict[str, float], forecasts: dict[str, Floats], variance: Flo
     return mean, variance + weight @ (forecast - mean) ** 2
 
 
-def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> Ensemble:
-    methods = _fit_methods(runs, budgets)
-    trials = _backtest(methods, runs, budgets)
+def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], backtest: bool = True) -> Ensemble:
+    methods = _fit_methods(runs, budgets, climbs(budgets))
+    trials = _backtest(methods, runs, budgets) if backtest else []
     weights = {name: _PRIOR[name] for name in ("trend", *methods.surfaces)}
     if not trials:
         return Ensemble(methods, trials, _normalised(weights), 1.0)
@@ -104,14 +111,20 @@ def _normalised(weights: dict[str, float]) -> dict[str, float]:
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> Methods:
+def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], climbed: bool) -> Methods:
     too_narrow = ScalingError(
         f"A forecast needs usable runs at 2 or more budgets, at least {_LEAST_RANGE} times apart. Add a budget."
     )
     if not runs:
         raise too_narrow
-    surfaces: dict[str, LossSurface] = {form: fit for form in _FORMS if (fit := near_surface(runs, form))}
-    frontier = trace_frontier(runs, budgets, next(iter(surfaces.values()), None))
+    surfaces: dict[str, LossSurface]
+    if climbed and any(budget.runs for budget in budgets):
+        posteriors = {form: near_posterior(runs, form) for form in FORMS}
+        surfaces = {form: posterior.law.on_fresh_text() for form, posterior in posteriors.items()}
+        frontier = climbed_frontier(budgets, posteriors["coupled"])
+    else:
+        surfaces = {form: fit for form in FORMS if (fit := near_surface(runs, form))}
+        frontier = trace_frontier(runs, budgets, next(iter(surfaces.values()), None))
     wide = len(frontier.flops) > 1 and np.ptp(frontier.flops) > math.log(_LEAST_RANGE) - 1e-9
     if not wide and max(run.flops for run in runs) < 2 * min(run.flops for run in runs):
         raise too_narrow
@@ -133,7 +146,7 @@ def _backtest(whole: Methods, runs: Sequence[IsoFlopRecord], budgets: Sequence[B
         limit = math.exp(frontier.flops[last : last + 2].mean())
         below = [budget for budget in budgets if budget.flops <= limit]
         try:
-            methods = _fit_methods([run for run in runs if (run.budget or run.flops) <= limit], below)
+            methods = _fit_methods([run for run in runs if (run.budget or run.flops) <= limit], below, climbs(budgets))
         except ScalingError:
             continue
         if methods.surfaces.keys() >= whole.surfaces.keys():

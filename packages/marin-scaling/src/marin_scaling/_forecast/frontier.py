@@ -11,6 +11,8 @@ from marin_scaling._arrays import Floats, column, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.budget import Budget
 from marin_scaling._isoflop.grouping import group_by_budget
+from marin_scaling._laws.points import Points, settings_of
+from marin_scaling._laws.posterior import Posterior, fit_posterior
 from marin_scaling._laws.surface import Form, LossSurface, solve_surface
 from marin_scaling._records import IsoFlopRecord
 
@@ -18,6 +20,7 @@ from marin_scaling._records import IsoFlopRecord
 # and the height above the frontier up to which a surface is asked to fit.
 _VALLEY_FLOOR = 0.02
 _NEAR = 0.05
+_WALL = 0.1
 _HUBER_DELTA = 0.01
 # The share of a surface's correction to a run that is taken to be error.
 _CORRECTION_DOUBT = 0.3
@@ -59,8 +62,36 @@ def near_surface(runs: Sequence[IsoFlopRecord], form: Form) -> LossSurface | Non
     return None
 
 
+def near_posterior(runs: Sequence[IsoFlopRecord], form: Form) -> Posterior:
+    """As `near_surface`, for runs so few that priors must help. Whatever they repeat is part of their loss."""
+    height = log_column(runs, "metric") - _lower_hull(runs, log_column(runs, "flops"))
+    near = [run for run, above in zip(runs, height, strict=True) if above <= max(_WALL, np.median(height))]
+    points, loss = settings_of(near)
+    return fit_posterior(points.fresh(), loss, form)
+
+
 def lowest_loss(surface: LossSurface, log_flops: Floats) -> Floats:
     return np.log([surface.loss(*surface.optimal_split(flops)) for flops in np.exp(log_flops)])
+
+
+def climbed_frontier(budgets: Sequence[Budget], posterior: Posterior) -> Frontier:
+    """All the runs of each budget, moved to the optimum and averaged. To take the best of a few would flatter it."""
+    surface = posterior.law.on_fresh_text()
+    points, noises = [], []
+    for budget in (budget for budget in budgets if budget.runs):
+        runs, flops = Points.of(budget.runs).fresh(), math.log(budget.flops)
+        optimum = Points.at(flops, np.log([surface.optimal_split(budget.flops)[1]]))
+        both, count = runs + optimum, len(runs)
+        # Each row takes the optimum's loss from one run's.
+        less_optimum = np.hstack([np.eye(count), -np.ones((count, 1))])
+        moved = log_column(budget.runs, "metric") - less_optimum @ posterior.mean(both)
+        errors = less_optimum @ posterior.covariance(both, both) @ less_optimum.T + np.diag(posterior.noise(runs))
+        weight = 1 / np.diag(errors)
+        weight /= weight.sum()
+        points.append(Point(flops, weight @ moved, math.sqrt(weight @ errors @ weight)))
+        noises.append(posterior.noise(optimum)[0])
+    flops_seen, loss, doubt = _thinned(np.array(points)).T
+    return Frontier(flops_seen, loss, doubt, math.sqrt(noises[-1]))
 
 
 def trace_frontier(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], surface: LossSurface | None) -> Frontier:

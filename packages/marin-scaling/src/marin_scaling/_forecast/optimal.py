@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, log_column
+from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.ensemble import Ensemble, fit_ensemble
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.grouping import group_by_budget
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, line_through
+from marin_scaling._laws.points import Costs
 from marin_scaling._laws.surface import LossSurface
 from marin_scaling._records import IsoFlopRecord, only_label, positive
 
@@ -20,13 +21,18 @@ _FARTHEST = 1e12
 _USUAL_SCATTER = 0.15
 _ALPHA_DRIFT = 0.03
 # Beyond this multiple of the largest run, no public table has checked a forecast.
-_FARTHEST_CHECKED = 400
+FARTHEST_CHECKED = 400
+TOO_FAR_TO_CHECK = f"Forecasts beyond {FARTHEST_CHECKED} times the largest run have never been checked on real runs."
 _NOTABLE_GAP = math.log(1.1)
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`low` and `high` bound, at 95%, the loss of one optimal run; `tokens_low` and `tokens_high` the optimum."""
+    """`low` and `high` bound, at 95%, the loss of one optimal run; `tokens_low` and `tokens_high` the optimum.
+
+    `unique_tokens` is the corpus's limit, where the run passes it. With no evidence on what repeats cost, the forecast
+    `assumes_fresh_text`.
+    """
 
     flops: float
     tokens: float
@@ -37,11 +43,16 @@ class Forecast:
     tokens_low: float
     tokens_high: float
     warnings: tuple[str, ...] = ()
+    unique_tokens: float | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    assumes_fresh_text: bool = field(default=False, metadata={"fingerprint": "unless_default"})
 
 
 @dataclass(frozen=True)
 class Forecaster:
-    """`law` is the IsoFLOP law, or else the best surface's, or else the line through the best runs."""
+    """`law` is the IsoFLOP law, or else the best surface's, or else the line through the best runs.
+
+    A climb's is its surface's, since only its smallest budgets have parabolas.
+    """
 
     sweep: Sweep
     ensemble: Ensemble
@@ -66,13 +77,14 @@ class Forecaster:
         loss, loss_deviation = self.ensemble.predict(x)
         tokens = _log_tokens(self.law, x)
         loss_reach, tokens_reach = Z_95 * loss_deviation, Z_95 * self._tokens_deviation(x)
-        logs = [tokens, self._log_params(x - tokens), loss, loss - loss_reach, loss + loss_reach]
+        logs = [tokens, Costs.of(self.sweep.usable).params_for(x - tokens), loss, loss - loss_reach, loss + loss_reach]
         logs += [tokens - tokens_reach, tokens + tokens_reach]
         rows = np.exp(np.clip(logs, -700, 700)).T.tolist()
         doubts = self.doubts()
-        far = (f"Forecasts beyond {_FARTHEST_CHECKED} times the largest run have never been checked on real runs.",)
         return [
-            replace(Forecast(budget, *row), warnings=doubts + far * (budget > _FARTHEST_CHECKED * largest))
+            replace(
+                Forecast(budget, *row), warnings=doubts + (TOO_FAR_TO_CHECK,) * (budget > FARTHEST_CHECKED * largest)
+            )
             for budget, row in zip(budgets, rows, strict=True)
         ]
 
@@ -80,7 +92,7 @@ class Forecaster:
         notes = []
         if not self.surface_law and not self.sweep.law:
             notes.append("Nothing shows that these runs are optimal: alpha, A and the forecasts only continue them.")
-        elif not self.sweep.law:
+        elif not self.sweep.law or self.sweep.is_climb:
             notes.append("alpha and A come from the loss surface, not from parabolas.")
         elif self.surface_law:
             ends = np.log(self.flops_range)
@@ -96,18 +108,10 @@ class Forecaster:
             notes.append("There are too few budgets for a backtest, so the intervals rest on assumptions alone.")
         return tuple(notes)
 
-    def _log_params(self, log_flops_per_token: Floats) -> Floats:
-        """By the table's own FLOPs per parameter and token, which stay at their last value beyond it."""
-        runs = self.sweep.usable
-        cost = log_column(runs, "flops") - log_column(runs, "tokens")
-        order = cost.argsort(kind="stable")
-        ratio = cost - log_column(runs, "params")
-        return log_flops_per_token - np.asarray(np.interp(log_flops_per_token, cost[order], ratio[order]))
-
     def _tokens_deviation(self, x: Floats) -> Floats:
         """The error of the fitted line, the drift of its slope, and its distance from the surfaces' optima."""
         optima = [(budget.flops, budget.optimal_tokens) for budget in self.sweep.budgets if budget.optimal_tokens]
-        if self.sweep.law:
+        if self.sweep.law and not self.sweep.is_climb:
             seen, tokens = np.log(optima).T
             squares = np.sum((tokens - _log_tokens(self.law, seen)) ** 2)
             variance = (squares + _USUAL_SCATTER**2) / (len(seen) - 1)
@@ -121,21 +125,21 @@ class Forecaster:
         return np.asarray(np.sqrt(variance))
 
 
-def forecast_loss(records: Iterable[IsoFlopRecord], flops: float | Iterable[float]) -> list[Forecast]:
-    """One forecast for each of `flops`, inside or beyond the runs, which must be of one label."""
-    return fit_forecaster(fit_sweep(only_label(records))).predict(as_budgets(flops))
+def forecast_law(records: Iterable[IsoFlopRecord]) -> ScalingFit:
+    """The law of optimal tokens that forecasts follow. Unlike the IsoFLOP law, it uses budgets of one or two runs."""
+    return fit_forecaster(fit_sweep(only_label(records))).law
 
 
 def as_budgets(flops: float | Iterable[float]) -> list[float]:
     return list(flops) if isinstance(flops, Iterable) else [flops]
 
 
-def fit_forecaster(sweep: Sweep) -> Forecaster:
+def fit_forecaster(sweep: Sweep, backtest: bool = True) -> Forecaster:
     sweep = _in_budget_units(sweep)
-    ensemble = fit_ensemble(sweep.usable, sweep.budgets)
+    ensemble = fit_ensemble(sweep.usable, sweep.budgets, backtest)
     surfaces = ensemble.methods.surfaces
     surface_law = _law_of(surfaces[max(surfaces, key=ensemble.weights.__getitem__)]) if surfaces else None
-    law = sweep.law or surface_law or _law_of_best_runs(sweep)
+    law = (None if sweep.is_climb else sweep.law) or surface_law or _law_of_best_runs(sweep)
     return Forecaster(sweep, ensemble, law, surface_law)
 
 

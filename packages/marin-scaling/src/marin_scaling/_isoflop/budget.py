@@ -56,6 +56,11 @@ class Budget:
         return self.optimal_tokens is not None
 
 
+def is_thin(budget: Budget) -> bool:
+    """Whether too few sizes were tried for a parabola."""
+    return len({run.params for run in budget.tried}) < 3
+
+
 def fit_budget(
     flops: float, tried: Sequence[IsoFlopRecord], usable: Sequence[IsoFlopRecord], expected_tokens: float | None = None
 ) -> Budget:

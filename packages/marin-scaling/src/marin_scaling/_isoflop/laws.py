@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marin_scaling._errors import ScalingError, ScalingWarning
-from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget
+from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget, is_thin
 from marin_scaling._isoflop.screening import screen
 from marin_scaling._recipes.candidate import CandidateConfig, ScalingHeuristic
 from marin_scaling._records import IsoFlopRecord, LeftOut, by_label, describe, positive
@@ -53,12 +53,13 @@ class ScalingLaws:
 
 @dataclass(frozen=True)
 class Sweep:
-    """The IsoFLOP analysis of one label."""
+    """The IsoFLOP analysis of one label. It sets aside the runs that repeated a `cut_down` corpus."""
 
     usable: list[IsoFlopRecord]
     left_out: tuple[LeftOut, ...]
     budgets: tuple[Budget, ...]
     law: ScalingFit | None
+    cut_down: tuple[IsoFlopRecord, ...] = ()
 
     @property
     def is_isoflop(self) -> bool:
@@ -66,8 +67,18 @@ class Sweep:
         return bool(self.budgets) or not self.usable
 
     @property
+    def is_climb(self) -> bool:
+        return climbs(self.budgets)
+
+    @property
     def flops_match_budgets(self) -> bool:
         return all(run.budget is None or 0.8 < run.flops / run.budget < 1.25 for run in self.usable)
+
+
+def climbs(budgets: Sequence[Budget]) -> bool:
+    """Whether the sweep compares sizes at small budgets, and then goes on with only one or two sizes at a budget."""
+    swept = [budget.flops for budget in budgets if not is_thin(budget)]
+    return bool(swept) and any(is_thin(budget) and budget.runs and budget.flops > swept[0] for budget in budgets)
 
 
 def fit_scaling_laws(records: Iterable[IsoFlopRecord]) -> ScalingLaws:
@@ -101,7 +112,7 @@ def fit_sweep(runs: Sequence[IsoFlopRecord]) -> Sweep:
     optima = [(budget.flops, budget.optimal_tokens) for budget in budgets if budget.optimal_tokens]
     law = line_through(optima)
     advised = tuple(budget if budget.bracketed else fit(budget.flops, law) for budget in budgets)
-    return Sweep(screened.usable, tuple(screened.left_out), advised, law)
+    return Sweep(screened.usable, tuple(screened.left_out), advised, law, tuple(screened.cut_down))
 
 
 def line_through(optima: Sequence[tuple[float, float]]) -> ScalingFit | None:
@@ -124,19 +135,22 @@ def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
         f"Budget {scientific(b.flops)} is left out of the law: {b.reason}. Extend it to {b.extend} models: "
         f"next, about {count(b.next_params)} parameters on {count(b.next_tokens)} tokens."
         for b in sweep.budgets
-        if b.next_params and b.next_tokens
+        if b.next_params and b.next_tokens and not (sweep.is_climb and is_thin(b) and b.runs)
     ]
     notes += _first_few(unbracketed, "budgets")
     usable = set(sweep.usable)
     grouped = sum(run in usable for budget in sweep.budgets for run in budget.tried)
     if walls := grouped - sum(len(budget.runs) for budget in sweep.budgets):
         notes.append(f"The grid is wide: the parabolas leave out {walls} of its runs, far above their budget's best.")
-    if ungrouped := len(sweep.usable) - grouped:
+    if ungrouped := _undeclared(sweep):
         notes.append(f"The parabolas leave out {ungrouped} of the runs, for lack of a declared budget.")
     if not sweep.flops_match_budgets:
         notes.append("Some runs' FLOPs are over a fifth away from their declared budget. The laws follow the budgets.")
     bracketed = sum(budget.bracketed for budget in sweep.budgets)
-    if sweep.law is None:
+    if sweep.is_climb:
+        thin = sum(is_thin(budget) for budget in sweep.budgets if budget.runs)
+        notes.append(f"With only one or two sizes, {thin} of the budgets have no parabola. Forecasts still use them.")
+    elif sweep.law is None:
         notes.append(
             f"There is no IsoFLOP law: it needs 2 bracketed budgets well apart, and {bracketed} are bracketed."
         )
@@ -145,6 +159,14 @@ def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
     elif bracketed == 2:
         notes.append("The law rests on 2 budgets, so nothing checks it. Add a third.")
     return tuple(notes)
+
+
+def _undeclared(sweep: Sweep) -> int:
+    """How many runs lack a budget, other than the long ones that were added to a sweep on purpose."""
+    grouped = {run for budget in sweep.budgets for run in budget.tried}
+    loose = [run for run in sweep.usable if run not in grouped]
+    all_long = sweep.law and all(run.tokens > sweep.law.optimal_tokens(run.flops) for run in loose)
+    return 0 if all_long else len(loose)
 
 
 def _first_few(notes: list[str], kind: str) -> list[str]:

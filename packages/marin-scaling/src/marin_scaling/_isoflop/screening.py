@@ -9,40 +9,52 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, log_column
 from marin_scaling._isoflop.grouping import group_by_budget, is_sweep
-from marin_scaling._records import IsoFlopRecord, LeftOut, describe
+from marin_scaling._records import IsoFlopRecord, LeftOut, describe, epochs
 
 # In log loss. Seeds differ by about 0.01 on the smallest models, and by less on all others.
 _BEYOND_NOISE = 0.05
 # In log loss over log tokens, squared. Along a budget, published laws bend about a tenth as sharply.
 _SHARPEST_BEND = 1 / 3
+# A run that passes its corpus by a few steps has not repeated it.
+REPEATING = 1.1
 
 
 @dataclass(frozen=True)
 class Screened:
-    """The runs of one label. `budgets` holds every run that was tried there, usable or not; only a sweep has any."""
+    """The runs of one label. `budgets` holds every run that was tried there, usable or not; only a sweep has any.
+
+    `cut_down` runs repeated a smaller corpus than others had. They show what repeats cost, and not what is optimal.
+    """
 
     usable: list[IsoFlopRecord]
     left_out: list[LeftOut]
     budgets: dict[float, list[IsoFlopRecord]]
+    cut_down: list[IsoFlopRecord]
 
 
 def screen(runs: Sequence[IsoFlopRecord]) -> Screened:
-    reasons = {run: reason for run in runs if (reason := _bad_size(run))}
-    groups = group_by_budget([run for run in runs if run not in reasons])
+    reasons = {run: reason for run in runs if (reason := bad_size(run))}
+    sized = [run for run in runs if run not in reasons]
+    corpus = max((run.unique_tokens or math.inf for run in sized), default=math.inf)
+    repeating = {run for run in sized if run.budget is None and epochs(run) > REPEATING}
+    cut_down = {run for run in repeating if (run.unique_tokens or math.inf) < corpus}
+    groups = group_by_budget([run for run in sized if run not in cut_down])
     budgets = groups if is_sweep(groups) else {}
     reasons |= {run: reason for run in runs if (reason := _bad_metric(run))}
     for group in budgets.values():
         reasons |= _off_the_curve([run for run in group if run not in reasons])
-    reasons |= dict(_beaten_by_smaller_runs([run for run in runs if run not in reasons]))
+    # A model that learns its corpus by heart does worse with more parameters and more tokens.
+    reasons |= dict(_beaten_by_smaller_runs([run for run in runs if run not in reasons and run not in repeating]))
     return Screened(
-        usable=[run for run in runs if run not in reasons],
+        usable=[run for run in runs if run not in reasons and run not in cut_down],
         left_out=[LeftOut(run, reasons[run]) for run in runs if run in reasons],
         budgets=budgets,
+        cut_down=[run for run in runs if run not in reasons and run in cut_down],
     )
 
 
-def _bad_size(run: IsoFlopRecord) -> str | None:
-    for field in ("tokens", "params", "flops", "budget"):
+def bad_size(run: IsoFlopRecord) -> str | None:
+    for field in ("tokens", "params", "flops", "budget", "unique_tokens"):
         value = getattr(run, field)
         if value is not None and not 1e-9 < value < 1e40:
             return f"its {field} value is {'missing' if math.isnan(value) else f'{value:g}'}"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Form = Literal["additive", "coupled"]
 Objective = Literal["huber", "squared"]
+FORMS: tuple[Form, ...] = ("coupled", "additive")
 
 # The solver works on centred logarithms and on the loss over its geometric mean, where all six are of order one:
 # the floor, the two terms' log sizes, their exponents times k, and log k.

@@ -1,0 +1,120 @@
+"""How to spend a budget: the best size for a corpus that may run out, and the price of a smaller model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from marin_scaling._arrays import Floats
+from marin_scaling._forecast.anywhere import Blend, fit_blend
+from marin_scaling._forecast.models import FRESH_TEXT, ChosenModel, predict_models, shows_repeats
+from marin_scaling._forecast.optimal import Forecast, Forecaster, as_budgets, fit_forecaster
+from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._laws.points import LOG_6, Costs, Points
+from marin_scaling._records import IsoFlopRecord, only_label, positive
+
+# In log tokens, about the optimum for fresh text.
+_SHIFTS = np.linspace(-5.0, 5.0, 201)
+_SHARES = (0.75, 0.5, 0.25, 0.1)
+LARGEST_TRADE = 100.0
+
+
+@dataclass(frozen=True)
+class SmallerModel:
+    """A model that reaches the optimal model's loss by training for longer, at `compute_multiple` times its cost.
+
+    All but `params` are None if it would need over 100 times the compute.
+    """
+
+    params: float
+    tokens: float | None
+    flops: float | None
+    compute_multiple: float | None
+
+
+def forecast_loss(
+    records: Iterable[IsoFlopRecord], flops: float | Iterable[float], *, unique_tokens: float | None = None
+) -> list[Forecast]:
+    """The optimal run at each of `flops`, inside or beyond the runs, which must be of one label.
+
+    With `unique_tokens`, it is the best run on a corpus of that size, repeats counted.
+    """
+    sweep = fit_sweep(only_label(records))
+    forecasts = fit_forecaster(sweep).predict(as_budgets(flops))
+    return forecasts if unique_tokens is None else within_corpus(fit_blend(sweep), forecasts, unique_tokens)
+
+
+def within_corpus(blend: Blend, forecasts: Sequence[Forecast], unique_tokens: float) -> list[Forecast]:
+    limit = positive("unique_tokens", unique_tokens)
+    return [_limited(blend, forecast, limit) if forecast.tokens > limit else forecast for forecast in forecasts]
+
+
+def _limited(blend: Blend, optimal: Forecast, unique_tokens: float) -> Forecast:
+    optimal = replace(optimal, unique_tokens=unique_tokens)
+    if not shows_repeats(blend.runs):
+        return replace(optimal, assumes_fresh_text=True, warnings=(*optimal.warnings, FRESH_TEXT))
+
+    # The law of optimal tokens says where the optimum is, and the surface only how far the smaller corpus moves it.
+    flops, tokens = _place(blend, optimal)
+    surface = blend.methods.posteriors["coupled"].law
+    before, after = (
+        _SHIFTS[surface.log_loss(Points.at(flops, tokens + _SHIFTS, math.log(corpus))).argmin()]
+        for corpus in (blend.methods.corpus, unique_tokens)
+    )
+    growth = math.exp(after - before)
+    params = math.exp(Costs.of(blend.runs).params_for(np.array([flops - tokens - math.log(growth)]))[0])
+    (model,) = predict_models(blend, [ChosenModel(params, optimal.tokens * growth, unique_tokens, math.exp(flops))])
+    # The shift is taken to be uncertain by half of itself.
+    reach = math.exp(math.hypot(math.log(optimal.tokens_high / optimal.tokens), after - before))
+    return replace(
+        optimal,
+        params=params,
+        tokens=model.tokens,
+        tokens_low=model.tokens / reach,
+        tokens_high=model.tokens * reach,
+        loss=model.loss,
+        low=model.low,
+        high=model.high,
+        warnings=tuple(dict.fromkeys([*optimal.warnings, *model.warnings])),
+    )
+
+
+def smaller_models(
+    records: Iterable[IsoFlopRecord], flops: float, *, unique_tokens: float | None = None
+) -> list[SmallerModel]:
+    """What models of 3/4, 1/2, 1/4 and 1/10 of the optimal size at `flops` need, to reach the optimal one's loss."""
+    sweep = fit_sweep(only_label(records))
+    return trade(fit_forecaster(sweep), fit_blend(sweep), flops, unique_tokens)
+
+
+def trade(forecaster: Forecaster, blend: Blend, budget: float, unique_tokens: float | None) -> list[SmallerModel]:
+    forecasts = forecaster.predict([budget])
+    (optimal,) = forecasts if unique_tokens is None else within_corpus(blend, forecasts, unique_tokens)
+    corpus = math.log(unique_tokens) if unique_tokens and shows_repeats(blend.runs) else math.inf
+    flops, _ = _place(blend, optimal)
+    params = optimal.params * np.array([1, *_SHARES])
+    sizes = Costs.of(blend.runs).per_token_for(np.log(params)) - LOG_6
+    extra = np.linspace(0, math.log(LARGEST_TRADE), 24)
+
+    def lowest_so_far(size: float) -> Floats:
+        points = Points.at(flops + extra, flops + extra - size - LOG_6, corpus)
+        return np.minimum.accumulate(blend.predict(points).mean)
+
+    curves = [lowest_so_far(size) for size in sizes]
+    wanted = min(curve[0] for curve in curves)
+    models = []
+    for own_params, size, curve in zip(params[1:].tolist(), sizes[1:], curves[1:], strict=True):
+        if curve[-1] > wanted:
+            models.append(SmallerModel(own_params, None, None, None))
+            continue
+        multiple = math.exp(np.interp(-wanted, -curve, extra))
+        tokens = multiple * math.exp(flops - size - LOG_6)
+        models.append(SmallerModel(own_params, tokens, multiple * optimal.flops, multiple))
+    return models
+
+
+def _place(blend: Blend, optimal: Forecast) -> tuple[float, float]:
+    """An optimal run's log FLOPs, as the runs count them, and its log tokens."""
+    tokens = math.log(optimal.tokens)
+    return tokens + Costs.of(blend.runs).per_token_for(np.log([optimal.params]))[0], tokens

@@ -1,0 +1,100 @@
+"""The runs that most narrow a forecast for their cost.
+
+How much a run would narrow it does not depend on the loss that the run will reach, so it is known beforehand.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from marin_scaling._arrays import Floats, column
+from marin_scaling._errors import ScalingError
+from marin_scaling._isoflop.screening import bad_size
+from marin_scaling._laws.points import Points
+from marin_scaling._laws.posterior import Posterior
+from marin_scaling._records import IsoFlopRecord, describe
+
+# A trainer rounds a run to whole steps, and a table its numbers.
+_SAME = 0.01
+MOST_OPTIONS = 2000
+
+
+@dataclass(frozen=True)
+class Design:
+    """The options chosen so far, and the covariance that they would leave between all options and the questions."""
+
+    costs: Floats
+    noise: Floats
+    covariance: Floats
+    chosen: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, posterior: Posterior, options: Sequence[IsoFlopRecord], points: Points, questions: Points) -> "Design":
+        """`points` are the options'."""
+        everything = points + questions
+        return cls(column(options, "flops"), posterior.noise(points), posterior.covariance(everything, everything))
+
+    @property
+    def cost(self) -> float:
+        return float(self.costs[list(self.chosen)].sum())
+
+    @property
+    def doubt(self) -> float:
+        """The summed variance of the questions."""
+        return float(np.diag(self.covariance)[len(self.costs) :].sum())
+
+    def gains(self) -> Floats:
+        """How far each further option would lower the doubt."""
+        options = len(self.costs)
+        own = np.maximum(np.diag(self.covariance)[:options], 0) + self.noise
+        gains: Floats = (self.covariance[:options, options:] ** 2).sum(axis=1) / own
+        gains[list(self.chosen)] = 0
+        return gains
+
+    def adding(self, option: int) -> "Design":
+        shared = self.covariance[option]
+        covariance = self.covariance - np.outer(shared, shared) / (max(shared[option], 0) + self.noise[option])
+        return Design(self.costs, self.noise, covariance, (*self.chosen, option))
+
+    def filled(self, allowance: float, least_gain: float, most: float = math.inf, thrift: float = 1.0) -> "Design":
+        """With the best option for its cost added, while one is affordable and takes `least_gain` off the doubt.
+
+        `thrift` is the power of the cost that a gain is divided by.
+        """
+        design = self
+        while len(design.chosen) < most:
+            gains = design.gains()
+            worthwhile = (design.cost + self.costs <= allowance) & (gains > least_gain * design.doubt)
+            if not worthwhile.any():
+                break
+            design = design.adding(int(np.argmax(worthwhile * gains / self.costs**thrift)))
+        return design
+
+
+def is_same_run(a: IsoFlopRecord, b: IsoFlopRecord) -> bool:
+    return all(math.isclose(x, y, rel_tol=_SAME) for x, y in zip(_setting(a), _setting(b), strict=True))
+
+
+def not_yet_run(options: Iterable[IsoFlopRecord], finished: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:
+    """Each setting once, whatever its seeds."""
+    distinct = {_setting(option): option for option in reversed(list(options))}
+    return [option for option in reversed(distinct.values()) if not any(is_same_run(option, run) for run in finished)]
+
+
+def _setting(run: IsoFlopRecord) -> tuple[float, float, float]:
+    return run.params, run.tokens, min(run.tokens, run.unique_tokens or math.inf)
+
+
+def checked_options(options: Iterable[IsoFlopRecord]) -> list[IsoFlopRecord]:
+    """In canonical order. Their metrics play no part in it."""
+    options = sorted(options, key=lambda run: (run.flops, *_setting(run), run.name or "", str(run.seed)))
+    if len(options) > MOST_OPTIONS:
+        raise ScalingError(f"There are {len(options):,} options, and the limit is {MOST_OPTIONS:,}. Thin them out.")
+    if len({option.label for option in options}) > 1:
+        raise ScalingError("The options have several labels, and each label has its own sweep. Pass those of one.")
+    for option in options:
+        if reason := bad_size(option):
+            raise ScalingError(f"An option cannot be trained: {reason} ({describe(option)}).")
+    return options

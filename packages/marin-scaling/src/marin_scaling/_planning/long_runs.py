@@ -1,0 +1,41 @@
+"""The few further runs that the forecast of a chosen model needs."""
+
+import functools
+import operator
+from collections.abc import Iterable
+
+from marin_scaling._forecast.anywhere import fit_blend
+from marin_scaling._forecast.models import AnyModel, as_point, priced
+from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._laws.points import Points
+from marin_scaling._planning.design import Design, checked_options, not_yet_run
+from marin_scaling._records import IsoFlopRecord, only_label, positive
+
+# The share of the forecasts' variance that a run must remove to be worth training.
+_LEAST_GAIN = 0.03
+# With a few runs allowed, the cheapest gains may leave most of the allowance unspent. The best of these wins.
+_THRIFTS = (1.0, 0.5, 0.0)
+
+
+def long_runs(
+    finished: Iterable[IsoFlopRecord],
+    options: Iterable[IsoFlopRecord],
+    models: Iterable[AnyModel],
+    *,
+    share: float = 0.25,
+    most: int = 4,
+) -> list[IsoFlopRecord]:
+    """The `options` that most narrow the forecasts of `models`: at `most` so many, within a `share` of the dearest.
+
+    Options on a cut-down corpus count too, for a model that repeats its own. Their metrics are not read.
+    """
+    runs, models = only_label(finished), list(models)
+    untried = not_yet_run(checked_options(options), runs)
+    if not untried or not models:
+        return []
+    blend = fit_blend(fit_sweep(runs))
+    questions = functools.reduce(operator.add, (as_point(model, blend.runs) for model in models))
+    allowance = positive("share", share) * max(priced(model, blend.runs).flops or 0.0 for model in models)
+    empty = Design.of(blend.methods.posteriors["coupled"], untried, Points.of(untried), questions)
+    best = min((empty.filled(allowance, _LEAST_GAIN, most, thrift) for thrift in _THRIFTS), key=lambda d: d.doubt)
+    return [untried[index] for index in sorted(best.chosen)]
