@@ -18,7 +18,7 @@ from marin_scaling import (
     fit_scaling_laws,
     forecast_loss,
 )
-from marin_scaling._display.analysis import analyse
+from marin_scaling._display.analysis import Question, analyse
 from marin_scaling._forecast.ensemble import blend
 from sweeps import BUDGETS, LAW, laws, lowest, run, sweep
 
@@ -79,7 +79,7 @@ def test_disagreement_between_methods_adds_to_the_variance(weight, gap):
 def test_the_backtest_takes_weight_from_a_form_that_forecasts_badly():
     wide = {"budgets": np.geomspace(1e17, 1e21, 7), "sizes": np.geomspace(0.1, 10, 7)}
     coupled = replace(LAW, A=1e8**0.8, B=2e9**0.8, alpha=0.8, beta=0.8, k=0.3)
-    right, wrong = (analyse(sweep(law=law, **wide), ())[0].forecaster.ensemble for law in (LAW, coupled))
+    right, wrong = (analyse(sweep(law=law, **wide), Question())[0].forecaster.ensemble for law in (LAW, coupled))
     assert wrong.backtest_errors()["additive"] > 0.005 > right.backtest_errors()["additive"]
     assert wrong.weights["additive"] < right.weights["additive"] / 4
 
@@ -87,7 +87,7 @@ def test_the_backtest_takes_weight_from_a_form_that_forecasts_badly():
 def test_a_backtest_that_fails_widens_the_interval():
     budgets = np.geomspace(1e17, 1e20, 7)
     kinked = [replace(r, metric=r.metric * min(1, r.flops / budgets[4]) ** -0.04) for r in sweep(budgets)]
-    smooth, bent = (analyse(runs, [1e21])[0] for runs in (sweep(budgets), kinked))
+    smooth, bent = (analyse(runs, Question([1e21]))[0] for runs in (sweep(budgets), kinked))
     assert smooth.forecaster.ensemble.calibration < 1 < bent.forecaster.ensemble.calibration
     assert width(bent.forecasts[0]) > 2 * width(smooth.forecasts[0])
 
@@ -117,7 +117,7 @@ def test_one_run_a_budget_is_continued_with_a_warning():
 
 def test_biased_parabolas_are_set_against_the_surface():
     law = replace(LAW, A=1e8**0.5, B=2e9**0.2, alpha=0.5, beta=0.2)
-    (analysis,) = analyse(sweep(law=law, sizes=np.geomspace(1 / 16, 16, 8)), ())
+    (analysis,) = analyse(sweep(law=law, sizes=np.geomspace(1 / 16, 16, 8)), Question())
     assert analysis.forecaster.surface_law.alpha == pytest.approx(0.5 / 0.7, abs=0.002)
     assert any("surface disagrees with the parabolas" in note for note in analysis.warnings)
 
@@ -166,7 +166,7 @@ def test_any_table_gives_finite_numbers_or_a_reason(sane, wild):
         assert math.isfinite(fit_loss_surface(runs).loss(1e9, 1e10))
     with contextlib.suppress(ScalingError):
         (forecast,) = forecast_loss(runs, 1e21)
-        assert np.isfinite(astuple(forecast)[:-1]).all()
+        assert np.isfinite(astuple(forecast)[:8]).all()
         assert forecast.low <= forecast.loss <= forecast.high
 
 

@@ -1,6 +1,7 @@
 """Scaling laws and loss forecasts with checked intervals, from any table of runs."""
 
 from marin_scaling._errors import ScalingError, ScalingWarning
+from marin_scaling._forecast.accuracy import Accuracy, AccuracyForecast, forecast_accuracy
 from marin_scaling._forecast.budgets import SmallerModel, forecast_loss, smaller_models
 from marin_scaling._forecast.compare import Comparison, compare_labels
 from marin_scaling._forecast.models import ChosenModel, ModelForecast, forecast_models
@@ -28,6 +29,8 @@ from marin_scaling._variants.compare import compare_variants
 from marin_scaling._variants.result import Multiplier, VariantComparison
 
 __all__ = [
+    "Accuracy",
+    "AccuracyForecast",
     "Budget",
     "CandidateConfig",
     "ChosenModel",
@@ -68,6 +71,7 @@ __all__ = [
     "fit_mixture_law",
     "fit_scaling_laws",
     "fit_tuning",
+    "forecast_accuracy",
     "forecast_law",
     "forecast_loss",
     "forecast_models",

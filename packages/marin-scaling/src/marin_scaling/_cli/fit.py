@@ -9,7 +9,7 @@ import click
 
 from marin_scaling._cli import options, output
 from marin_scaling._display import tables
-from marin_scaling._display.analysis import Analysis, analyse, comparisons
+from marin_scaling._display.analysis import Analysis, Question, analyse, comparisons
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.compare import Comparison
 from marin_scaling._table.reader import read_run_table
@@ -46,7 +46,7 @@ def fit(
             raise ScalingError(f"The report would overwrite the runs in {runs}. Give it another name.")
         table = read_run_table(runs, metric, column, where)
         records, notes = table.runs, table.notes
-        analyses = analyse(records, predict)
+        analyses = analyse(records, Question(predict))
         compared = comparisons(analyses, predict)
         if report or figures:
             _draw(analyses, compared, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)

@@ -1,9 +1,13 @@
 """An analysis as rows of text, for the terminal and the report alike."""
 
+import math
 from collections.abc import Sequence
 
 from marin_scaling._display.analysis import Analysis
+from marin_scaling._forecast.budgets import LARGEST_TRADE
 from marin_scaling._forecast.compare import LARGEST_MULTIPLE, Comparison
+from marin_scaling._forecast.models import ModelForecast
+from marin_scaling._forecast.optimal import Forecast
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._text import count, printable, scientific
 
@@ -40,29 +44,93 @@ def forecast_rows(analysis: Analysis) -> Rows:
             "Parameters": count(forecast.params),
             "Tokens": count(forecast.tokens),
             "Tokens, 95%": f"{count(forecast.tokens_low)} to {count(forecast.tokens_high)}",
-            "Loss": f"{forecast.loss:#.4g}",
-            "Loss, 95%": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
+            **({"Epochs": _epochs(forecast)} if analysis.question.unique_tokens else {}),
+            **_loss_cells(forecast),
         }
         for forecast in analysis.forecasts
     ]
 
 
-def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows:
-    if analysis.forecaster is None:
-        return []
-    forecasts = analysis.forecaster.predict(run.budget or run.flops for run in observed)
+def model_rows(analysis: Analysis) -> Rows:
+    any_limit = any(model.unique_tokens for model in analysis.models)
     return [
         {
-            "FLOPs": scientific(forecast.flops),
-            "Parameters": count(run.params),
-            "Tokens": count(run.tokens),
-            "Observed": f"{run.metric:#.4g}" if run.metric > 0 else "diverged",
-            "Forecast": f"{forecast.loss:#.4g}",
-            "Against the forecast": f"{run.metric / forecast.loss - 1:+.2%}" if run.metric > 0 else "",
-            "In the interval": "yes" if forecast.low <= run.metric <= forecast.high else "no",
+            "FLOPs": scientific(model.flops),
+            "Parameters": count(model.params),
+            "Tokens": count(model.tokens),
+            **({"Epochs": _epochs(model)} if any_limit else {}),
+            **_loss_cells(model),
         }
-        for run, forecast in zip(observed, forecasts, strict=True)
+        for model in analysis.models
     ]
+
+
+def _epochs(forecast: Forecast | ModelForecast) -> str:
+    return f"{max(1, forecast.tokens / (forecast.unique_tokens or math.inf)):.3g}"
+
+
+def _loss_cells(forecast: Forecast | ModelForecast) -> dict[str, str]:
+    return {
+        "Loss": f"{forecast.loss:#.4g}" + " (assumes fresh text)" * forecast.assumes_fresh_text,
+        "Loss, 95%": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
+    }
+
+
+def accuracy_rows(analysis: Analysis) -> Rows:
+    """A row for each task, and a column for each model."""
+    if not analysis.accuracies:
+        return []
+    forecasts: list[Forecast | ModelForecast] = [*analysis.forecasts, *analysis.models]
+    names = list(analysis.accuracies[0].tasks)
+    rows = [{"Task": name} for name in (*names, *["Mean of all"] * (len(names) > 1))]
+    for forecast, accuracy in zip(forecasts, analysis.accuracies, strict=True):
+        heading = f"{count(forecast.params)} on {count(forecast.tokens)} tokens"
+        heading += f", {_epochs(forecast)} epochs" * (_epochs(forecast) != "1")
+        for row, each in zip(rows, [*accuracy.tasks.values(), accuracy.mean], strict=False):
+            known = each.value is not None
+            row[heading] = f"{each.value:.1%} ({each.low:.1%} to {each.high:.1%})" if known else "not yet forecastable"
+    return rows
+
+
+def trade_rows(analysis: Analysis) -> Rows:
+    return [
+        {
+            "Parameters": count(model.params),
+            "Tokens": count(model.tokens) if model.tokens else "",
+            "FLOPs": scientific(model.flops) if model.flops else "",
+            "Compute": f"{model.compute_multiple:.2f}×" if model.compute_multiple else f"> {LARGEST_TRADE:g}×",
+        }
+        for model in analysis.smaller
+    ]
+
+
+def run_rows(runs: Sequence[IsoFlopRecord]) -> Rows:
+    return [{"Label": printable(run.label), **_run_cells(run)} for run in runs]
+
+
+def _run_cells(run: IsoFlopRecord) -> dict[str, str]:
+    return {
+        "FLOPs": scientific(run.budget or run.flops),
+        "Parameters": count(run.params),
+        "Tokens": count(run.tokens),
+        "Observed": f"{run.metric:#.4g}" if run.metric > 0 else "diverged",
+    }
+
+
+def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows:
+    rows = []
+    for run in observed:
+        if forecast := analysis.forecast_of(run):
+            verdict = "yes" if forecast.low <= run.metric <= forecast.high else "no"
+            rows.append(
+                {
+                    **_run_cells(run),
+                    "Forecast": _loss_cells(forecast)["Loss"],
+                    "Against the forecast": f"{run.metric / forecast.loss - 1:+.2%}" if run.metric > 0 else "",
+                    "In the interval": "no test: it is in the fit" if analysis.has_fitted(run) else verdict,
+                }
+            )
+    return rows
 
 
 def budget_rows(analysis: Analysis) -> Rows:

@@ -9,7 +9,7 @@ import numpy as np
 from marin_scaling._arrays import Floats
 from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.models import FRESH_TEXT, ChosenModel, predict_models, shows_repeats
-from marin_scaling._forecast.optimal import Forecast, Forecaster, as_budgets, fit_forecaster
+from marin_scaling._forecast.optimal import Forecast, as_budgets, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._laws.points import LOG_6, Costs, Points
 from marin_scaling._records import IsoFlopRecord, only_label, positive
@@ -45,8 +45,8 @@ def forecast_loss(
     return forecasts if unique_tokens is None else within_corpus(fit_blend(sweep), forecasts, unique_tokens)
 
 
-def within_corpus(blend: Blend, forecasts: Sequence[Forecast], unique_tokens: float) -> list[Forecast]:
-    limit = positive("unique_tokens", unique_tokens)
+def within_corpus(blend: Blend, forecasts: Sequence[Forecast], unique_tokens: float | None) -> list[Forecast]:
+    limit = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens)
     return [_limited(blend, forecast, limit) if forecast.tokens > limit else forecast for forecast in forecasts]
 
 
@@ -85,12 +85,12 @@ def smaller_models(
 ) -> list[SmallerModel]:
     """What models of 3/4, 1/2, 1/4 and 1/10 of the optimal size at `flops` need, to reach the optimal one's loss."""
     sweep = fit_sweep(only_label(records))
-    return trade(fit_forecaster(sweep), fit_blend(sweep), flops, unique_tokens)
+    blend = fit_blend(sweep)
+    (optimal,) = within_corpus(blend, fit_forecaster(sweep).predict([flops]), unique_tokens)
+    return trade(blend, optimal, unique_tokens)
 
 
-def trade(forecaster: Forecaster, blend: Blend, budget: float, unique_tokens: float | None) -> list[SmallerModel]:
-    forecasts = forecaster.predict([budget])
-    (optimal,) = forecasts if unique_tokens is None else within_corpus(blend, forecasts, unique_tokens)
+def trade(blend: Blend, optimal: Forecast, unique_tokens: float | None) -> list[SmallerModel]:
     corpus = math.log(unique_tokens) if unique_tokens and shows_repeats(blend.runs) else math.inf
     flops, _ = _place(blend, optimal)
     params = optimal.params * np.array([1, *_SHARES])

@@ -78,7 +78,8 @@ class Sweep:
 def climbs(budgets: Sequence[Budget]) -> bool:
     """Whether the sweep compares sizes at small budgets, and then goes on with only one or two sizes at a budget."""
     swept = [budget.flops for budget in budgets if not is_thin(budget)]
-    return bool(swept) and any(is_thin(budget) and budget.runs and budget.flops > swept[0] for budget in budgets)
+    thin = [budget.flops for budget in budgets if is_thin(budget) and budget.runs]
+    return bool(swept) and sum(flops > swept[0] for flops in thin) >= 2
 
 
 def fit_scaling_laws(records: Iterable[IsoFlopRecord]) -> ScalingLaws:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from marin_scaling._arrays import Floats, column, evenly_spread
-from marin_scaling._display.analysis import Analysis, analyse
+from marin_scaling._display.analysis import Analysis, Question, analyse
 from marin_scaling._forecast.optimal import Forecast, Forecaster
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._records import IsoFlopRecord, only_label
@@ -36,17 +36,17 @@ def law_figure(
     ax: Axes | None = None,
 ) -> Figure:
     """Each label's lowest loss against compute, with its 95% band and the runs that were forecast."""
-    return draw_law(ax or new_axes(), analyse(records, predict), list(observed), metric_name)
+    return draw_law(ax or new_axes(), analyse(records, Question(predict)), list(observed), metric_name)
 
 
 def tokens_figure(records: Iterable[IsoFlopRecord], predict: Sequence[float] = (), *, ax: Axes | None = None) -> Figure:
     """One label's optimal tokens against compute, by the parabolas and by the loss surface."""
-    return draw_tokens(ax or new_axes(), analyse(only_label(records), predict)[0])
+    return draw_tokens(ax or new_axes(), analyse(only_label(records), Question(predict))[0])
 
 
 def residual_figure(records: Iterable[IsoFlopRecord], *, ax: Axes | None = None) -> Figure:
     """How far one label's runs lie from their parabolas, or from the loss surface where they have none."""
-    return draw_residuals(ax or new_axes(), analyse(only_label(records), ())[0])
+    return draw_residuals(ax or new_axes(), analyse(only_label(records), Question())[0])
 
 
 def draw_isoflop(ax: Axes, sweep: Sweep, metric_name: str) -> Figure:

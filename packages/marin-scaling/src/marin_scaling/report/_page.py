@@ -13,9 +13,10 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from marin_scaling._display import tables
-from marin_scaling._display.analysis import Analysis, analyse, comparisons
+from marin_scaling._display.analysis import Analysis, Question, analyse, comparisons
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.compare import Comparison
+from marin_scaling._forecast.models import AnyModel
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._text import printable
 from marin_scaling.report._figures import draw_isoflop, draw_law, draw_residuals, draw_tokens
@@ -51,14 +52,23 @@ def write_report(
     title: str = "Scaling laws",
     metric_name: str = "Loss",
     sections: Iterable[Section] = (),
+    models: Sequence[AnyModel] | Mapping[str, Sequence[AnyModel]] = (),
+    unique_tokens: float | None = None,
+    chance: Mapping[str, float] | None = None,
 ) -> str:
     """One page that loads nothing else, returned and, given a `path`, written. The same input gives the same bytes.
 
-    `observed` runs are set against the forecasts of their labels, and never fitted.
+    `observed` runs are set against the forecasts of their labels, and never fitted. `models` are forecast for every
+    label, or by label. `unique_tokens` limits the corpus of the runs in `predict`. With no `records`, the page has only
+    the observed runs and the `sections`.
     """
-    analyses, observed = analyse(records, predict), list(observed)
-    if strays := {run.label for run in observed} - {analysis.label for analysis in analyses}:
-        raise ScalingError(f"An observed run has the label {min(strays)!r}, which none of the fitted runs has.")
+    question = Question(predict, models, unique_tokens, chance or {}, wants_trade=True)
+    analyses, observed = analyse(records, question), list(observed)
+    named = {*(run.label for run in observed), *(models if isinstance(models, Mapping) else ())}
+    if analyses and (strays := named - {analysis.label for analysis in analyses}):
+        raise ScalingError(
+            f"An observed run or a model has the label {min(strays)!r}, which none of the fitted runs has."
+        )
     html = render(analyses, comparisons(analyses, predict), title, metric_name, observed=observed, sections=sections)
     if path is not None:
         save(Path(path), html)
@@ -81,7 +91,10 @@ def render(
         own = [run for run in observed if run.label == analysis.label]
         rows_by_title = {
             "Forecasts": tables.forecast_rows(analysis),
+            "Chosen models": tables.model_rows(analysis),
             "Runs that were forecast": tables.observed_rows(analysis, own),
+            "Accuracy, with its 95% interval": tables.accuracy_rows(analysis),
+            "Smaller models that reach the largest forecast's loss": tables.trade_rows(analysis),
             "Budgets": tables.budget_rows(analysis),
             "Forecasting methods": tables.method_rows(analysis),
         }
@@ -105,6 +118,7 @@ def render(
         title=title,
         notes=notes,
         labels=labels,
+        runs=[] if analyses else _grid(tables.run_rows(observed)),
         overview=overview and as_svg(overview, next(salts)),
         comparison=_grid(tables.comparison_rows(compared)),
         sections=[
