@@ -1,6 +1,8 @@
-"""Artifacts on any store, for code that reads and writes only local files."""
+"""Files on any store. A local path is only a path: never a pattern or a chain of URLs."""
 
 import contextlib
+import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +13,13 @@ import fsspec
 from experiments.errors import LadderError
 
 
+def is_url(location: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+]*(::[\w+]+)*://", location))
+
+
 def filesystem(location: str) -> tuple[Any, str]:
+    if not is_url(location):
+        return fsspec.filesystem("file", auto_mkdir=True), os.path.abspath(os.path.expanduser(location))
     try:
         fs, path = fsspec.url_to_fs(location, use_listings_cache=False)
     except ImportError as error:
@@ -21,10 +29,26 @@ def filesystem(location: str) -> tuple[Any, str]:
     return fs, path
 
 
+def exists(location: str) -> bool:
+    fs, path = filesystem(location)
+    return bool(fs.exists(path))
+
+
+def read_bytes(location: str) -> bytes:
+    fs, path = filesystem(location)
+    return bytes(fs.cat_file(path))
+
+
+def open_file(location: str, mode: str = "rt") -> Any:
+    """Text is UTF-8."""
+    fs, path = filesystem(location)
+    return fs.open(path, mode) if "b" in mode else fs.open(path, mode, encoding="utf-8", newline="")
+
+
 @contextlib.contextmanager
 def local_copy(location: str) -> Iterator[str]:
     """A local file or folder as it is, and a remote one downloaded for the time of the block."""
-    if "://" not in location:
+    if not is_url(location):
         yield location
         return
     fs, path = filesystem(location)
@@ -39,4 +63,7 @@ def local_copy(location: str) -> Iterator[str]:
 
 
 def copy_folder(source: str, target: str) -> None:
-    fsspec.get_mapper(target, use_listings_cache=False).update(fsspec.get_mapper(source, use_listings_cache=False))
+    fs, path = filesystem(source)
+    for file in fs.find(path):
+        with open_file(f"{target}/{Path(file).relative_to(path)}", "wb") as copy:
+            copy.write(fs.cat_file(file))

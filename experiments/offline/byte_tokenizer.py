@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 from marin_steps import ArtifactStep
+
+from experiments.files import open_file
 
 END_OF_TEXT = "<|end_of_text|>"
 SPECIAL_TOKENS = (
@@ -45,7 +46,7 @@ def write_byte_tokenizer(config: ByteTokenizer) -> None:
         "tokenizer_config.json": {"eos_token": END_OF_TEXT},
     }
     for name, content in files.items():
-        with fsspec.open(f"{config.folder}/{name}", "wt", encoding="utf-8") as file:
+        with open_file(f"{config.folder}/{name}", "wt") as file:
             json.dump(content, file, indent=1)
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import fsspec
 from marin_steps import ArtifactStep
+
+from experiments.files import open_file
 
 PACKAGES = ("numpy", "scipy", "jax")
 # Shorter docstrings are labels, not prose.
@@ -36,8 +37,8 @@ def installed_text_step(package: str) -> ArtifactStep[None]:
 
 def write_installed_text(config: InstalledText) -> None:
     with (
-        fsspec.open(f"{config.folder}/docs.jsonl", "wt", encoding="utf-8") as docs,
-        fsspec.open(f"{config.folder}/code.jsonl", "wt", encoding="utf-8") as code,
+        open_file(f"{config.folder}/docs.jsonl", "wt") as docs,
+        open_file(f"{config.folder}/code.jsonl", "wt") as code,
     ):
         for module, source in _modules(config.package):
             tree = ast.parse(source)

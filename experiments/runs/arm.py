@@ -1,0 +1,22 @@
+"""What a study needs to make runs. A comparison has an arm for each side."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from marin_scaling import CandidateConfig
+
+from experiments.runs.mixture import Mixture
+from experiments.runs.recipe import Multiples, Recipe
+from experiments.runs.run import Run
+from experiments.runs.scoring import Scoring
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    data: Mixture
+    recipe: Recipe
+    scoring: Scoring
+
+    def run(self, candidate: CandidateConfig, role: str, multiples: Multiples | None = None, **options: Any) -> Run:
+        return self.recipe.run(self.data, candidate, multiples, label=self.name, role=role, **options)

@@ -1,0 +1,135 @@
+"""A model, an optimizer or a schedule by name, made for each run from the recipe's numbers.
+
+Delphi's own need none of this, and so a ladder that uses them never waits for JAX to be imported.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+from marin_scaling import ModelShape, OptimizerSettings
+from marin_steps import import_file
+from pydantic import PlainValidator, ValidationInfo
+
+from experiments.errors import LadderError, suggestion
+from experiments.tables import beside_the_file
+
+_BUILT_IN = {
+    "model": {"dense": "ModelConfig", "moe": "MoeConfig"},
+    "optimizer": {"adamh": "AdamH", "adamw": "AdamW", "muon": "Muon", "muonh": "MuonH"},
+    "schedule": {"wsd": "WarmupStableDecay", "cosine": "Cosine"},
+}
+# The usual root mean square of the entries of Adam's direction.
+_ADAM_RMS = 0.3
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str | None = None
+    """A built-in name, or FILE.py:CLASS. None is the recipe's own."""
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Fields of the class, which replace what the recipe would give."""
+
+
+def _as_part(value: Any, info: ValidationInfo) -> Part:
+    settings = {"name": value} if isinstance(value, str) else value
+    if not isinstance(settings, dict) or not isinstance(name := settings.get("name", ""), str):
+        raise ValueError(f'expected a name, "FILE.py:CLASS", or a table of `name` and fields, not {value!r}')
+    file, _, kind = name.rpartition(":")
+    name = f"{beside_the_file(file, info)}:{kind}" if file else name.lower()
+    return Part(name or None, {key: _frozen(item) for key, item in settings.items() if key != "name"})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+PartKey = Annotated[Part, PlainValidator(_as_part)]
+
+
+@dataclass(frozen=True)
+class CountedShape(ModelShape):
+    """The dimensions that a recipe chose, with the counts of the model that is made from them."""
+
+    counted_params: int
+    counted_flops: int
+
+    @property
+    def params(self) -> int:
+        return self.counted_params
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return self.counted_flops
+
+
+def dimensions(shape: Any) -> dict[str, int]:
+    return {each.name: getattr(shape, each.name) for each in dataclasses.fields(ModelShape)}
+
+
+def make_model(part: Part, shape: ModelShape, rope_theta: float) -> Any:
+    from marin_train import Rope
+
+    is_sparse = bool({"experts", "active_experts"} & part.settings.keys())
+    kind = _class_of("model", part.name or ("moe" if is_sparse else "dense"))
+    return _make("model", kind, dimensions(shape) | {"rope": Rope(rope_theta)}, part.settings)
+
+
+def make_schedule(part: Part, rates: OptimizerSettings) -> Any:
+    kind = _class_of("schedule", part.name or "wsd")
+    return _make("schedule", kind, {"warmup": rates.warmup, "decay": rates.decay}, part.settings)
+
+
+def make_optimizer(part: Part, rates: OptimizerSettings, width: int, schedule: Any) -> Any:
+    """AdamH's rate is the share of its norm by which a matrix moves in a step, as Muon's is for a new matrix.
+
+    Plain Adam gets the rate that moves a new matrix as far, whose entries are about 1/sqrt(width). So every optimizer's
+    rates follow the batch and the tokens as the recipe's do, and plain Adam's also fall with the width.
+    """
+    import marin_train
+
+    kind = _class_of("optimizer", part.name or "adamh")
+    offered: dict[str, Any] = asdict(rates) | {"schedule": schedule}
+    if not issubclass(kind, marin_train.AdamH | marin_train.MuonH):
+        plain_rate = rates.learning_rate / (_ADAM_RMS * math.sqrt(width))
+        offered["adam_lr" if issubclass(kind, marin_train.Muon) else "learning_rate"] = plain_rate
+    if not issubclass(kind, tuple(getattr(marin_train, name) for name in _BUILT_IN["optimizer"].values())):
+        # Another algorithm's beta2 is not Adam's.
+        offered = {key: offered[key] for key in ("learning_rate", "adam_lr", "schedule")}
+    return _make("optimizer", kind, offered, part.settings)
+
+
+def _class_of(key: str, name: str) -> type:
+    import marin_train
+
+    file, _, class_name = name.rpartition(":")
+    if not file:
+        if name not in _BUILT_IN[key]:
+            raise LadderError(
+                f'{key}: {name!r} is neither built in nor "FILE.py:CLASS". {suggestion(name, _BUILT_IN[key])}'
+            )
+        built_in: type = getattr(marin_train, _BUILT_IN[key][name])
+        return built_in
+    module = import_file(file)
+    if not isinstance(kind := getattr(module, class_name, None), type):
+        classes = [k for k, v in vars(module).items() if isinstance(v, type) and v.__module__ == module.__name__]
+        raise LadderError(
+            f"{key}: {file} has no class {class_name}. {suggestion(class_name, classes) if classes else ''}"
+        )
+    if not dataclasses.is_dataclass(kind) or not kind.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        raise LadderError(f"{key}: {class_name} must be a frozen dataclass. Put @dataclass(frozen=True) above it.")
+    return kind
+
+
+def _make(key: str, kind: type, offered: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """An instance with the user's settings, and with whatever else of `offered` the class has a field for."""
+    fields = {each.name: each for each in dataclasses.fields(kind) if each.init}
+    for name in sorted(settings.keys() - fields.keys()):
+        raise LadderError(f"{key}.{name}: {kind.__name__} has no such field. {suggestion(name, fields)}")
+    # So that 1 and 1.0 give one fingerprint.
+    own = {k: float(v) if type(v) is int and fields[k].type in (float, "float") else v for k, v in settings.items()}
+    try:
+        return kind(**{name: value for name, value in offered.items() if name in fields} | own)
+    except (TypeError, ValueError) as error:
+        raise LadderError(f"{key}: cannot make a {kind.__name__}: {error}") from error

@@ -1,0 +1,130 @@
+"""A recipe turns a width and a budget into a run: its depth, its batch and its optimizer's settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+from marin_scaling import CandidateConfig, CompletedAdamH, ModelShape, ScalingFit
+
+from experiments.errors import LadderError
+from experiments.runs.mixture import Mixture
+from experiments.runs.parts import CountedShape, Part, dimensions, make_model, make_optimizer, make_schedule
+from experiments.runs.run import Run
+from experiments.runs.training import Numerics
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """Of what the recipe would give a run."""
+
+    learning_rate: float = 1.0
+    adam_lr: float = 1.0
+    batch: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recounted(CompletedAdamH):
+    """The same rules for another model, so that a budget buys that model's own FLOPs."""
+
+    seq_len: int
+    make: Callable[[ModelShape], Any] = field(metadata={"fingerprint": "never"})
+
+    def shape(self, hidden_dim: int) -> ModelShape:
+        model = self.make(shape := super().shape(hidden_dim))
+        counts = {"counted_params": model.active_parameter_count, "counted_flops": model.flops_per_token(self.seq_len)}
+        return CountedShape(**dimensions(shape), **counts)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    heuristic: CompletedAdamH
+    seq_len: int
+    numerics: Numerics
+    expected: ScalingFit
+    """Where the optimum is likely to lie. It centres the sweep, and no forecast uses it."""
+    model: Part | None = None
+    optimizer: Part | None = None
+    schedule: Part | None = None
+    tuned: Callable[[CandidateConfig], Multiples] | None = None
+
+    @cached_property
+    def rules(self) -> CompletedAdamH:
+        """`heuristic`, counting this recipe's model."""
+        if self.model is None:
+            return self.heuristic
+        settings = {each.name: getattr(self.heuristic, each.name) for each in fields(self.heuristic)}
+        make = partial(make_model, self.model, rope_theta=self.numerics.rope_theta)
+        return Recounted(**settings, seq_len=self.seq_len, make=make)
+
+    def candidates(self, budget: float) -> list[CandidateConfig]:
+        return self.rules.candidates(budget, self.seq_len)
+
+    def likeliest(self, budget: float, count: int | None) -> list[CandidateConfig]:
+        """The `count` candidates nearest to the expected optimum, by rising width."""
+        tokens = self.expected.optimal_tokens(budget)
+        candidates = self.candidates(budget)
+        nearest = sorted(candidates, key=lambda candidate: abs(math.log(candidate.tokens / tokens)))[:count]
+        return [candidate for candidate in candidates if candidate in nearest]
+
+    def sized(self, width: int, tokens: float, batch_size: int | None = None) -> CandidateConfig:
+        """A model of a chosen size, however far that is from the optimum."""
+        flops = tokens * self.rules.shape(width).flops_per_token(self.seq_len)
+        return self.rules.candidate(width, flops, self.seq_len, batch_size)
+
+    @property
+    def widths(self) -> list[int]:
+        rules = self.heuristic
+        return list(rules.widths or range(rules.min_width, rules.max_width + 1, rules.width_step))
+
+    def run(self, data: Mixture, candidate: CandidateConfig, multiples: Multiples | None = None, **options: Any) -> Run:
+        """`multiples` replace the tuned ones. The options are `Run`'s."""
+        multiples = multiples or self.multiples(candidate)
+        shape = candidate.model_config
+        if multiples.batch != 1:
+            batch_size = min(
+                max(round(candidate.batch_size * multiples.batch), self.rules.min_batch), self.rules.max_batch
+            )
+            if batch_size != candidate.batch_size:
+                candidate = self.rules.candidate(shape.hidden_dim, candidate.flops, self.seq_len, batch_size)
+        rates = candidate.optimizer_config
+        optimizer: Any = rates
+        if self.optimizer or self.schedule:
+            schedule = make_schedule(self.schedule or Part(), rates)
+            optimizer = make_optimizer(self.optimizer or Part(), rates, shape.hidden_dim, schedule)
+            options["z_loss"] = rates.z_loss
+        for name in "learning_rate", "adam_lr":
+            if getattr(multiples, name) != 1 and hasattr(optimizer, name):
+                optimizer = replace(optimizer, **{name: getattr(optimizer, name) * getattr(multiples, name)})
+        return Run(
+            data,
+            make_model(self.model, shape, self.numerics.rope_theta) if self.model else shape,
+            optimizer,
+            candidate.tokens,
+            batch_size=candidate.batch_size,
+            seq_len=self.seq_len,
+            numerics=self.numerics,
+            **options,
+        )
+
+    def multiples(self, candidate: CandidateConfig) -> Multiples:
+        return self.tuned(candidate) if self.tuned else Multiples()
+
+    def check(self) -> None:
+        """Raises if a class that the recipe names lacks something, and says what. It compiles nothing."""
+        if not (self.model or self.optimizer or self.schedule):
+            return
+        from marin_train import TrainError, check_model, check_optimizer, check_schedule
+
+        shape, rates = self.heuristic.shape(self.widths[0]), self.heuristic.optimizer(1, 1e6)
+        key = "model"
+        try:
+            if self.model:
+                check_model(make_model(self.model, shape, self.numerics.rope_theta))
+            key = "schedule"
+            check_schedule(schedule := make_schedule(self.schedule or Part(), rates))
+            key = "optimizer"
+            check_optimizer(make_optimizer(self.optimizer or Part(), rates, shape.hidden_dim, schedule))
+        except TrainError as error:
+            raise LadderError(f"{key}: {error}") from error

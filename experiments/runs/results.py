@@ -1,0 +1,102 @@
+"""What training and scoring leave in the store. The names and fields of these classes are a stored format."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Self
+
+from marin_scaling import CandidateConfig
+
+from experiments.files import read_bytes
+
+_CURVE_POINTS = 60
+_CACHES = "tokens/"
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+    """In nats for each token."""
+    bits_per_byte: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    """On held-out documents. `loss` and `bits_per_byte` are the means over `sources`, and NaN if the run diverged."""
+
+    loss: float = math.nan
+    bits_per_byte: float = math.nan
+    sources: dict[str, Score] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, evaluation: Any) -> Self:
+        sources = {
+            name.removeprefix(_CACHES): Score(score.loss, score.bits_per_byte)
+            for name, score in evaluation.sources.items()
+        }
+        return cls(evaluation.loss, evaluation.bits_per_byte, sources)
+
+
+@dataclass(frozen=True)
+class SourceUse:
+    name: str
+    share: float
+    tokens: int
+    available_tokens: int
+    epochs: float
+
+    @property
+    def source(self) -> str:
+        return self.name.removeprefix(_CACHES)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    candidate: CandidateConfig | None
+    scores: dict[str, float]
+    """The means "loss" and "bits_per_byte" on the validation sources that its config names, if any, or else NaN."""
+    divergence: str | None
+    curve: tuple[tuple[int, float], ...]
+    """Tokens so far, and the mean training loss since the point before."""
+    sources: tuple[SourceUse, ...]
+    rows_identity: str
+    """Equal for two runs only if they read the same batches."""
+    source_scores: dict[str, Score] = field(default_factory=dict, metadata={"fingerprint": "unless_default"})
+    took_a_step: bool = field(default=True, metadata={"fingerprint": "never"})
+    """False where it only found its last checkpoint."""
+
+    @property
+    def unique_tokens(self) -> int:
+        return sum(min(use.tokens, use.available_tokens) for use in self.sources)
+
+
+def loss_curve(run_folder: str) -> tuple[tuple[int, float], ...]:
+    # The log, unlike the callback, also has the steps from before an interruption.
+    points = [
+        (record["throughput/total_tokens"], record["train/loss"])
+        for record in _logged(run_folder)
+        if record.get("train/loss") is not None
+    ]
+    size = max(1, math.ceil(len(points) / _CURVE_POINTS))
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return tuple((group[-1][0], fmean(loss for _, loss in group)) for group in groups)
+
+
+def logged_scores(run_folder: str, result: RunResult) -> dict[str, Score]:
+    """Each source's score, for a result that holds only their means. Empty unless the log bears those means out."""
+    try:
+        *_, last = _logged(run_folder)
+        names = [key.removesuffix("/bpb") for key in last if key.startswith(f"eval/{_CACHES}") and key.endswith("/bpb")]
+        scores = {
+            name.removeprefix(f"eval/{_CACHES}"): Score(last[f"{name}/loss"], last[f"{name}/bpb"]) for name in names
+        }
+        means = {metric: fmean(getattr(score, metric) for score in scores.values()) for metric in result.scores}
+    except (OSError, ValueError, KeyError, TypeError):  # The log is volatile, so it may be gone or damaged.
+        return {}
+    return scores if all(math.isclose(means[metric], result.scores[metric]) for metric in means) else {}
+
+
+def _logged(run_folder: str) -> Iterator[dict[str, Any]]:
+    return map(json.loads, read_bytes(f"{run_folder}/metrics.jsonl").splitlines())

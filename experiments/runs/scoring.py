@@ -1,0 +1,35 @@
+"""What a run is scored on."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+from experiments.errors import LadderError
+from experiments.tasks import Task
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Each source is scored on its held-out documents, and each counts the same in the mean."""
+
+    sources: Sequence[str]
+    _: KW_ONLY
+    rows: int | None = None
+    """The most rows to score in each source, evenly spread."""
+    max_bytes: int | None = None
+    """In place of `rows`: about this much of each source, which is the same documents under any tokenizer."""
+    whole: Collection[str] = ()
+    """Sources that no run trains on, and that are scored on all their documents."""
+    tasks: Mapping[str, Task] = field(default_factory=dict, hash=False)
+    metric: Literal["bits_per_byte", "loss"] = "bits_per_byte"
+    """The one that studies go by. Both are always measured."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sources, str) or not self.sources:
+            raise LadderError(f"Scoring needs a list of sources, and not {self.sources!r}.")
+        object.__setattr__(self, "sources", tuple(sorted(self.sources)))
+        object.__setattr__(self, "whole", frozenset(self.whole))
+
+    @property
+    def held_out(self) -> tuple[str, ...]:
+        return tuple(name for name in self.sources if name not in self.whole)
