@@ -1,23 +1,25 @@
-"""`delphi init`, `delphi plan` and `delphi run`."""
+"""The commands that take a ladder file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 import click
-from marin_steps import StepRunner
 
-from experiments.builder import Builder
 from experiments.cli import options
-from experiments.cli.workers import workers
 from experiments.errors import LadderError
-from experiments.ladder.display import outcome_json, outcome_text, plan_text
-from experiments.ladder.file import TEMPLATES, default_ladder, read_ladder
-from experiments.ladder.memory import memory_text
-from experiments.ladder.outcome import run_ladder
-from experiments.ladder.plan import plan_ladder
-from experiments.ladder.settings import Ladder
-from experiments.ladder.stages import Stages
+from experiments.workflow.checking import run_checks
+from experiments.workflow.choosing import finished_run
+from experiments.workflow.display.findings import findings_text
+from experiments.workflow.display.memory import memory_text
+from experiments.workflow.display.plan import plan_text
+from experiments.workflow.file import TEMPLATES
+from experiments.workflow.opening import open_workflow
+from experiments.workflow.order import Until, Workflow
+from experiments.workflow.outcome import findings_of
+from experiments.workflow.plan import plan_ladder
+from experiments.workflow.running import run_workflow
 
 USUAL_FILE = Path("LADDER.toml")
 
@@ -45,13 +47,14 @@ def init(file: Path | None, template: str) -> None:
     "--compile", "compile_", is_flag=True, help="Compile each target for its TPU slice, and print its memory."
 )
 def plan(file: Path | None, store: str | None, compile_: bool) -> None:
-    """List a ladder's runs, their cost and what is cached. Nothing is trained."""
-    stages = Stages(ladder := _ladder(file))
-    planned = plan_ladder(stages, StepRunner(store or ladder.store))
-    click.echo("\n".join(plan_text(planned, ladder)))
-    if compile_:
-        for line in memory_text([each.run for each in planned.runs if each.is_target], stages.recipe):
-            click.echo(line)
+    """List a ladder's runs, their cost and what is cached, and its forecast if that is known. Nothing is trained."""
+    workflow = _workflow(file, store)
+    planned = plan_ladder(workflow)
+    click.echo("\n".join(plan_text(planned, "Variant" if workflow.ladder.variants else "Mixture")))
+    if found := "\n".join(findings_text(findings_of(workflow))).strip():
+        click.echo(f"\n{found}")
+    for line in memory_text(planned) if compile_ else ():
+        click.echo(line)
 
 
 @click.command()
@@ -59,17 +62,60 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
 @options.store
 @options.stale
 @options.as_json
-def run(file: Path | None, store: str | None, stale: Any, as_json: bool) -> None:
+@click.option("--until", type=click.Choice(["search", "tune", "forecast"]), help="Stop after this, with a report.")
+def run(file: Path | None, store: str | None, stale: Any, as_json: bool, until: Until | None) -> None:
     """Train a sweep, fit a law, forecast each target and train it. Without a file, a laptop-size ladder."""
-    stages = Stages(ladder := _ladder(file))
-    with workers(ladder.hardware, ladder.targets) as backend:
-        outcome = run_ladder(stages, Builder(StepRunner(store or ladder.store, backend, on_stale=stale)))
-    click.echo(json.dumps(outcome_json(outcome), indent=2) if as_json else "\n".join(["", *outcome_text(outcome)]))
+    workflow = _workflow(file, store, stale)
+    if until in ("search", "tune") and not getattr(workflow.ladder, until):
+        raise LadderError(f"--until {until}: the ladder has no [{until}] table.")
+    outcome = run_workflow(workflow, until)
+    click.echo(json.dumps(outcome.as_json(), indent=2) if as_json else "\n".join(["", *outcome.lines()]))
 
 
-def _ladder(file: Path | None) -> Ladder:
-    if file:
-        return read_ladder(file)
-    if USUAL_FILE.exists():
+@click.command()
+@_ladder_file
+@options.store
+def check(file: Path | None, store: str | None) -> None:
+    """Try a ladder's hardware and store: its kernels against their references, and its speed."""
+    results = run_checks(_workflow(file, store))
+    click.echo("\n".join(line for result in results for line in result.lines))
+    if problems := [problem for result in results for problem in result.problems]:
+        raise LadderError("\n".join(problems))
+    click.echo("All is well. `delphi plan` now uses this speed.")
+
+
+@click.command()
+@_ladder_file
+@click.argument("folder", required=False)
+@click.option("--run", "wanted", help="A label, a name or a fingerprint from runs.csv. By default, the largest target.")
+@options.store
+def export(file: Path | None, folder: str | None, wanted: str | None, store: str | None) -> None:
+    """Write one of a ladder's models to FOLDER, for transformers. With several variants, the best one's."""
+    if folder is None:
+        if file is None or file.suffix.lower() == ".toml":
+            raise click.UsageError("Give the FOLDER to write.")
+        file, folder = None, str(file)
+    workflow = _workflow(file, store)
+    trial = finished_run(workflow, wanted)
+    workflow.lab.export(trial, folder)
+    click.echo(f"Wrote {trial.run.label}/{trial.run.name}, of {trial.run.total_params:,} parameters, to {folder}.")
+
+
+@click.command()
+@_ladder_file
+@options.store
+def cancel(file: Path | None, store: str | None) -> None:
+    """Cancel the Slurm jobs of a ladder's store. Each run saves first, and `delphi run` goes on from there."""
+    workflow = _workflow(file, store)
+    if not workflow.ladder.hardware.slurm:
+        raise LadderError("The ladder has no [hardware.slurm]. Elsewhere, runs stop when `delphi run` is stopped.")
+    cancelled = workflow.lab.backend.cancel(workflow.lab.runner.prefix)
+    click.echo(f"Cancelled {len(cancelled)} job{'s' * (len(cancelled) != 1)}.")
+
+
+def _workflow(file: Path | None, store: str | None, stale: Any = "warn") -> Workflow:
+    # This process only checks classes and exports weights. Accelerators are for the workers.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    if not file and USUAL_FILE.exists():
         click.echo(f"Note: this is the built-in ladder. To use {USUAL_FILE}, name it on the command line.", err=True)
-    return default_ladder()
+    return open_workflow(file, store, stale)

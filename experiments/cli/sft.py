@@ -13,20 +13,18 @@ import click
 import fsspec
 from marin_steps import Resources, StepRunner
 
-from experiments.builder import Builder
 from experiments.cli import options
-from experiments.cli.workers import workers
 from experiments.errors import LadderError
-from experiments.ladder.file import default_ladder, read_ladder
-from experiments.ladder.hardware import local_cores
-from experiments.ladder.rounds import build_rounds
-from experiments.ladder.settings import Hardware, Ladder
-from experiments.ladder.stages import Stages
 from experiments.offline.docstring_chats import LOOKUP, docstring_chats_step
+from experiments.runs import Hardware, Lab
 from experiments.sft.chat import Chat
 from experiments.sft.inputs import TINY_PARAMS, BaseModel, adopt_by_content, base_model
 from experiments.sft.rows import read_chats
 from experiments.sft.stages import FOR_BUILT_IN_CHATS, FOR_TINY_MODEL, Settings, SftOutcome, run_sft
+from experiments.workflow.choosing import best_target
+from experiments.workflow.opening import open_workflow
+from experiments.workflow.order import Workflow
+from experiments.workflow.running import run_workflow
 
 # A note in the store of which model `delphi sft` gave last, so that `delphi chat` needs no argument.
 _LATEST = "sft/latest.json"
@@ -66,21 +64,20 @@ def sft(
     if model and not model.lower().endswith(".toml"):
         base = base_model(model)
     else:
-        ladder = read_ladder(model) if model else default_ladder()
-        store = store or ladder.store
+        workflow = open_workflow(model, store, stale)
+        store = workflow.lab.runner.prefix
         # A bad row should be named now, and not after the ladder has trained.
         collections.deque(read_chats([*chats, *validation]), maxlen=0)
-        base = _largest_target(ladder, store, stale)
+        base = _largest_target(workflow)
     given = {key: value for key, value in chosen.items() if value is not None}
     settings = Settings(
         **{**(FOR_TINY_MODEL if base.is_tiny else {}), **({} if chats else FOR_BUILT_IN_CHATS), **given}
     )
 
     hardware = Hardware(gpus=gpus)
-    resources = Resources(cpus=local_cores(hardware), gpus=gpus)
-    with workers(hardware, []) as backend:
-        runner = StepRunner(store, backend, on_stale=stale)
-        outcome = run_sft(base, trained, held_out, settings, resources, Builder(runner))
+    resources = Resources(cpus=hardware.local_cores, gpus=gpus)
+    lab = Lab(store, hardware, stale=stale)
+    outcome, runner = run_sft(base, trained, held_out, settings, resources, lab), lab.runner
     with fsspec.open(f"{runner.prefix}/{_LATEST}", "wt") as file:
         json.dump(
             {"model": outcome.model.removeprefix(f"{runner.prefix}/"), "tools": None if chats else [LOOKUP]}, file
@@ -124,16 +121,15 @@ def chat(
     Chat(model, system, offered, **sampling).converse()
 
 
-def _largest_target(ladder: Ladder, store: str | None, stale: Any) -> BaseModel:
-    """Of the first mixture and the first seed. What the store lacks of the ladder is built first."""
-    if not ladder.targets:
+def _largest_target(workflow: Workflow) -> BaseModel:
+    """What the store lacks of the ladder is built first."""
+    if not workflow.ladder.targets:
         raise LadderError("The ladder has no target to fine-tune. Add one, or give a run's folder as --model.")
-    with workers(ladder.hardware, ladder.targets) as backend:
-        builder = Builder(StepRunner(store, backend, on_stale=stale))
-        run = max(build_rounds(Stages(ladder), builder).targets, key=lambda run: run.budget)
-    if divergence := builder.runner.result(run.step).divergence:
-        raise LadderError(f"{run.step.name} left no model to fine-tune. {divergence}")
-    return BaseModel(run.step, is_run=True, has_chatted=False, is_tiny=run.candidate.params <= TINY_PARAMS)
+    run_workflow(workflow)
+    best = best_target(workflow)
+    if divergence := best.result.divergence:
+        raise LadderError(f"{best.run.name} left no model to fine-tune. {divergence}")
+    return BaseModel(best.trial.training, is_run=True, has_chatted=False, is_tiny=best.run.params <= TINY_PARAMS)
 
 
 def _text(outcome: SftOutcome, store: str) -> Iterator[str]:

@@ -11,9 +11,14 @@ from typing import Any
 
 from marin_steps import ArtifactStep, Ray, StepRunner
 
-from experiments.ladder.file import TEMPLATES, read_ladder
-from experiments.ladder.settings import FinishedRuns
-from experiments.ladder.stages import Stages
+from experiments.runs import Run, RunResult, training_step
+from experiments.runs.run import compact
+from experiments.studies.ladder.analysis import analysis_step
+from experiments.studies.ladder.settings import FinishedRuns
+from experiments.studies.ladder.sweep import grid_runs
+from experiments.studies.ladder.targets import Targets
+from experiments.workflow.arms import Arms
+from experiments.workflow.file import TEMPLATES, read_ladder
 
 __all__ = ["Ray", "StepRunner", "build"]
 
@@ -34,8 +39,25 @@ def build(corpora: str | None = None, tokenizer: str | None = None, runs: str | 
         "tokenizer": ladder.tokenizer.model_copy(update={"path": tokenizer}),
         "sweep": ladder.sweep.model_copy(update={"table": runs and FinishedRuns(path=str(runs))}),
     }
-    stages = Stages(ladder.model_copy(update=located))
-    (mixture,) = ladder.weights
-    sweep = stages.sweep()
-    analysis = stages.analysis(mixture, sweep)
-    return [*(run.step for run in sweep), analysis, *stages.deferred_runs(mixture, analysis)]
+    ladder = ladder.model_copy(update=located)
+    (arm,) = Arms(ladder).make()
+
+    sweep = grid_runs(arm, [] if runs else ladder.budgets, ladder.sweep)
+    steps = [training_step(run, ladder.hardware.resources(run), arm.scoring) for run in sweep]
+    rows = [(run.budget or run.flops, step) for run, step in zip(sweep, steps, strict=True)]
+    analysis = analysis_step(arm, ladder.sweep.table or rows, ladder.targets, is_only_arm=True)
+
+    def optimal_step(run: Run) -> ArtifactStep[RunResult]:
+        """Its model is the one that the analysis chooses, and `run` is the one that is expected."""
+        assert run.budget and run.resources
+        index = sorted(target.flops or 0 for target in ladder.targets).index(run.budget)
+        return training_step(
+            run,
+            run.resources,
+            arm.scoring,
+            chosen=lambda ctx: ctx.resolved(analysis).predictions[index].candidate,
+            name=f"runs/{compact(run.budget)}-optimal-s{run.seed}",
+        )
+
+    targets = Targets(ladder.targets, ladder.seeds, ladder.hardware, arms=1)
+    return [*steps, analysis, *map(optimal_step, targets.expected_runs(arm))]

@@ -7,8 +7,8 @@ from typing import Any
 from marin_data import DatasetComponent, LmDataConfig
 from marin_steps import ArtifactStep, Resources, StepContext
 
-from experiments.builder import Builder
-from experiments.ladder.training import VOLATILE
+from experiments.runs import Lab, Round
+from experiments.runs.training import VOLATILE
 from experiments.sft.inputs import BaseModel
 from experiments.sft.rows import RowCounts, RowsConfig, TokenizerConfig, encode_and_pack, prepare
 from experiments.sft.tuning import Export, Tuned, Tuning, export, fine_tune
@@ -48,7 +48,7 @@ def run_sft(
     validation: Sequence[ArtifactStep[Any]],
     settings: Settings,
     resources: Resources,
-    builder: Builder,
+    lab: Lab,
 ) -> SftOutcome:
     def tokenizer_config(ctx: StepContext) -> TokenizerConfig:
         return TokenizerConfig(ctx.artifact_path(base.step) + "/tokenizer" * base.is_run, ctx.output_path)
@@ -88,13 +88,14 @@ def run_sft(
     model = ArtifactStep("sft/model", "1", export, export_config, resources=resources)
     turns = ArtifactStep("sft/turns", "1", check_turns, turn_check, resources=resources, cost=8)
 
-    builder.build("Fine-tuning", [rows, tuned, model, turns])
-    runner = builder.runner
+    with lab.working():
+        lab.build(Round("Fine-tuning", steps=[rows, tuned, model, turns]))
+    runner = lab.runner
     return SftOutcome(
         model=model.path(runner.prefix),
         replies=f"{turns.path(runner.prefix)}/replies.jsonl",
-        built=builder.built,
-        cached=builder.cached,
+        built=lab.built,
+        cached=lab.cached,
         data=runner.result(rows),
         tuned=runner.result(tuned),
         turns=runner.result(turns),

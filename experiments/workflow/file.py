@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from experiments.errors import LadderError, suggestion
-from experiments.ladder.settings import Ladder, Table
+from experiments.tables import Table
+from experiments.workflow.settings import Ladder
 
 MAX_FILE_BYTES = 1_000_000
 TEMPLATES = Path(__file__).parent / "templates"
@@ -30,6 +31,8 @@ def read_ladder(path: str | Path, folder: str | Path | None = None) -> Ladder:
         raise LadderError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise LadderError(f"{path} is not valid TOML: {error}.") from error
+    except RecursionError:
+        raise LadderError(f"{path} has brackets nested hundreds of levels deep, which no key takes.") from None
     except ValidationError as error:
         raise LadderError("\n".join(f"{path}: {_explain(fault)}" for fault in error.errors())) from error
 

@@ -1,0 +1,1 @@
+"""Plans and findings, as text for a terminal and as JSON."""

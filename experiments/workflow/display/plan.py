@@ -1,0 +1,74 @@
+"""A plan, as text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from experiments.runs.hardware import slice_name
+from experiments.runs.staleness import stale_notes
+from experiments.workflow.display.columns import table
+from experiments.workflow.plan import Plan, PlannedRun, PlannedSource
+
+
+def plan_text(plan: Plan, arm_heading: str) -> Iterator[str]:
+    header = "Run", "Width", "Layers", "Parameters", "Tokens", "Batch", "Rate", "Hardware", "Time", "State"
+    yield from table((arm_heading, *header), map(_run_row, plan.runs))
+    if any(each.is_provisional for each in plan.runs):
+        yield "* The run that the recipe expects. Results that are still to come decide the real one.\n"
+    header = arm_heading, "Source", "Share", "Tokens in the longest run", "Epochs"
+    yield from table(header, map(_source_row, plan.sources))
+    yield from table(("Other step", "State"), [(f"{e.name}@{e.version}", e.state) for e in plan.other_steps])
+    yield from _reasons(plan)
+    if plan.missing:
+        yield "\n    ".join(["Not found:", *plan.missing, ""])
+
+    to_train = [each.flops for each in plan.runs if each.entry.state == "build"]
+    yield f"{len(plan.runs)} runs, {sum(each.flops for each in plan.runs):.3g} FLOPs in all."
+    if to_train:
+        yield f"{len(to_train)} to train, {sum(to_train):.3g} FLOPs: about {_duration(plan.seconds)}, compiling aside."
+    else:
+        yield "Nothing is left to train."
+    if to_train and not plan.is_timed:
+        yield "Times assume a usual speed. `delphi check` measures yours."
+    yield from plan.notes
+
+
+def _reasons(plan: Plan) -> Iterator[str]:
+    entries = [*plan.other_steps, *plan.scoring_steps, *(each.entry for each in plan.runs)]
+    yield from (f"Warning: {note}\n" for note in stale_notes(entry for entry in entries if entry.state == "stale"))
+    explained = defaultdict(list)
+    for entry in (*plan.other_steps, *(each.entry for each in plan.runs)):
+        if entry.state != "stale" and entry.reasons and entry.reasons not in (("never built",), ("not pinned yet",)):
+            explained[entry.state, entry.reasons].append(entry.name)
+    for (state, reasons), names in explained.items():
+        heading = "To build" if state == "build" else state.capitalize()
+        yield "\n    ".join([f"{heading}: {', '.join(names)}", *reasons, ""])
+    if count := sum(entry.state == "build" for entry in plan.scoring_steps):
+        yield f"{count} of {len(plan.scoring_steps)} scoring steps are to build."
+
+
+def _run_row(planned: PlannedRun) -> Sequence[str]:
+    run = planned.run
+    return (
+        run.label,
+        run.name + f" ({planned.role})" * (planned.role != "sweep") + "*" * planned.is_provisional,
+        str(run.width),
+        str(run.model.num_layers),
+        f"{run.params:,}" + f" of {run.total_params:,}" * (run.total_params != run.params),
+        f"{run.tokens:,}",
+        str(run.batch_size),
+        f"{run.learning_rate:.3g}" if run.learning_rate else "",
+        slice_name(planned.resources) or str(planned.resources),
+        _duration(planned.seconds),
+        planned.entry.state,
+    )
+
+
+def _source_row(source: PlannedSource) -> Sequence[str]:
+    epochs = f"{source.tokens / source.available_tokens:.3g}" if source.available_tokens else "not tokenized yet"
+    return source.arm, source.name, f"{source.share:.1%}", f"{source.tokens:,.0f}", epochs
+
+
+def _duration(seconds: float) -> str:
+    units = ("days", 86400), ("h", 3600), ("min", 60)
+    unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("s", 1))
+    return f"{seconds / size:,.0f} {unit}"

@@ -1,0 +1,141 @@
+"""What can be known to fail before anything is trained. `delphi plan` and `delphi run` both say it."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from marin_data import DataError, TextEncoder, TextFiles, check_dataset, check_text
+
+from experiments.errors import LadderError
+from experiments.files import is_url
+from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.runs import Corpus, Run, Source
+from experiments.runs.corpus import hub_config
+from experiments.runs.training import train_config
+from experiments.studies.ladder.sweep import check_span
+from experiments.tasks import read_task, too_long
+from experiments.workflow.order import Workflow
+
+# Such a file has no more tokens than bytes.
+_PLAIN_SUFFIXES = (".jsonl", ".json", ".txt", ".md", ".csv", ".tsv")
+
+
+def preflight(workflow: Workflow, runs: Iterable[Run]) -> list[str]:
+    """Raises what would stop `runs`, and gives notes on what would not. Missing files and hardware are the runner's."""
+    ladder, lab = workflow.ladder, workflow.lab
+    _check_store_is_apart(workflow)
+    if not any(study.sweep for study in workflow.studies):
+        check_span(workflow.budgets)
+    notes = list(ladder.tracking.lacking()) if ladder.tracking else []
+
+    corpora = list(workflow.makers.corpora.values())
+    waiting = {name for corpus in corpora for name, cache in corpus.caches.items() if not lab.is_finished(cache)}
+    listings = {name: _look_at(workflow, name, source) for name, source in ladder.sources.items() if name in waiting}
+    for name, listing in listings.items():
+        notes += [f"sources.{name}: {warning}" for warning in listing.warnings] if listing else []
+    if not workflow.censuses:
+        bounds = {name: _most_tokens(source, listings.get(name)) for name, source in ladder.sources.items()}
+        workflow.check_limits({corpus: {name: most for name, most in bounds.items() if most} for corpus in corpora})
+
+    for corpus in corpora:
+        with _tokenizer_of(workflow, corpus) as tokenizer:
+            if tokenizer and waiting:
+                _check_tokenizer(corpus, tokenizer)
+            if tokenizer:
+                notes += _task_notes(workflow, corpus, tokenizer)
+    return [*dict.fromkeys(notes), *_mesh_notes(workflow, runs)]
+
+
+def missing_inputs(workflow: Workflow) -> list[str]:
+    """The files and folders that the ladder names, and that are not on this machine. URLs are not looked up."""
+    table = workflow.ladder.sweep.table
+    paths = [path for source in workflow.ladder.sources.values() for path in (source.path, source.validation_path)]
+    paths += [*(tokenizer.path for tokenizer in workflow.makers.corpora), table.path if table else None]
+    return [path for path in paths if path and not is_url(path) and not os.path.exists(path)]
+
+
+def _is_here(path: str | None) -> bool:
+    return path is not None and not is_url(path) and os.path.exists(path)
+
+
+def _check_store_is_apart(workflow: Workflow) -> None:
+    store = workflow.lab.runner.prefix
+    for name, source in workflow.ladder.sources.items():
+        if source.path and Path(os.path.normpath(store)).is_relative_to(os.path.normpath(source.path)):
+            raise LadderError(
+                f"sources.{name}.path: the store, {store}, lies inside it, and could be read as text. "
+                "Give the text a folder of its own, or move the store."
+            )
+
+
+def _look_at(workflow: Workflow, name: str, source: Source) -> TextFiles | None:
+    """Lists a source's files and reads its first records."""
+    try:
+        if source.hub and not workflow.lab.is_finished(workflow.arms[0].data.corpus.texts[name]):
+            check_dataset(hub_config(source, workflow.lab.runner.prefix))
+        if _is_here(source.path) and (source.validation_path is None or _is_here(source.validation_path)):
+            return check_text(source.text(str(source.path), source.validation_path))
+    except DataError as error:
+        raise LadderError(f"sources.{name}: {error}") from error
+    return None
+
+
+def _most_tokens(source: Source, listing: TextFiles | None) -> int | None:
+    """A bound from above, which is enough to refuse too many epochs before the text is tokenized."""
+    is_plain = listing and not source.template and all(file.endswith(_PLAIN_SUFFIXES) for file in listing.train)
+    bounds = source.unique_tokens, listing.bytes + len(listing.train) if listing and is_plain else None
+    return min(filter(None, bounds), default=None)
+
+
+@contextmanager
+def _tokenizer_of(workflow: Workflow, corpus: Corpus) -> Iterator[str | None]:
+    """Where it can be read now, if anywhere."""
+    settings, lab = corpus.settings, workflow.lab
+    if _is_here(settings.path) or (settings.own_size and lab.is_finished(corpus.tokenizer)):
+        yield corpus.tokenizer.path(lab.runner.prefix)
+    elif settings.own_size and not settings.train:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_byte_tokenizer(ByteTokenizer(scratch))
+            yield scratch
+    else:
+        finished = (cache for cache in corpus.caches.values() if lab.is_finished(cache))
+        yield next((f"{cache.path(lab.runner.prefix)}/tokenizer" for cache in finished), None)
+
+
+def _check_tokenizer(corpus: Corpus, location: str) -> None:
+    try:
+        encoder = TextEncoder(location, corpus.settings.eos_token)
+        size, _ = encoder.vocab_size, encoder.eos_id
+    except DataError as error:
+        raise LadderError(f"tokenizer: {error}") from error
+    if size > (declared := corpus.settings.vocab_size or size):
+        raise LadderError(f"tokenizer.vocab_size: {declared} is less than the tokenizer's {size}.")
+
+
+def _task_notes(workflow: Workflow, corpus: Corpus, tokenizer: str) -> Iterator[str]:
+    for seq_len in sorted({arm.recipe.seq_len for arm in workflow.arms if arm.data.corpus is corpus}):
+        for name, task in workflow.arms[0].scoring.tasks.items():
+            lengths = too_long(tokenizer, items := read_task(task), seq_len)
+            if lengths.left_out == len(items):
+                raise LadderError(f"tasks.{name}: no answer fits in a row of {seq_len} tokens. Raise recipe.seq_len.")
+            yield from (f"tasks.{name}: {note}" for note in lengths.notes())
+
+
+def _mesh_notes(workflow: Workflow, runs: Iterable[Run]) -> Iterator[str]:
+    """Raises for a run that cannot be laid out on its devices. One host's CPUs always serve."""
+    idle = []
+    for run in runs:
+        wants = workflow.lab.resources(run)
+        if (devices := wants.hosts * int(wants.tpu_chips or wants.gpus or 1)) <= 1:
+            continue
+        from marin_train import TrainError, check_mesh
+
+        try:
+            used = check_mesh(train_config(run.design, run.seed, run.numerics), run.seq_len, devices, wants.hosts)
+        except TrainError as error:
+            raise LadderError(f"runs/{run.name} cannot train on {wants}. {error}") from error
+        idle += [f"{run.name} ({used} of {devices})"] * (used < devices)
+    if idle:
+        yield f"Some runs are too small to use all their devices: {', '.join(dict.fromkeys(idle))}."
