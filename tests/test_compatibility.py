@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 
 from experiments.cli import main
-from experiments.ladder.settings import Table
 from experiments.references import completed_adamh, reference_scaling_suite
+from experiments.tables import Table
 
 TESTS = Path(__file__).parent
 
@@ -13,7 +13,7 @@ TESTS = Path(__file__).parent
 def interface():
     for name, command in main.commands.items():
         yield f"delphi {name} {' '.join(flag for parameter in command.params for flag in parameter.opts)}"
-    for table in Table.__subclasses__():
+    for table in sorted(Table.__subclasses__(), key=lambda table: table.__name__):
         yield f"{table.__name__}: {' '.join(table.model_fields)}"
     yield f"reference_scaling_suite: {' '.join(reference_scaling_suite.__all__)}"
     yield f"build: {' '.join(inspect.signature(reference_scaling_suite.build).parameters)}"

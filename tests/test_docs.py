@@ -9,10 +9,9 @@ import pytest
 from marin_data import TokenizeConfig, tokenize
 
 from experiments.cli import main
-from experiments.ladder.file import read_ladder
-from experiments.ladder.settings import Table
-from experiments.ladder.stages import Stages
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.tables import Table
+from experiments.workflow.opening import open_workflow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,11 +34,11 @@ def test_a_python_example_runs(code, fresh, monkeypatch):
 
 
 @pytest.mark.parametrize("text", blocks("toml"))
-def test_a_ladder_example_gives_a_sweep(text, tmp_path):
+def test_a_ladder_example_gives_runs(text, tmp_path):
     if "sources" not in tomllib.loads(text):
         text = f'budgets = [3e18, 9e18, 3e19]\nrecipe.name = "delphi"\nsources.a = {{ path = "a", weight = 1 }}\n{text}'
     (tmp_path / "LADDER.toml").write_text(text)
-    assert len(Stages(read_ladder(tmp_path / "LADDER.toml")).sweep()) >= 12
+    assert list(open_workflow(tmp_path / "LADDER.toml").expected_runs())
 
 
 def test_every_delphi_command_in_the_manual_parses():

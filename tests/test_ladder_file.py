@@ -10,15 +10,16 @@ from hypothesis import strategies as st
 
 from experiments.cli import main
 from experiments.errors import LadderError
-from experiments.ladder.file import MAX_FILE_BYTES, TEMPLATES, read_ladder
-from experiments.ladder.recipes import RECIPES
-from experiments.ladder.settings import Ladder
-from experiments.ladder.stages import Stages
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.runs import RECIPES
+from experiments.workflow.file import MAX_FILE_BYTES, TEMPLATES, read_ladder
+from experiments.workflow.opening import open_workflow
+from experiments.workflow.settings import Ladder
 
 
-def fingerprints(ladder):
-    return [run.step.fingerprint() for run in Stages(ladder).sweep()]
+def fingerprints(file):
+    workflow = open_workflow(file)
+    return [workflow.lab.trial(run, arm.scoring).training.fingerprint() for arm, run in workflow.expected_runs()]
 
 
 @pytest.mark.parametrize(
@@ -52,10 +53,23 @@ def fingerprints(ladder):
         ("max_layers = 1", "learning_rate = 0.5", "Raise `max_learning_rate` too"),
         ("validation_share = 0.1", "validation_share = 0", "nothing is held out to score it on"),
         ("[sources.prose]", '[sources."../prose"]', "sources.../prose: use only letters, digits"),
+        ("[4e8, 1e9, 2.5e9]", "[1e9, 1.2e9, 1.4e9]", "budgets: they are too close together"),
+        ("[5e9]", "[{ width = 8 }]", "give `flops`, or `width` and `tokens`"),
+        ("[5e9]", "[{ params = 1e9, tokens = 1e6 }]", "cannot reach 1e+09 parameters"),
+        ("[5e9]", "[{ width = 7, tokens = 1e6 }]", "targets: "),
+        ("[5e9]", "[" * 500 + "]" * 500, "nested"),
+        ("weight = 0.7", 'weight = 0.7\ntext_key = "body"', "'body'"),
+        ('"code.jsonl"', '"texts"', "sources.code: "),
+        ('"code.jsonl"', '"texts"\nfiles = "*.parquet"', "sources.code: "),
+        ("weight = 0.3", "weight = 0.3\nmax_epochs = 0.1", "sources.code.max_epochs"),
+        ("[recipe]", "[[stages]]\nat = 80\nweights = { code = 1 }\n[recipe]", "stages[0].at: should be less than 1"),
+        ("[recipe]", '[tasks.a]\npath = "prose.jsonl"\n[recipe]', "prose.jsonl"),
+        ("[recipe]", '[hardware]\ntpu = "v4-12"\n[recipe]', "hardware.tpu: "),
         ("[recipe]", '[hardware]\ntpu = "v9"\n[recipe]', "hardware.tpu: expected v4, v5p, v5e or v6e"),
     ],
 )
 def test_a_mistake_is_one_message_that_names_it(fresh, old, new, message):
+    (fresh.folder / "texts").mkdir()
     fresh.edit(old, new)
     result = CliRunner().invoke(main, ["plan", str(fresh.file)])
     assert (result.exit_code, result.stdout) == (1, "")
@@ -72,9 +86,9 @@ def test_a_mistake_is_one_message_that_names_it(fresh, old, new, message):
     ],
 )
 def test_a_file_saved_another_way_is_the_same_ladder(fresh, save):
-    clean = fingerprints(read_ladder(fresh.file))
+    clean = fingerprints(fresh.file)
     fresh.file.write_bytes(save(fresh.file.read_text()))
-    assert fingerprints(read_ladder(fresh.file)) == clean
+    assert fingerprints(fresh.file) == clean
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def test_the_forecast_is_stored_before_the_target_starts(undisturbed):
 
 def test_the_report_stands_alone_and_names_every_artifact(undisturbed):
     page = Path(undisturbed.outcome["report"]).read_text(encoding="utf-8")
-    assert all(record["fingerprint"] in page for record in undisturbed.records().values() if record["name"] != "report")
+    kinds = "text", "tokenizers", "tokens", "runs", "forecasts"
+    assert all(record["fingerprint"] in page for under in kinds for record in undisturbed.records(under).values())
     assert all(words in page for words in ("Runs of equal compute", "Observed", "Training loss", "Epochs"))
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
@@ -93,6 +94,13 @@ def test_a_new_weight_retrains_but_does_not_retokenize(finished):
     assert "10 to train" in plan
     assert re.search(r"tokens/prose@1 +cached", plan)
     assert re.search(r"train_weights.*prose.*0\.7 -> 0\.5", plan)
+
+
+def test_a_check_tries_the_kernels_and_gives_the_plan_its_speed(fresh):
+    assert "assume a usual speed" in fresh.delphi("plan", fresh.file).stdout
+    said = fresh.delphi("check", fresh.file).stdout
+    assert all(words in said for words in ("attention", "from the reference", "tokens/s", "read it back"))
+    assert "assume a usual speed" not in fresh.delphi("plan", fresh.file).stdout
 
 
 def stop_once(ladder, is_time, stop):

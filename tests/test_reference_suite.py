@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from marin_steps import StepError
 
 from experiments.cli import main
-from experiments.ladder.file import TEMPLATES, read_ladder
 from experiments.references.reference_scaling_suite import StepRunner, build
+from experiments.workflow.file import TEMPLATES, read_ladder
 
 PUBLISHED_RUNS = Path(__file__).resolve().parents[2] / "shared/data/scaling/delphi.csv"
 

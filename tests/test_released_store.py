@@ -1,10 +1,12 @@
 """A ladder and its fine-tuning as release e879d6b stored them. `run.json` and `sft.json` are what that release said."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
+from in_process import run
 from miniature import Miniature
 
 ARCHIVE = Path(__file__).parent / "stored/ladder-e879d6b.tar.xz"
@@ -26,12 +28,28 @@ def weights(ladder):
 def test_it_trains_nothing_and_gives_the_same_result(released):
     before, said = weights(released), json.loads((released.folder / "run.json").read_text())
     outcome = released.run()
-    assert weights(released) == before
+    assert (outcome["trained"], weights(released)) == (0, before)
     assert outcome["budgets"] == [pytest.approx(budget, rel=1e-6) for budget in said["budgets"]]
     assert outcome["target"]["observed"] == said["target"]["observed"]
     assert outcome["target"]["runs"] == [str(released.folder / run) for run in said["target"]["runs"]]
     for key in "forecast", "low", "high":
         assert outcome["target"][key] == pytest.approx(said["target"][key], rel=1e-4)
+
+
+def test_its_runs_give_each_sources_score_and_serve_other_validation(released):
+    before, target = weights(released), released.run()["target"]
+    assert sum(target["sources"].values()) / 2 == pytest.approx(target["observed"])
+    released.edit("validation_rows = 128", 'validation_rows = 128\nvalidation = ["prose"]')
+    outcome = run(released, until="forecast")
+    assert (outcome["trained"], weights(released)) == (0, before)
+
+
+def test_it_opens_without_its_text_and_caches(released):
+    for path in released.folder.glob("*.jsonl"):
+        path.unlink()
+    shutil.rmtree(released.store / "tokens")
+    said = json.loads((released.folder / "run.json").read_text())
+    assert run(released)["target"]["observed"] == said["target"]["observed"]
 
 
 def test_its_fine_tuning_is_served(released):

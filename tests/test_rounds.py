@@ -1,25 +1,19 @@
-"""What a ladder decides from its results. Steps run in this process, so each shape compiles once for all tests."""
+"""What a ladder decides from its results."""
 
 import dataclasses
+import json
 import re
-from pathlib import Path
+import shutil
+from statistics import fmean
 
 import pytest
-from marin_steps import StepError, StepRunner
+from click.testing import CliRunner
+from in_process import new_runs, run
+from marin_scaling import fit_scaling_laws, read_runs
 
-from experiments.builder import Builder
-from experiments.ladder import training
-from experiments.ladder.display import outcome_text
-from experiments.ladder.file import read_ladder
-from experiments.ladder.outcome import run_ladder
-from experiments.ladder.stages import Stages
-
-
-def run(miniature):
-    """The outcome, and the names of the steps that were built."""
-    before = miniature.records()
-    outcome = run_ladder(Stages(read_ladder(miniature.file)), Builder(StepRunner(miniature.store, progress=False)))
-    return outcome, sorted(record["name"] for path, record in miniature.records().items() if path not in before)
+from experiments.cli import main
+from experiments.errors import LadderError
+from experiments.runs import training
 
 
 def start_from_too_wide(miniature, extra_sizes):
@@ -31,46 +25,60 @@ def start_from_too_wide(miniature, extra_sizes):
 
 def test_a_new_budget_reuses_every_finished_run(finished):
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")
-    _, built = run(finished)
-    assert built == ["forecasts/mixture", "report", "runs/7e08-d2-s0", "runs/7e08-d48-s0", "runs/7e08-d8-s0"]
+    outcome = run(finished)
+    assert new_runs(outcome) == ["runs/7e08-d2-s0", "runs/7e08-d48-s0", "runs/7e08-d8-s0"]
+    assert outcome["trained"] == 3
 
 
 def test_a_new_seed_trains_one_run_and_the_observed_loss_is_the_mean(finished):
     finished.edit("targets = [5e9]", "targets = [{ flops = 5e9, seeds = [0, 7] }]")
-    outcome, built = run(finished)
-    assert built == ["report", "runs/5e09-d8-s7"]
-    (target,) = outcome.mixtures["mixture"].targets
-    assert len(target.runs) == 2
-    assert 0 < abs(target.observed - finished.outcome["target"]["observed"]) < 0.5
+    outcome = run(finished)
+    assert new_runs(outcome) == ["runs/5e09-d8-s7"]
+    losses = [float(row["bits_per_byte"]) for row in outcome["rows"] if row["role"] == "target"]
+    assert losses[0] == finished.outcome["target"]["observed"] != losses[1]
+    assert outcome["target"]["observed"] == pytest.approx(fmean(losses))
 
 
 def test_a_sweep_that_misses_the_minimum_repairs_itself_within_its_allowance(finished):
     start_from_too_wide(finished, extra_sizes=0)
-    with pytest.raises(StepError, match=r"(?s)give no law.*sweep\.extra_sizes"):
+    with pytest.raises(LadderError, match=r"(?s)give no law.*sweep\.extra_sizes"):
         run(finished)
 
     finished.edit("extra_sizes = 0", "extra_sizes = 1")
-    outcome, _ = run(finished)
-    assert [budget.bracketed for budget in outcome.mixtures["mixture"].budgets] == [True] * 3
+    assert [budget["bracketed"] for budget in run(finished)["budgets"]] == [True] * 3
 
 
-def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
+def diverge(monkeypatch, widths):
     configure = training.train_config
 
     def reckless(candidate, *arguments):
         config = configure(candidate, *arguments)
-        if candidate.model_config.hidden_dim != 48:
+        if candidate.model_config.hidden_dim not in widths:
             return config
         return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, adam_lr=3e38))
 
     monkeypatch.setattr(training, "train_config", reckless)
+
+
+def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
+    diverge(monkeypatch, [48])
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")
-    outcome, _ = run(finished)
-    mixture = outcome.mixtures["mixture"]
-    assert any(warning.startswith("runs/7e08-d48-s0: Training diverged") for warning in mixture.warnings)
-    assert [budget.bracketed for budget in mixture.budgets] == [True, False, True, True]
-    assert mixture.targets[0].observed == finished.outcome["target"]["observed"]
-    assert "Training diverged" in Path(outcome.report).read_text(encoding="utf-8")
+    outcome = run(finished)
+    warnings = outcome["mixtures"]["mixture"]["warnings"]
+    assert any(warning.startswith("runs/7e08-d48-s0: Training diverged") for warning in warnings)
+    assert [budget["bracketed"] for budget in outcome["budgets"]] == [True, False, True, True]
+    assert outcome["target"]["observed"] == finished.outcome["target"]["observed"]
+    assert "Training diverged" in outcome["page"]
+
+    finished.edit("validation_rows = 128", "validation_rows = 64")
+    assert [row["name"] for row in run(finished)["rows"] if not row["bits_per_byte"]] == ["7e08-d48-s0"]
+
+
+def test_when_every_run_diverges_the_advice_is_about_the_rate(fresh, monkeypatch):
+    diverge(monkeypatch, [2, 8, 48])
+    with pytest.raises(LadderError, match=r"9 of the 9 runs .* diverged.*learning rate") as error:
+        run(fresh)
+    assert "width" not in str(error.value)
 
 
 def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
@@ -78,14 +86,88 @@ def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
     finished.edit("weight = 0.3\n", "")
     finished.edit("[recipe]", "[mixtures]\nboth = { prose = 7, code = 3 }\nonly-code = { code = 1 }\n[recipe]")
     finished.edit("targets = [5e9]", 'title = "<script>alert(1)</script>"')
-    outcome, built = run(finished)
+    outcome = run(finished)
 
-    assert sum(name.startswith("runs/") for name in built) == 9, "The first mixture is the finished one, renamed."
-    assert set(outcome.mixtures) == {"both", "only-code"}
-    assert any(re.search(r"read code \d+\.\d times", note) for note in outcome.mixtures["only-code"].warnings)
-    largest = outcome.comparisons[-1]
-    assert (largest.flops, largest.better, largest.worse) == (2.5e9, "both", "only-code")
-    assert "Compute to match" in "\n".join(outcome_text(outcome))
-    page = Path(outcome.report).read_text(encoding="utf-8")
-    assert "Mixture: only-code" in page
-    assert "<script>" not in page
+    assert outcome["trained"] == 9, "The first mixture is the finished one, renamed."
+    assert list(outcome["mixtures"]) == ["both", "only-code"]
+    assert any(re.search(r"read code \d+\.\d times", note) for note in outcome["mixtures"]["only-code"]["warnings"])
+    largest = outcome["comparisons"][-1]
+    assert (largest["flops"], largest["better"], largest["worse"]) == (2.5e9, "both", "only-code")
+    assert outcome["variants"]["only-code"]["multiplier"] < 1
+    assert "Compute to match" in outcome["text"]
+    assert "Mixture: only-code" in outcome["page"]
+    assert "<script>" not in outcome["page"]
+
+
+def test_other_validation_scores_again_and_trains_nothing(finished):
+    before = {row["name"]: row for row in run(finished)["rows"]}
+    finished.edit("validation_rows = 128", 'validation_rows = 128\nvalidation = ["code"]')
+    outcome = run(finished, until="forecast")
+    assert (outcome["trained"], new_runs(outcome)) == (0, [])
+    for row in outcome["rows"]:
+        assert row["fingerprint"] == before[row["name"]]["fingerprint"]
+        assert float(row["bits_per_byte"]) == pytest.approx(float(before[row["name"]]["code/bits_per_byte"]), rel=1e-6)
+
+
+def test_a_mixture_that_trains_on_a_validation_source_leaves_the_others_runs(finished):
+    shutil.copy(finished.folder / "code.jsonl", finished.folder / "extra.jsonl")
+    finished.edit("weight = 0.7\n", "")
+    finished.edit("weight = 0.3\n", "")
+    mixtures = "[mixtures]\nold = { prose = 7, code = 3 }\nnew = { extra = 1 }"
+    finished.edit("[recipe]", f'[sources.extra]\npath = "extra.jsonl"\nvalidation_share = 0.1\n{mixtures}\n[recipe]')
+    plan = CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
+    assert len(re.findall(r"^old .*-s0 .* cached$", plan, re.MULTILINE)) == 9
+
+
+def test_the_table_of_runs_is_one_that_marin_scaling_fits(finished):
+    outcome = run(finished)
+    assert len(outcome["rows"]) == 10
+    for row in outcome["rows"]:
+        sources = [float(row[f"{source}/bits_per_byte"]) for source in ("prose", "code")]
+        assert float(row["bits_per_byte"]) == pytest.approx(fmean(sources))
+    law = fit_scaling_laws(read_runs(outcome["runs_csv"])).scaling_fits["mixture"]
+    assert law.alpha == pytest.approx(outcome["mixtures"]["mixture"]["alpha"])
+
+
+def test_a_sweep_runs_loss_serves_without_its_weights(finished):
+    for folder in finished.store.glob("runs/[14]e0*/1-*/checkpoints"):
+        shutil.rmtree(folder)
+    shutil.rmtree(finished.store / "scores")
+    outcome = run(finished)
+    assert (outcome["trained"], outcome["target"]["forecast"]) == (0, finished.outcome["target"]["forecast"])
+
+
+def test_it_can_stop_at_the_forecast_which_the_plan_then_gives(finished):
+    finished.edit("targets = [5e9]", "targets = [6e9]")
+    plan = CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
+    outcome = run(finished, until="forecast")
+    assert (outcome["trained"], outcome["target"]["observed"]) == (0, None)
+    assert f"Forecast  {outcome['target']['forecast']:.4f}" in plan
+
+
+def test_a_target_among_the_budgets_is_called_no_test(finished):
+    finished.edit("targets = [5e9]", "targets = [2.5e9]")
+    outcome = run(finished)
+    assert all("no test" in said and "inside the interval" not in said for said in (outcome["text"], outcome["page"]))
+
+
+def test_scored_documents_that_are_trained_on_are_counted_before_training(finished, capfd):
+    lines = (finished.folder / "prose.jsonl").read_text().splitlines(keepends=True)
+    (finished.folder / "test.jsonl").write_text("".join([*lines[:50], json.dumps({"text": "Nowhere else."})]))
+    finished.edit("[recipe]", '[sources.test]\npath = "test.jsonl"\n[recipe]')
+    finished.edit("targets = [5e9]", 'targets = [{ flops = 5e9, seeds = [3] }]\nvalidation = ["prose", "code", "test"]')
+    outcome, said = run(finished), capfd.readouterr().err
+    (note,) = [warning for warning in outcome["warnings"] if "scored in test" in warning]
+    assert re.match(r"4\d of the 51 documents", note)
+    assert note in outcome["page"]
+    assert said.index(note) < said.index("Targets:")
+
+
+def test_a_stale_run_is_named_with_its_flag_in_the_messages_the_json_and_the_report(finished, monkeypatch, capfd):
+    monkeypatch.setattr(training, "_MOST_LOG_LINES", 7)
+    outcome = run(finished)
+    assert (outcome["trained"], outcome["stale"] >= 10) == (0, True)
+    assert capfd.readouterr().err.count("--stale accept") == 1
+    assert "--stale accept" in outcome["page"]
+    run(finished, stale="accept")
+    assert run(finished)["stale"] == 0

@@ -12,10 +12,10 @@ from marin_data import TokenizeConfig, lm_mixture_data_config, store_rows
 from marin_scaling import CompletedAdamH
 from marin_sft import ChatEncoder, pack, prepare_tokenizer
 
-from experiments.ladder.file import read_ladder
-from experiments.ladder.stages import Stages
-from experiments.ladder.training import Numerics, train_config
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.runs.training import Numerics, train_config
+from experiments.studies.ladder.analysis import analysis_step
+from experiments.workflow.opening import open_workflow
 
 
 @given(st.integers(1, 64), st.sampled_from([8, 64, 128]), st.integers(256, 200_000), st.integers(2, 8192))
@@ -47,9 +47,11 @@ def test_packed_chats_mix_with_text_and_arrive_whole(fresh, tmp_path):
 
 def test_a_ladders_fingerprints_are_those_of_the_first_release(fresh):
     fresh.edit("shard_bytes = 20_000\n", "")  # So that the default is pinned too.
-    stages = Stages(read_ladder(fresh.file))
-    sweep = stages.sweep()
-    steps = [stages.corpus.caches["prose"], sweep[0].step, stages.analysis("mixture", sweep)]
+    workflow = open_workflow(fresh.file)
+    (arm,) = workflow.arms
+    trials = [workflow.lab.trial(run, arm.scoring) for _, run in workflow.expected_runs() if run.role == "sweep"]
+    analysis = analysis_step(arm, [(t.run.budget, t.training) for t in trials], workflow.ladder.targets, True)
+    steps = [arm.data.corpus.caches["prose"], trials[0].training, analysis]
     assert [step.fingerprint()[:12] for step in steps] == ["6b51061ca52e", "ca160c2eb155", "684c994a5eee"]
 
 

@@ -1,0 +1,77 @@
+"""[tracking], with the real clients and no network."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from importlib.util import find_spec
+
+import pytest
+from in_process import run
+from miniature import DELPHI
+
+needs_clients = pytest.mark.skipif(
+    not all(map(find_spec, ("wandb", "tensorboardX", "tensorboard"))), reason="needs wandb and tensorboard"
+)
+
+
+def one_model(ladder, tokens, tracking):
+    ladder.edit("budgets = [4e8, 1e9, 2.5e9]\n", 'title = "My ladder"\n')
+    ladder.edit("[5e9]", f"[{{ width = 8, tokens = {tokens} }}]")
+    ladder.edit("[recipe]", f"[tracking]\n{tracking}\n[recipe]")
+
+
+def wandb_records(file):
+    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.sdk.internal.datastore import DataStore
+
+    store = DataStore()
+    store.open_for_scan(str(file))
+    return [Record.FromString(data) for data in iter(store.scan_data, None)]
+
+
+def test_tracking_is_in_no_fingerprint(finished):
+    finished.edit("[recipe]", '[tracking]\nwandb = "project"\ntensorboard = true\n[recipe]')
+    assert run(finished)["new"] == []
+
+
+def test_a_tracker_that_fails_is_named_and_the_run_goes_on(fresh, capfd):
+    one_model(fresh, 1e4, 'tensorboard = "prose.jsonl"')
+    assert run(fresh)["target"]["observed"] < 6
+    assert "Tracking with tensorboard has stopped" in capfd.readouterr().err
+
+
+@pytest.mark.full
+@needs_clients
+def test_a_run_that_is_terminated_saves_and_continues_its_curves(fresh):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    one_model(fresh, 2e6, 'wandb = "project"\ntensorboard = true')
+    switches = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(fresh.folder)}
+    process = subprocess.Popen(
+        [DELPHI, "run", fresh.file], env=os.environ | switches, stderr=subprocess.PIPE, text=True
+    )
+    while not any(log.stat().st_size > 20_000 for log in fresh.store.glob("runs/*/1-*/metrics.jsonl")):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    process.terminate()
+    process.communicate(timeout=120)
+    assert list(fresh.store.glob("runs/*/1-*/checkpoints/step-*")), "It saved."
+    (folder,) = fresh.run(env=os.environ | switches)["target"]["runs"]
+    with open(f"{folder}/metrics.jsonl") as log:
+        logged = {record["step"]: record["train/loss"] for record in map(json.loads, log) if "train/loss" in record}
+
+    (curve,) = fresh.store.glob("tensorboard/My-ladder/mixture/*")
+    assert len(list(curve.iterdir())) == 2
+    points = EventAccumulator(str(curve), size_guidance={"scalars": 0}).Reload().Scalars("train/loss")
+    assert [point.step for point in points] == list(logged)
+    assert [point.value for point in points] == pytest.approx(list(logged.values()))
+
+    records = [
+        record for file in sorted(fresh.folder.glob("wandb/offline-*/*.wandb")) for record in wandb_records(file)
+    ]
+    runs = {(r.run.run_id, r.run.project, r.run.run_group) for r in records if r.HasField("run")}
+    assert runs == {(re.sub(r".*/1-", "", folder), "project", "My ladder")}
+    rows = [{item.key or item.nested_key[0]: item.value_json for item in r.history.item} for r in records]
+    assert [int(row["step"]) for row in rows if "train/loss" in row] == list(logged)

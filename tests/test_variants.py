@@ -1,0 +1,79 @@
+"""Variants: what each changes, what they share, and users' own classes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from in_process import run
+
+from experiments import examples
+from experiments.cli import main
+from experiments.workflow.opening import open_workflow
+
+
+def with_variants(ladder, **variants):
+    for file in Path(examples.__file__).parent.glob("*.py"):
+        shutil.copy(file, ladder.folder)
+    tables = "".join(f"[variants.{name}]\n{keys}\n" for name, keys in variants.items())
+    ladder.edit("[recipe]", f"{tables}[recipe]")
+
+
+def test_a_slower_rate_is_worse_a_copy_is_undecided_and_finished_runs_are_shared(finished):
+    with_variants(finished, usual="", slow="overrides = { learning_rate = 1e-3, adam_lr = 3e-3 }", copy="")
+    outcome = run(finished, until="forecast")
+    assert (outcome["baseline"], outcome["trained"]) == ("usual", 9)
+    slow, copy = outcome["variants"]["slow"], outcome["variants"]["copy"]
+    assert (slow["verdict"], copy["verdict"]) == ("worse", "undecided")
+    assert slow["low"] <= slow["multiplier"] <= slow["high"] < 1
+    assert copy["multiplier"] == pytest.approx(1)
+    assert "slow is worse than usual" in outcome["page"]
+
+
+def test_budgets_buy_a_sparse_models_active_flops(fresh):
+    with_variants(fresh, dense="", sparse="model = { experts = 8, active_experts = 2 }")
+    sparse = [run for arm, run in open_workflow(fresh.file).expected_runs() if arm.name == "sparse"]
+    assert [run.flops for run in sparse] == pytest.approx([run.budget for run in sparse], rel=0.1)
+    assert all(run.params < run.total_params for run in sparse)
+
+
+def test_other_tokenizers_are_scored_on_the_same_documents(fresh):
+    with_variants(fresh, bytes="", learnt="tokenizer = { train = 400 }")
+    fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
+    fresh.edit("[5e9]", "[{ width = 8, tokens = 2e4 }]")
+    first, second = run(fresh)["rows"]
+    assert int(second["params"]) - int(first["params"]) == 2 * 8 * (400 - 267)
+    assert float(second["bits_per_byte"]) == pytest.approx(float(first["bits_per_byte"]), rel=0.25)
+
+
+def test_a_worker_trains_and_scores_users_own_classes(fresh):
+    parts = 'optimizer = "lion.py:Lion"\nmodel = "squared_relu.py:SquaredRelu"\nschedule = "root_decay.py:RootDecay"'
+    with_variants(fresh, mine=parts)
+    fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
+    fresh.edit("[5e9]", "[{ width = 8, tokens = 2e4 }]")
+    target = fresh.run()["target"]
+    assert target["params"] == 5324 - 8 * 32, "It has no gate."
+    assert target["observed"] < 5.5
+
+    schedule = fresh.folder / "root_decay.py"
+    schedule.write_text(schedule.read_text().replace("np.sqrt(cooled)", "cooled"))
+    assert "1 to train" in CliRunner().invoke(main, ["plan", str(fresh.file)]).stdout
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('optimizer = "muonn"', "variants.mine: optimizer: 'muonn' is neither built in nor"),
+        ('optimizer = "lion.py:Loin"', "has no class Loin. Did you mean 'Lion'?"),
+        ('optimizer = "absent.py:Lion"', "absent.py"),
+        ('optimizer = "root_decay.py:RootDecay"', "transformation"),
+        ('schedule = "lion.py:Lion"', "Lion"),
+        ("model = { experts = 2, active_experts = 3 }", "must not exceed"),
+        ("model = { experts = 4, active = 3 }", "Did you mean 'active_experts'?"),
+        ('mixture = "other"', "there is no such mixture"),
+    ],
+)
+def test_a_bad_variant_fails_in_the_plan_by_name(fresh, keys, message):
+    with_variants(fresh, baseline="", mine=keys)
+    result = CliRunner().invoke(main, ["plan", str(fresh.file)])
+    assert (result.exit_code, message in result.stderr, "mine" in result.stderr) == (1, True, True), result.output
