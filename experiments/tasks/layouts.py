@@ -93,7 +93,8 @@ def _exam(row: Row, file: str, label: str | None, cloze: bool) -> Item:
     if isinstance(question, dict):
         nested = Row(question)
         question, options = nested.take("stem"), nested.take("choices")
-    question = _text(question, "the question")
+    if not (question := _text(question, "the question")).strip():
+        raise LadderError("the question is empty")
     if isinstance(options, list) and options and all(isinstance(option, dict) for option in options):
         options = {key: [Row(option).take(key) for option in options] for key in ("text", "label")}
     if isinstance(options, dict):
@@ -144,20 +145,20 @@ def _answer(row: Row, choices: tuple[str, ...], label: str | None, names: tuple[
 
 def _index(answer: object, choices: tuple[str, ...], names: tuple[str, ...]) -> int:
     """A choice's own name, if choices have names; else its number from 0, its letter or its text."""
-    if isinstance(answer, float) and answer.is_integer():
-        answer = int(answer)
     word = str(answer).strip()
-    by_name = [name.strip().upper() for name in names]
-    if word.upper() in by_name:
-        return by_name.index(word.upper())
+    place = re.sub(r"(?<=\d)\.0+$", "", word).lower()  # A column of pandas with a gap in it holds floats.
+    by_name = [name.strip().lower() for name in names]
+    if place in by_name:
+        return by_name.index(place)
     numbers = [str(number) for number in range(len(choices))] if not (names and names[0].isdigit()) else []
     spellings = [numbers] if not isinstance(answer, str) else [numbers, [*_LETTERS[: len(choices)].lower()]]
-    readings = {spelt.index(word.lower()) for spelt in spellings if word.lower() in spelt}
+    readings = {spelt.index(place) for spelt in spellings if place in spelt}
     if isinstance(answer, str):
         readings |= {choices.index(choice) for choice in choices if choice.strip() == word}
     if len(readings) != 1:
         problem = "could be a choice's text or another's place" if readings else "is none of its choices"
-        raise LadderError(f"the answer {_brief(answer)} {problem}; give a number from 0 to {len(choices) - 1}")
+        remedy = f"give its letter, or in JSON a number from 0 to {len(choices) - 1} without quotes"
+        raise LadderError(f"the answer {_brief(answer)} {problem}; {remedy}")
     return readings.pop()
 
 

@@ -14,7 +14,8 @@ from experiments.errors import LadderError
 from experiments.files import filesystem
 
 MAX_BYTES = 2**29
-_DATA = re.compile(r".*\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_DATA = re.compile(r".*\.(jsonl|ndjson|json|csv|tsv|parquet|arrow)(\.gz)?", re.IGNORECASE)
 _METADATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val)(?:id|idation)?(?![a-z])")
 _MMLU_COLUMNS = ["question", "a", "b", "c", "d", "answer"]
@@ -38,12 +39,12 @@ def data_files(location: str) -> tuple[list[str], list[str]]:
     names = [name for name in names if not any(part.startswith((".", "_")) for part in name.split("/"))]
     data = [name for name in names if _DATA.fullmatch(name) and posixpath.basename(name) not in _METADATA]
     if not data:
-        raise LadderError(f"The folder {location} holds no JSONL, JSON, CSV or Parquet file.")
+        raise LadderError(f"The folder {location} holds no JSONL, JSON, CSV, Parquet or Arrow file.")
     splits = {found[-1]: name for name in data if (found := _SPLIT.findall(name.lower()))}
     if len(splits) > 1:
         first, second, *_ = splits.values()
         raise LadderError(f"{location} holds several splits, such as {first} and {second}. Give the one to score.")
-    others = [name for name in names if name not in data and not name.endswith("-labels.lst")]
+    others = [name for name in names if name not in data and not name.endswith(("-labels.lst", *_METADATA))]
     return [posixpath.join(location, name) for name in data], others
 
 
@@ -60,8 +61,8 @@ def read_labels(location: str) -> list[str]:
 
 def read_records(location: str) -> list[Record]:
     content = _content(location)
-    if content.startswith(b"PAR1"):
-        return list(_parquet_rows(content, location))
+    if content.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+        return list(_columnar_rows(content, location))
     text = _text(content, location)
     is_table = re.search(r"\.[ct]sv(\.gz)?$", location, re.IGNORECASE)
     return list(_table_rows(text, location) if is_table else _json_rows(text, location))
@@ -87,7 +88,7 @@ def _text(content: bytes, location: str) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise LadderError(
-            f"{location}, line {line}: this is not UTF-8. A task is JSONL, JSON or CSV in UTF-8, or Parquet."
+            f"{location}, line {line}: this is not UTF-8. A task is JSONL, JSON or CSV in UTF-8, Parquet or Arrow."
         ) from None
 
 
@@ -118,7 +119,7 @@ def _table_rows(text: str, location: str) -> Iterator[Record]:
     for line, cells in rows:
         if any(map(str.strip, cells[len(columns) :])) or len(cells) < len(named):
             raise LadderError(
-                f"{location}, line {line}: there are {len(cells)} cells, and not one for each of {', '.join(named)}."
+                f"{location}, line {line}: expected a cell for each of {', '.join(named)}, and found {len(cells)}."
             )
         yield Record(
             f"{location}, line {line}", {name: cell for name, cell in zip(columns, cells, strict=False) if name}
@@ -126,17 +127,17 @@ def _table_rows(text: str, location: str) -> Iterator[Record]:
 
 
 def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         return [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
     except csv.Error:
         return [(reader.line_num, [""])]
 
 
-def _regularity(rows: list[tuple[int, list[str]]]) -> tuple[int, int]:
-    """The right delimiter gives most rows the same number of cells."""
+def _regularity(rows: list[tuple[int, list[str]]]) -> int:
+    """The right delimiter puts the most cells in rows of one width."""
     widths = [len(cells) for _, cells in rows if len(cells) > 1]
-    return max(((widths.count(width), width) for width in set(widths)), default=(0, 0))
+    return max((widths.count(width) * width for width in set(widths)), default=0)
 
 
 def _is_mmlu(cells: list[str]) -> bool:
@@ -144,14 +145,18 @@ def _is_mmlu(cells: list[str]) -> bool:
     return len(cells) == len(_MMLU_COLUMNS) and cells[-1] in ("a", "b", "c", "d") and cells[-2] != "c"
 
 
-def _parquet_rows(content: bytes, location: str) -> Iterator[Record]:
+def _columnar_rows(content: bytes, location: str) -> Iterator[Record]:
     try:
         import pyarrow
         import pyarrow.parquet
     except ImportError as error:
-        raise LadderError(f"{location} is Parquet, which needs the `parquet` extra.") from error
+        raise LadderError(f"{location} is Parquet or Arrow, which need the `parquet` extra.") from error
     try:
-        rows = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read().to_pylist()
+        if content.startswith(_PARQUET):
+            table = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read()
+        else:
+            open_arrow = pyarrow.ipc.open_file if content.startswith(_ARROW_FILE) else pyarrow.ipc.open_stream
+            table = open_arrow(content).read_all()
     except (pyarrow.ArrowException, OSError) as error:
-        raise LadderError(f"{location} cannot be read as Parquet: {error}") from error
-    return (Record(f"{location}, row {number}", row) for number, row in enumerate(rows, 1))
+        raise LadderError(f"{location} cannot be read: {error}") from error
+    return (Record(f"{location}, row {number}", row) for number, row in enumerate(table.to_pylist(), 1))

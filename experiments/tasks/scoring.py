@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from experiments.tasks.items import Item
-from experiments.tasks.lengths import TooLong, encode_items
+from experiments.tasks.lengths import Encoded, TooLong, encode_items
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,21 @@ class TaskScore:
     too_long: TooLong
 
 
+class Scored(NamedTuple):
+    item: Item
+    log_likelihoods: list[float]
+    """Of each choice, in nats."""
+    is_greedy: bool
+    """Whether the model would write the right answer at temperature 0."""
+
+    def is_right(self, by_length: bool = False) -> bool:
+        if len(self.item.choices) == 1:
+            return self.is_greedy
+        lengths = [len(choice) if by_length else 1 for choice in self.item.choices]
+        scores = [score / n if n else -math.inf for score, n in zip(self.log_likelihoods, lengths, strict=True)]
+        return max(range(len(scores)), key=scores.__getitem__) == self.item.answer
+
+
 def score_task(
     model: Any,
     tokenizer_folder: str,
@@ -37,30 +52,37 @@ def score_task(
     on_progress: Callable[[float], object] | None = None,
 ) -> TaskScore:
     """`prefix` is the ids that the model expects before any text. A ladder's run expects none."""
+    encoded, too_long = encode_items(tokenizer_folder, items, max_length, prefix)
+    return summarize(score_items(model, encoded, on_progress), too_long)
+
+
+def score_items(
+    model: Any, encoded: Sequence[Encoded], on_progress: Callable[[float], object] | None = None
+) -> list[Scored]:
     from marin_train import log_likelihoods
 
-    encoded, too_long = encode_items(tokenizer_folder, items, max_length, prefix)
-    if not encoded:
-        return TaskScore(math.nan, math.nan, math.nan, 0, math.nan, too_long)
     requests = [request for each in encoded for request in each.requests]
     found = iter(log_likelihoods(model, requests, on_progress=on_progress))
-    scored = [(item, list(islice(found, len(item.choices)))) for item, _ in encoded]
-    nats = -sum(choices[item.answer].log_likelihood for item, choices in scored)
+    scored = []
+    for item, _ in encoded:
+        choices = list(islice(found, len(item.choices)))
+        scored.append(Scored(item, [choice.log_likelihood for choice in choices], choices[item.answer].is_greedy))
+    return scored
+
+
+def summarize(scored: Sequence[Scored], too_long: TooLong) -> TaskScore:
+    if not scored:
+        return TaskScore(math.nan, math.nan, math.nan, 0, math.nan, too_long)
+    items = [each.item for each in scored]
+    nats = -sum(each.log_likelihoods[each.item.answer] for each in scored)
     return TaskScore(
-        accuracy=fmean(_is_right(item, choices, [1] * len(choices)) for item, choices in scored),
-        accuracy_by_length=fmean(_is_right(item, choices, list(map(len, item.choices))) for item, choices in scored),
-        bits_per_byte=nats / math.log(2) / sum(_answer_bytes(item) for item, _ in scored),
-        items=len(scored),
-        chance=fmean(1 / len(choices) if len(choices) > 1 else 0 for _, choices in scored),
+        accuracy=fmean(each.is_right() for each in scored),
+        accuracy_by_length=fmean(each.is_right(by_length=True) for each in scored),
+        bits_per_byte=nats / math.log(2) / sum(map(_answer_bytes, items)),
+        items=len(items),
+        chance=fmean(1 / len(item.choices) if len(item.choices) > 1 else 0 for item in items),
         too_long=too_long,
     )
-
-
-def _is_right(item: Item, choices: list[Any], lengths: list[int]) -> bool:
-    if len(choices) == 1:
-        return bool(choices[0].is_greedy)
-    scores = [choice.log_likelihood / n if n else -math.inf for choice, n in zip(choices, lengths, strict=True)]
-    return max(range(len(scores)), key=scores.__getitem__) == item.answer
 
 
 def _answer_bytes(item: Item) -> int:

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_train import ModelConfig, TrainError, generate, init_model
+from marin_train import ModelConfig, TrainError, generate, init_model, log_likelihoods
 from marin_train._training import likelihood
-from marin_train._training.likelihood import log_likelihoods
 from marin_train._training.request_rows import packed
 
 SHAPE = {"vocab_size": 50, "hidden_dim": 16, "num_layers": 2, "num_heads": 2, "head_dim": 8, "mlp_dim": 32}

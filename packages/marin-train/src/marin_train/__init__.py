@@ -26,6 +26,7 @@ from marin_train._tpu.compile import CompileReport, compile_for_tpu
 from marin_train._training.config import MeshConfig, TrainConfig
 from marin_train._training.data import TrainingData, ValidationSource
 from marin_train._training.evaluation import Evaluation, evaluate
+from marin_train._training.likelihood import Likelihood, log_likelihoods
 from marin_train._training.loop import TrainResult, train
 from marin_train._training.mesh import check_mesh
 
@@ -38,6 +39,7 @@ __all__ = [
     "Diverged",
     "Evaluation",
     "HardwareReport",
+    "Likelihood",
     "Llama3Scaling",
     "MeshConfig",
     "Model",
@@ -71,6 +73,7 @@ __all__ = [
     "initialize_distributed",
     "load_hf",
     "load_model",
+    "log_likelihoods",
     "save_hf",
     "train",
 ]

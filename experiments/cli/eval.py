@@ -1,0 +1,109 @@
+"""`delphi eval`."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from experiments.cli import options
+from experiments.errors import LadderError
+from experiments.saved_model import find_model
+from experiments.tasks import Task, TaskScore, read_task
+from experiments.tasks.lengths import encode_items
+from experiments.tasks.scoring import Scored, score_items, summarize
+
+_PROGRESS_STEPS = 1000
+
+
+@click.command("eval")
+@click.argument("model")
+@click.argument("tasks", metavar="TASK.jsonl...", nargs=-1, required=True)
+@click.option("--shots", type=click.IntRange(min=0), default=0, help="Solved examples before each item.")
+@click.option("--examples", help="A file or folder to draw them from. By default, the task's other items.")
+@click.option("--limit", type=click.IntRange(min=1), help="Score a sample of this many items of each task.")
+@click.option("--seed", type=int, default=0, help="Of that sample, and of the examples.")
+@click.option("--cloze", is_flag=True, help="Ask a question in MMLU's layout for its answer's text, not its letter.")
+@click.option("--max-length", type=click.IntRange(min=1), help="The most tokens to read. By default, the model's own.")
+@click.option("--samples", type=click.Path(path_type=Path), help="A new JSONL file for each choice's log-likelihood.")
+@click.option("--gpu", is_flag=True, help="Run the model on this machine's GPU.")
+@options.as_json
+def evaluate(
+    model: str,
+    tasks: tuple[str, ...],
+    max_length: int | None,
+    samples: Path | None,
+    gpu: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Score MODEL on multiple-choice and completion tasks, each a file or a folder.
+
+    MODEL is a run's folder, a transformers folder or a Hub name.
+    """
+    os.environ.setdefault("JAX_PLATFORMS", "cuda" if gpu else "cpu")
+    if samples and (samples.exists() or not samples.parent.is_dir()):
+        raise LadderError(f"--samples needs a new file in a folder that exists, and {samples} is not that.")
+    items = {name: read_task(Task(path, **settings)) for name, path in _named(tasks).items()}
+    saved = find_model(model)
+    if not (max_length := max_length or saved.context_length()):
+        raise LadderError(f"{model} has no log that tells how long its rows were. Give their length as --max-length.")
+    encoded = {name: encode_items(saved.tokenizer, own, max_length, saved.prefix()) for name, own in items.items()}
+    for name, (fitting, too_long) in encoded.items():
+        for note in too_long.notes():
+            click.echo(f"Warning: {name}: {note}", err=True)
+        if not fitting:
+            raise LadderError(f"No item of {name} is left to score. With --max-length, the model reads more tokens.")
+
+    loaded = saved.load()
+    scored = {name: _score(loaded, fitting, name) for name, (fitting, _) in encoded.items()}
+    scores = {name: summarize(scored[name], too_long) for name, (_, too_long) in encoded.items()}
+    if broken := [name for name, score in scores.items() if not math.isfinite(score.bits_per_byte)]:
+        raise LadderError(f"The log-likelihoods that {model} gives on {broken[0]} are not finite.")
+    as_objects = {name: dataclasses.asdict(score) for name, score in scores.items()}
+    click.echo(json.dumps(as_objects, indent=2) if as_json else "\n".join(_table(scores)))
+    if samples:
+        with samples.open("x", encoding="utf-8") as file:
+            file.writelines(json.dumps(_sample(name, each)) + "\n" for name, own in scored.items() for each in own)
+
+
+def _named(paths: Sequence[str]) -> dict[str, str]:
+    """By a file's stem, or by its path where two have the same stem."""
+    stems = {path: re.sub(r"\.[a-z]+(\.gz)?$", "", Path(os.path.abspath(path)).name, flags=re.I) for path in paths}
+    every = list(stems.values())
+    return {stem if every.count(stem) == 1 else path: path for path, stem in stems.items()}
+
+
+def _score(model: Any, encoded: list[Any], name: str) -> list[Scored]:
+    with click.progressbar(length=_PROGRESS_STEPS, label=f"Scoring {name}", file=sys.stderr) as bar:
+        return score_items(model, encoded, lambda share: bar.update(round(share * _PROGRESS_STEPS) - bar.pos))
+
+
+def _table(scores: dict[str, TaskScore]) -> Iterator[str]:
+    width = max(map(len, ["task", *scores]))
+    yield f"{'task':<{width}}    items       accuracy  by length  chance  bits/byte"
+    for name, score in scores.items():
+        error = math.sqrt(score.accuracy * (1 - score.accuracy) / score.items)
+        yield (
+            f"{name:<{width}}  {score.items:>7,}  {score.accuracy:>6.1%} ± {100 * error:>4.1f}  "
+            f"{score.accuracy_by_length:>9.1%}  {score.chance:>6.1%}  {score.bits_per_byte:>9.4f}"
+        )
+
+
+def _sample(task: str, scored: Scored) -> dict[str, Any]:
+    item = scored.item
+    return {
+        "task": task,
+        "origin": item.origin,
+        "context": item.prompt,
+        "choices": [item.continuation(choice) for choice in range(len(item.choices))],
+        "answer": item.answer,
+        "log_likelihoods": scored.log_likelihoods,
+        "is_right": scored.is_right(),
+    }

@@ -1,0 +1,234 @@
+"""Reading tasks in their usual layouts, and scoring a model on them."""
+
+import csv
+import gzip
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from experiments.cli import main
+from experiments.errors import LadderError
+from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.saved_model import find_model
+from experiments.tasks import Item, Task, read_task
+from experiments.tasks.lengths import encode_items
+
+SKY = Item("Question: What colour is the sky?\nAnswer:", ("green", "blue"), 1)
+LETTERED = Item("2 + 2 =\nA. 1\nB. 3\nC. 4\nD. 2\nAnswer:", ("A", "B", "C", "D"), 2)
+ABOUT_SUMS = "The following are multiple choice questions (with answers) about simple sums.\n\n"
+ARC = {"question": "What colour is the sky?", "choices": {"text": ["green", "blue"], "label": ["A", "B"]}}
+PIQA = {"goal": "What colour is the sky?", "sol1": "green", "sol2": "blue"}
+OWN = {"context": "It is", "choices": ["x", "y"], "answer": 0}
+
+
+def write(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("row", "item"),
+    [
+        ({"Context": "It is", "choices": ["x", "y"], "answer": "B"}, Item("It is", ("x", "y"), 1)),
+        ({"context": "It is", "choices": ["x", "y"], "gold": "y"}, Item("It is", ("x", "y"), 1)),
+        ({"context": "It is", "continuation": " late"}, Item("It is", (" late",), 0)),
+        ({"text": "It is late"}, Item("It is", ("late",), 0)),
+        ({**ARC, "id": "q1", "answerKey": "B"}, SKY),
+        ({**ARC, "choices": {"text": ["green", "blue"], "label": ["1", "2"]}, "answerKey": "2"}, SKY),
+        (
+            {
+                "question": {
+                    "stem": "What colour is the sky?",
+                    "choices": [{"text": "green", "label": "A"}, {"text": "blue", "label": "B"}],
+                },
+                "answerKey": "B",
+            },
+            SKY,
+        ),
+        ({**PIQA, "label": 1}, SKY),
+        ({"question": "2 + 2 = ", "choices": ["1", "3", "4", "2"], "answer": 2}, LETTERED),
+        ({"input": "2 + 2 =", "A": 1, "B": 3, "C": 4, "D": 2, "target": "C"}, LETTERED),
+        (
+            {
+                "activity_label": "Tea",
+                "ctx_a": "[header] How to brew [title] Boil water.",
+                "ctx_b": "then you",
+                "endings": ["[step] pour it.", "sing."],
+                "label": "0",
+            },
+            Item("Tea: How to brew. Boil water. Then you", (" pour it.", "sing."), 0),
+        ),
+    ],
+)
+def test_a_layout_gives_the_prompt_of_lm_eval(tmp_path, row, item, caplog):
+    assert read_task(Task(write(tmp_path / "task.jsonl", row))) == [item]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2 + 2 =,1,3,4,2,C\n",
+        "\ufeff2 + 2 =;1;3;4;2;c\r\n\r\n",
+        "2 + 2 =, 1, 3, 4, 2, C\n",
+        "My sums\n\nAnswer\tQuestion\tA\tB\tC\tD\nC\t2 + 2 =\t1\t3\t4\t2\n",
+        'question,choices,answer\n2 + 2 =,"[1, 3, 4, 2]",2.0\n',
+    ],
+)
+def test_mmlu_is_read_from_a_table_whose_name_gives_the_subject(tmp_path, text):
+    (tmp_path / "simple_sums_test.csv").write_bytes(text.encode())
+    (item,) = read_task(Task(str(tmp_path)))
+    assert (item.prompt, item.choices, item.answer) == (ABOUT_SUMS + LETTERED.context, LETTERED.choices, 2)
+
+
+def test_cloze_asks_for_the_text_of_the_answer(tmp_path):
+    row = {"question": "What colour is the sky?", "choices": ["green", "blue"], "answer": 1}
+    assert read_task(Task(write(tmp_path / "task.jsonl", row), cloze=True)) == [SKY]
+
+
+def test_piqa_takes_its_answers_from_the_file_beside_it(tmp_path):
+    (tmp_path / "valid-labels.lst").write_text("1\n")
+    assert read_task(Task(write(tmp_path / "valid.jsonl", PIQA))) == [SKY]
+
+
+def test_every_container_gives_the_same_items(tmp_path, caplog):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    rows = [{**ARC, "answerKey": "B"}] * 2
+    table = pyarrow.Table.from_pylist(rows)
+    parquet.write_table(table, tmp_path / "a.parquet")
+    with pyarrow.ipc.new_stream(str(tmp_path / "b.arrow"), table.schema) as stream:
+        stream.write_table(table)
+    (tmp_path / "c.json.gz").write_bytes(gzip.compress(json.dumps(rows, indent=2).encode()))
+    (tmp_path / "state.json").write_text("{}")
+    (tmp_path / "notes.txt").write_text("Mine.")
+    assert read_task(Task(str(tmp_path))) == [SKY] * 6
+    assert [record.getMessage() for record in caplog.records] == [f"{tmp_path}: ignoring the files 'notes.txt'."]
+
+
+TEXTS = st.text(st.sampled_from('ab1 ,;"\t\né'), min_size=1).map(lambda text: f"x{text}x")
+
+
+@given(st.lists(st.tuples(TEXTS, st.lists(TEXTS, min_size=4, max_size=4), st.integers(0, 3)), min_size=1, max_size=4))
+def test_a_table_and_json_lines_give_the_same_items(tmp_path_factory, questions):
+    folder = tmp_path_factory.mktemp("tasks")
+    with (folder / "task.csv").open("w", newline="", encoding="utf-8") as file:
+        rows = [[question, *choices, "ABCD"[answer]] for question, choices, answer in questions]
+        csv.writer(file).writerows([["question", *"ABCD", "answer"], *rows])
+    lines = [dict(zip(["question", "choices", "answer"], each, strict=True)) for each in questions]
+    assert read_task(Task(str(folder / "task.csv"))) == read_task(Task(write(folder / "task.jsonl", *lines)))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({**OWN, "answer": 2}, "the answer 2 is none of its choices"),
+        ({**OWN, "answer": True}, "the answer True is none of its choices"),
+        ({**OWN, "choices": ["1", "0"], "answer": "1"}, "could be a choice's text or another's place"),
+        ({**OWN, "label": 1}, "name different choices"),
+        ({**OWN, "choices": [" ", "y"]}, "the right answer is empty"),
+        ({**OWN, "question": "Why?"}, 'both a "context" and a "question"'),
+        ({**PIQA, "label": -1}, "A test split often hides them"),
+        ({"prompt": "It is"}, 'expected "context"'),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, row, message):
+    with pytest.raises(LadderError, match=rf"task\.jsonl, line 2: .*{message}"):
+        read_task(Task(write(tmp_path / "task.jsonl", OWN, row)))
+
+
+def test_a_folder_of_several_splits_is_refused(tmp_path):
+    write(tmp_path / "train.jsonl", OWN), write(tmp_path / "test.jsonl", OWN)
+    with pytest.raises(LadderError, match="several splits"):
+        read_task(Task(str(tmp_path)))
+
+
+@given(st.integers(1, 4), st.integers(0, 99))
+def test_an_item_has_as_many_examples_as_were_asked_and_is_never_among_them(tmp_path_factory, shots, seed):
+    rows = [{"context": f"{n} is", "continuation": f"n{n}"} for n in range(5)] * 2
+    items = read_task(Task(write(tmp_path_factory.mktemp("tasks") / "task.jsonl", *rows), shots=shots, seed=seed))
+    for item, row in zip(items, rows, strict=True):
+        *examples, context = item.context.split("\n\n")
+        others = {f"{other['context']} {other['continuation']}" for other in rows if other != row}
+        assert (context, len(set(examples))) == (row["context"], shots)
+        assert set(examples) <= others
+
+
+def test_an_edit_to_a_task_changes_its_digest_and_a_move_does_not(tmp_path):
+    first, moved = (Task(write(tmp_path / name, OWN)).pinned for name in ("a.jsonl", "b.jsonl"))
+    assert first.digest == moved.digest != Task(write(tmp_path / "a.jsonl", {**OWN, "answer": 1})).pinned.digest
+    with pytest.raises(LadderError, match="changed while it was being scored"):
+        read_task(first)
+
+
+def test_a_long_context_is_cut_from_the_left_and_a_long_choice_is_left_out(tmp_path):
+    write_byte_tokenizer(ByteTokenizer(str(tmp_path)))
+    items = [Item("abc", ("d",), 0, origin="fits"), Item("abcd", ("e",), 0, origin="cut"), Item("a", ("bcde",), 0)]
+    (fits, cut), too_long = encode_items(str(tmp_path), items, max_length=4)
+    assert (too_long.cut, too_long.first_cut, too_long.left_out) == (1, ("cut",), 1)
+    assert [len(ids) for ids in cut.requests[0]] == [3, 2]
+    assert list(cut.requests[0][0][:2]) == list(fits.requests[0][0][1:])
+
+
+def evaluate(*arguments):
+    return CliRunner().invoke(main, ["eval", *map(str, arguments)])
+
+
+@pytest.fixture
+def run(undisturbed):
+    return undisturbed.outcome["target"]["runs"][0]
+
+
+def test_eval_scores_a_run_as_its_forward_pass_does(run, tmp_path):
+    from jax.nn import log_softmax
+    from marin_data import TextEncoder
+
+    rows = [{"context": "in th", "choices": ["e", "qz", "é"], "answer": answer} for answer in (0, 2)]
+    task = write(tmp_path / "words.jsonl", *rows, {"context": "a", "continuation": "b" * 16})
+    result = evaluate(run, task, "--json", "--samples", tmp_path / "samples.jsonl")
+    assert f"longer than the 16 tokens that the model reads: 1 item ({task}, line 3)" in result.stderr
+
+    model, expected = find_model(run).load(), []
+    for ids in TextEncoder(f"{run}/tokenizer").encode(["in th e", "in th qz", "in th é"]):
+        scores = np.asarray(log_softmax(model(np.resize(ids, (1, 8)))[0]))
+        expected.append(sum(float(scores[place - 1, ids[place]]) for place in range(5, len(ids))))
+    first, _ = map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines())
+    assert first["log_likelihoods"] == pytest.approx(expected, abs=1e-4)
+    score = json.loads(result.stdout)["words"]
+    assert (score["items"], score["accuracy"], score["too_long"]["left_out"]) == (2, 0.5, 1)
+    assert score["bits_per_byte"] == pytest.approx(-(expected[0] + expected[2]) / math.log(2) / 5, rel=1e-4)
+
+
+def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(run, tmp_path):
+    from marin_train import save_hf
+
+    saved, task = find_model(run), write(tmp_path / "task.jsonl", OWN)
+    save_hf(saved.load(), tmp_path / "export", tokenizer=saved.tokenizer)
+    export = find_model(str(tmp_path / "export"))
+    assert export.parameter_count() == saved.parameter_count() == saved.load().config.parameter_count
+    assert evaluate(export.folder, task).stdout == evaluate(run, task).stdout != ""
+
+    template = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
+        "pair": [],
+        "special_tokens": {"start": {"id": "start", "ids": [257], "tokens": ["<|begin_of_text|>"]}},
+    }
+    file = tmp_path / "export/tokenizer.json"
+    as_llama_3 = {"post_processor": {"type": "Sequence", "processors": [template]}}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | as_llama_3))
+    assert export.prefix() == [257]
+    assert evaluate(export.folder, task).stdout not in (evaluate(run, task).stdout, "")
+
+
+def test_eval_refuses_a_run_that_did_not_finish_and_a_file_that_exists(run, tmp_path):
+    task = write(tmp_path / "task.jsonl", OWN)
+    assert "--samples needs a new file" in evaluate(run, task, "--samples", task).stderr
+    (final,) = shutil.copytree(run, tmp_path / "run").glob("checkpoints/final-*")
+    final.rename(final.with_name("step-00000001"))
+    assert "has not finished" in evaluate(tmp_path / "run", task).stderr
