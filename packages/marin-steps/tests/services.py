@@ -76,10 +76,10 @@ class RayCluster:
     def address(self):
         return self._cluster.address
 
-    def add_node(self, **options):
+    def add_node(self, cpus=None, **options):
         """Ray allows this only in the main thread."""
         head = {} if self.nodes else {"include_dashboard": False, "no_monitor": True, "include_log_monitor": False}
-        node = self._cluster.add_node(num_cpus=self._cpus, node_ip_address="127.0.0.1", **head, **options)
+        node = self._cluster.add_node(num_cpus=cpus or self._cpus, node_ip_address="127.0.0.1", **head, **options)
         self.nodes.append(node)
 
     def kill_node(self):

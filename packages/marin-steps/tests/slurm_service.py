@@ -48,6 +48,7 @@ GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=8000 Gres=gpu:toy:2
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=8000 Gres=gpu:toy:2
 PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=short Nodes=ALL MaxTime=1 State=UP
 """
 _GPUS = "Name=gpu Type=toy File=/dev/full\nName=gpu Type=toy File=/dev/zero\n"
 
@@ -75,7 +76,7 @@ def _wait_until(condition, folder):
 
 @contextlib.contextmanager
 def slurm_cluster():
-    """Gives the folder with its configuration and logs. Its one partition is `main`."""
+    """Gives the folder with its configuration and logs. Partitions: `main`, and `short` for a minute."""
     with contextlib.ExitStack() as stack:
         # In /tmp, because the paths of sockets must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
@@ -110,15 +111,22 @@ def slurm_cluster():
         start(*inside, "slurmctld", "-D", "-i", **quiet)
         for node in NODES:
             start(*inside, "slurmd", "-D", "-N", node, **quiet)
-        _wait_until(lambda: ask("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * 2, folder)
+        _wait_until(
+            lambda: ask("sinfo", "--noheader", "--Node", "--partition=main", "--format=%T").split() == ["idle"] * 2,
+            folder,
+        )
         stack.callback(end_jobs, folder)
         yield folder
 
 
-def end_jobs(folder):
-    if jobs := ask("squeue", "--noheader", "--format=%i").split():
-        ask("scancel", *jobs)
-        _wait_until(lambda: not ask("squeue", "--noheader"), folder)
+def jobs(partitions="main"):
+    return ask("squeue", "--noheader", f"--partition={partitions}", "--format=%i").split()
+
+
+def end_jobs(folder, partitions="main,short"):
+    if left := jobs(partitions):
+        ask("scancel", *left)
+        _wait_until(lambda: not jobs(partitions), folder)
 
 
 if __name__ == "__main__":

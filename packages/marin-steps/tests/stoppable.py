@@ -35,5 +35,14 @@ def saving_step(folder, seconds_to_save=0.3, returns=False, **options):
     return step(save_when_stopped, name="saving", resumable=True, **options)(str(folder), seconds_to_save, returns)
 
 
+def saving_source(signals, resources="Resources()", **options):
+    """For `start_runner`."""
+    return f"[__import__('stoppable').saving_step({str(signals.folder)!r}, resources={resources}, **{options})]"
+
+
+def newest_process(signals):
+    return int(max(signals.started(), key=lambda path: path.name.split("-")[3]).name.split("-")[1])
+
+
 def tally(saving, prefix, rank=0):
     return Path(saving.path(prefix), f"rank{rank}.txt").read_text()

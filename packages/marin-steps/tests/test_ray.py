@@ -14,8 +14,9 @@ import services
 from marin_steps import ArtifactStep, Ray, Resources, StepError, StepRunner, current_step, step
 from marin_steps._backends.checkout import Checkout
 from marin_steps._code.modules import Module
-from test_workers import complain, die
-from toys import Signals, finish, held_step, is_running, names, read, start_runner, wait_until, write
+from stoppable import newest_process, saving_source, saving_step, tally
+from test_workers import complain, die, gpu_and_memory
+from toys import Signals, held_step, is_running, names, read, start_runner, wait_until, write
 
 SPOT = {"ray.io/accelerator-type": "spot"}
 on_ray = pytest.mark.full
@@ -189,13 +190,39 @@ def test_workers_tasks_and_children_end_with_the_runner(cluster, tmp_path, signa
 
 
 @on_ray
-def test_without_an_address_it_starts_a_cluster_and_ends_it(tmp_path, signals):
+def test_all_ranks_save_when_one_is_preempted_and_when_the_runner_is_stopped(cluster, tmp_path, signals):
+    backend, source = f"Ray({cluster.address!r}, retries=0)", saving_source(signals, "Resources(hosts=2)")
+    with start_runner(tmp_path / "store", backend, source, lease_seconds=15) as runner:
+        signals.wait_for(2)
+        os.kill(newest_process(signals), signal.SIGTERM)
+        wait_until(lambda: len(signals.started()) == 4 or runner.poll() is not None)
+        runner.terminate()
+        assert runner.wait(30) == 143, runner.stderr.read()
+    assert [tally(saving_step(signals.folder), tmp_path / "store", rank) for rank in (0, 1)] == ["xsxs"] * 2
+
+
+@on_ray
+def test_steps_share_a_gpu(cluster, on_cluster, signals):
+    cluster.add_node(cpus=4, num_gpus=1)
+    thirds = [step(gpu_and_memory, resources=Resources(gpus=1 / 3))(str(signals.folder), 3, each) for each in "abc"]
+    try:
+        on_cluster.run(thirds)
+    finally:
+        cluster.kill_node()
+    assert set(map(on_cluster.result, thirds)) == {("0", "0.267")}
+
+
+@on_ray
+def test_without_an_address_it_starts_a_cluster_that_ctrl_c_ends_once_the_step_has_saved(tmp_path, signals):
     need_ray()
-    signals.go()
-    with services.ray_on_loopback():
-        summary = finish(start_runner(tmp_path / "store", "Ray()", f"[held_step({str(signals.folder)!r})]"))
-    assert summary == "1 built, 0 cached"
-    wait_until(lambda: not any(map(is_running, signals.wait_for(1))))
+    # A terminal signals the whole group, Ray's own processes included.
+    backend = "__import__('os').setpgid(0, 0) or Ray()"
+    with services.ray_on_loopback(), start_runner(tmp_path / "store", backend, saving_source(signals)) as runner:
+        held = signals.wait_for(1)
+        os.killpg(runner.pid, signal.SIGINT)
+        assert "KeyboardInterrupt" in runner.communicate(timeout=60)[1]
+    assert tally(saving_step(signals.folder), tmp_path / "store") == "xs"
+    wait_until(lambda: not any(map(is_running, held)))
 
 
 @on_ray

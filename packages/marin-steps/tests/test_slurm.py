@@ -1,6 +1,7 @@
 """The Slurm backend: its scripts on their own, and the rest on a real cluster of two nodes."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,10 +16,10 @@ from hypothesis import strategies as st
 from marin_steps import Resources, Slurm, StepError, StepRunner, current_step, step
 from marin_steps._backends import slurm_job
 from marin_steps._backends.slurm_script import batch_script, limit_in_seconds, resuming_options
-from slurm_service import ask
-from stoppable import saving_step, tally
+from slurm_service import ask, jobs
+from stoppable import newest_process, saving_source, saving_step, tally
 from test_ray import fail_on_rank_1, meet
-from toys import TESTS, finish, held_step, is_running, read, start_python, start_runner, wait_until
+from toys import TESTS, Signals, finish, held_step, is_running, read, start_python, start_runner, wait_until
 
 on_slurm = pytest.mark.full
 TWO_NODES = Resources(hosts=2)
@@ -32,11 +33,21 @@ def cluster():
         yield folder
 
 
+@pytest.fixture(scope="module")
+def limited(cluster, tmp_path_factory):
+    """A runner whose jobs may last a minute. It works beside the other tests, so that nobody waits for that."""
+    signals = Signals(tmp_path_factory.mktemp("limited"))
+    backend = "Slurm(partition='short', time=1, retries=0)"
+    with start_runner(signals.folder / "store", backend, saving_source(signals), lease_seconds=15) as runner:
+        yield runner, signals
+        runner.kill()
+
+
 @pytest.fixture
-def store(cluster, tmp_path, monkeypatch):
+def store(cluster, limited, tmp_path, monkeypatch):
     monkeypatch.setattr(slurm_job, "_QUEUE_SECONDS", 1)
     yield str(tmp_path / "a 100%j store's $HOME")
-    slurm_service.end_jobs(cluster)
+    slurm_service.end_jobs(cluster, "main")
 
 
 def run(store, *steps, **settings):
@@ -44,14 +55,6 @@ def run(store, *steps, **settings):
         runner = StepRunner(store, backend, lease_seconds=15)
         runner.run(steps)
     return [runner.result(each) for each in steps]
-
-
-def jobs():
-    return ask("squeue", "--noheader", "--format=%i").split()
-
-
-def saving_source(signals, hosts=1):
-    return f"[__import__('stoppable').saving_step({str(signals.folder)!r}, resources=Resources(hosts={hosts}))]"
 
 
 def surroundings(label):
@@ -81,6 +84,8 @@ def test_each_step_is_a_job_with_its_hardware_and_its_text_as_given(store, capsy
     logs = [Path(books.log_path(key, rank)).read_text() for rank in (0, 1)]
     assert "set up" in logs[0] and "hello from rank 0" in logs[0] and "hello from rank 1" in logs[1]
     assert not [*Path(store).rglob("*.job-*"), *Path(store).rglob("*ticket*")]
+    wait_until(lambda: not jobs())
+    assert ask("squeue", "--noheader", "--states=all", "--partition=main", "--format=%T").split() == ["COMPLETED"] * 4
 
 
 @on_slurm
@@ -106,15 +111,10 @@ def test_errors_of_a_rank_and_of_the_setup_are_named_and_not_retried(store, sign
 
 @on_slurm
 def test_a_step_on_both_nodes_goes_on_whatever_ends_its_job(store, signals, capsys):
-    def kill_a_rank():
-        newest = max(signals.started(), key=lambda path: path.name.split("-")[3])
-        os.kill(int(newest.name.split("-")[1]), signal.SIGKILL)
-
     blows = [
-        lambda: ask("scancel", "--signal=TERM", *jobs()),  # What a time limit's warning is.
         lambda: ask("scontrol", "requeue", *jobs()),
         lambda: ask("scancel", *jobs()),
-        kill_a_rank,
+        lambda: os.kill(newest_process(signals), signal.SIGKILL),
     ]
     saving = saving_step(signals.folder, resources=TWO_NODES)
     with ThreadPoolExecutor(1) as background:
@@ -124,12 +124,15 @@ def test_a_step_on_both_nodes_goes_on_whatever_ends_its_job(store, signals, caps
                 wait_until(lambda count=count: result.done() or len(signals.started()) >= 2 * count, 240)
                 wait_until(lambda count=count: result.done() or reported(store, count))
                 blow()
-            wait_until(lambda: result.done() or len(signals.started()) == 10, 240)
+            wait_until(lambda: result.done() or len(signals.started()) == 8, 240)
         finally:
             signals.go()
         result.result()
-    assert [tally(saving, store, rank) for rank in (0, 1)] == ["xsxsxsxx"] * 2
-    assert capsys.readouterr().err.count("trying again") == 3  # Slurm itself started the requeued job again.
+    # The rank that outlives the other may have the time to save.
+    assert sorted(tally(saving, store, rank) for rank in (0, 1)) in (["xsxsxsx", "xsxsxx"], ["xsxsxx"] * 2)
+    # Slurm itself started the requeued job again.
+    said = re.findall(r"its job \d+ (.{13}).*; trying again", capsys.readouterr().err)
+    assert said == ["was cancelled", "lost its proc"]
 
 
 def reported(store, attempt):
@@ -139,7 +142,7 @@ def reported(store, attempt):
 @on_slurm
 def test_a_restarted_runner_finds_its_jobs_again(store, signals, tmp_path):
     # One of them cannot resume, and ends while there is no runner.
-    early = type(signals)(tmp_path / "early")
+    early = Signals(tmp_path / "early")
     early.folder.mkdir()
     source = f"{saving_source(signals)} + [held_step({str(early.folder)!r}, with_child=False)]"
     with start_runner(store, "Slurm()", source, lease_seconds=15) as first:
@@ -160,7 +163,7 @@ def test_a_restarted_runner_finds_its_jobs_again(store, signals, tmp_path):
 @on_slurm
 def test_sigterm_to_the_runner_saves_the_running_job_and_withdraws_the_others(store, signals):
     waiting = "step(print, resources=Resources(cpus=4), cost=0)()"
-    source = f"{saving_source(signals, hosts=2)} + [held_step({str(signals.folder)!r}), {waiting}]"
+    source = f"{saving_source(signals, 'Resources(hosts=2)')} + [held_step({str(signals.folder)!r}), {waiting}]"
     held_back = "Slurm(options=lambda wanted: ['--hold'] * (wanted.cpus == 4))"
     with start_runner(store, held_back, source) as runner:
         held = signals.wait_for(3)
@@ -168,7 +171,7 @@ def test_sigterm_to_the_runner_saves_the_running_job_and_withdraws_the_others(st
         assert runner.wait(30) == 143
     assert [tally(saving_step(signals.folder), store, rank) for rank in (0, 1)] == ["xs", "xs"]
     assert not any(map(is_running, held))
-    assert not ask("squeue", "--noheader", "--states=PENDING,RUNNING")
+    assert not ask("squeue", "--noheader", "--partition=main", "--states=PENDING,RUNNING")
 
 
 @on_slurm
@@ -180,7 +183,7 @@ def test_cancel_ends_the_jobs_of_one_store_and_their_runner(store, signals, tmp_
         tmp_path, *command, "run", "long:steps", "--store", store, "--slurm", "--sbatch=--time=9", PYTHONPATH=path
     )
     signals.wait_for(1)
-    assert ask("squeue", "--noheader", "--format=%l") == "9:00"
+    assert ask("squeue", "--noheader", "--partition=main", "--format=%l") == "9:00"
     assert Slurm.cancel(tmp_path / "another") == []
     assert finish(start_python(tmp_path, *command, "cancel", "--store", store)).endswith("\n1 cancelled")
     assert "cancelled on request" in runner.communicate(timeout=120)[1]
@@ -203,6 +206,16 @@ with LocalWorkers() as backend:
     options = "--wait", "--cpus-per-task=1", "--gres=gpu:1", "--output=out"
     subprocess.run(["sbatch", *options], input=f"#!{sys.executable}\n{code}", text=True, cwd=tmp_path, timeout=120)
     assert read(f"{tmp_path}/out") == "1 CPU, 1 GPU True [(1, 'lo')]\n"
+
+
+@on_slurm
+def test_a_step_saves_before_its_time_limit_and_goes_on_in_a_new_job(limited):
+    runner, signals = limited
+    signals.wait_for(2)
+    signals.go()
+    said = runner.communicate(timeout=120)[1]
+    assert runner.returncode == 0 and "as happens before a time limit; trying again" in said, said
+    assert re.fullmatch("(xs)+x", tally(saving_step(signals.folder), signals.folder / "store"))
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from marin_steps import ArtifactStep, LocalWorkers, Resources, StepError, StepRunner, step
 from marin_steps._backends.machine import Machine
-from toys import finish, held_step, is_running, names, read, save, start_python, start_runner, wait_until
+from toys import Signals, finish, held_step, is_running, names, read, save, start_python, start_runner, wait_until
 
 
 @pytest.fixture
@@ -55,6 +55,26 @@ def test_each_step_sees_only_its_own_gpus(tmp_path, monkeypatch):
         runner = StepRunner(tmp_path, backend)
         runner.run(steps)
     assert list(map(runner.result, steps)) == ["4,5", "6", ""]
+
+
+def gpu_and_memory(folder, together, label):
+    """Ends only once so many have started."""
+    Path(folder, f"started-{os.getpid()}-{os.getpid()}-{label}").touch()
+    Signals(folder).wait_for(together)
+    return os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+def test_steps_share_gpus_and_their_memory_however_few_the_cpus(tmp_path, monkeypatch, signals):
+    monkeypatch.setattr(Machine, "detect", lambda: Machine((0,), ("4", "5"), 0))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    steps = [
+        step(gpu_and_memory, resources=Resources(gpus=share), cost=share)(str(signals.folder), 3, share)
+        for share in (1, 0.75, 0.25)
+    ]
+    with LocalWorkers(pin=False) as backend:
+        runner = StepRunner(tmp_path / "store", backend)
+        runner.run(steps)
+    assert list(map(runner.result, steps)) == [("4", "0.9"), ("5", "0.6"), ("5", "0.2")]
 
 
 def test_steps_of_one_affinity_share_a_worker(pool):

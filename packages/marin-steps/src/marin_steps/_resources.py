@@ -12,7 +12,7 @@ ROUNDING = 1e-9  # Twenty shares of 0.05 add up to a little more than 1.
 class Resources:
     """What a step needs on each of its hosts. None of it enters the fingerprint.
 
-    `gpus` may be a share of one GPU, such as 0.25. Nothing holds a step to its share of the memory but the step itself.
+    `gpus` may be a share of one GPU, such as 0.25. JAX is held to that share of the memory, and other libraries not.
     """
 
     cpus: int = 1

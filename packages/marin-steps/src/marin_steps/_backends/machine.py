@@ -83,6 +83,14 @@ def claim_cores(cores: tuple[int, ...], count: int, claims: contextlib.ExitStack
     return list(cores[:count])
 
 
+def address_toward(peer: str) -> str:
+    """This machine's address on the way to another. Its own name would not do, as that often stands for loopback."""
+    family, kind, _, _, address = socket.getaddrinfo(peer, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # That sends nothing.
+        return str(probe.getsockname()[0])
+
+
 def free_address(host: str) -> str:
     """HOST:PORT with a port that nothing on this machine listens at."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:

@@ -83,7 +83,7 @@ class Ray(WorkerPool):
         self._cluster = Cluster(self._connect().nodes())
         node = super()._choose(ready)
         if node is None and self._can_scale:
-            self._retire_idle()  # They would keep rented machines up.
+            self._make_room()  # They would keep rented machines up.
         return node
 
     def _has_room(self, resources: Resources, beside: list[Worker]) -> bool:
@@ -98,12 +98,13 @@ class Ray(WorkerPool):
         from marin_steps._backends.ray_gang import Gang
         from marin_steps._backends.ray_reservation import Reservation
 
-        reservation = Reservation(step.resources, bool(self._can_scale), self._wait_seconds, self._retire_idle)
+        reservation = Reservation(step.resources, bool(self._can_scale), self._wait_seconds, self._make_room)
         return Gang(step.resources, variables(self._env, step.resources), reservation)
 
-    def _retire_idle(self) -> None:
+    def _make_room(self) -> bool:
         with self._lock:
             self._retire(self._idle())
+            return any(gang.has_hardware for gang in cast("list[Gang]", self._workers))
 
 
 def _has_autoscaler(ray: Any) -> bool:

@@ -87,9 +87,8 @@ class Gang(Worker):
 
     def _run(self, packed: bytes, report: Callable[[Report], None]) -> Outcome:
         hosts, first = self._hosts, self._hosts[0]
-        ray.get(
-            [host.forget_step.remote() for host in hosts], timeout=_START_SECONDS
-        )  # No rank starts before all are up.
+        # No rank starts before all are up.
+        ray.get([host.forget_step.remote() for host in hosts], timeout=_START_SECONDS)
         checkout = Checkout.here(self.modules.values())
         coordinator = ray.get(first.free_address.remote()) if len(hosts) > 1 else None
         self._is_running = True

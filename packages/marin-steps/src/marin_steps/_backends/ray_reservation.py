@@ -22,9 +22,12 @@ _JOIN_SECONDS = 120.0  # For a slice's other hosts to follow its first.
 
 
 class Reservation:
-    """All hosts are reserved at once, so that two steps cannot each hold half of what the other needs."""
+    """All hosts are reserved at once, so that two steps cannot each hold half of what the other needs.
 
-    def __init__(self, wanted: Resources, can_scale: bool, wait_seconds: float, make_room: Callable[[], None]) -> None:
+    `make_room` ends the runner's idle workers, and says whether busy ones still hold hardware.
+    """
+
+    def __init__(self, wanted: Resources, can_scale: bool, wait_seconds: float, make_room: Callable[[], bool]) -> None:
         self._wanted, self._can_scale, self._wait_seconds, self._make_room = wanted, can_scale, wait_seconds, make_room
         self._groups: list[Any] = []
         self._is_released = False
@@ -89,9 +92,10 @@ class Reservation:
         cluster, now = Cluster(ray.nodes()), time.monotonic()
         if self._is_released:
             raise StepError("the run was cancelled")
-        if now > self._began + _PATIENT_SECONDS:
-            self._make_room()  # Idle workers keep their share of the cluster.
-        if (lack := cluster.lacks(self._wanted)) is None:
+        others_hold_some = now > self._began + _PATIENT_SECONDS and self._make_room()
+        lack = cluster.lacks(self._wanted)
+        # An autoscaler that is at its quota can bring this step's machines only when others have been given back.
+        if lack is None or (self._can_scale and others_hold_some):
             self._last_possible = now
             self._report(Report(note="waiting for hardware"))
         elif now - self._last_possible > self._wait_seconds:

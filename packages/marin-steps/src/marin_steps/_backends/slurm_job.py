@@ -18,7 +18,8 @@ from marin_steps._engine.job import Cancelled, Failed, Interrupted, Job, Lost, O
 from marin_steps._errors import StepError, is_storage_error
 from marin_steps._resources import Resources
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 0.25
+_SLOWEST_LOOK_SECONDS = 3.0
 _QUEUE_SECONDS = 10.0
 _RESUBMIT_SECONDS = 30.0
 _LAG_SECONDS = 70.0  # A network file system may hide a new file for a minute.
@@ -50,31 +51,36 @@ class SlurmJob(Worker):
         self._is_resumable, self._options, self._setup, self._env = is_resumable, options, setup, env
         self._queue = queue
         self._queued: Queued | None = None
-        self._is_asked_to_stop = False
-        self._is_stopped = threading.Event()
+        self._is_asked_to_stop = self._is_stopped = False
+        self._wake = threading.Event()
 
     def has_died(self) -> bool:
         return True
 
     def ask_to_stop(self) -> None:
         self._is_asked_to_stop = True
+        self._wake.set()
 
     def stop(self) -> None:
         """The thread in `run` does the rest, so that a hundred jobs end side by side."""
-        self._is_stopped.set()
+        self._is_stopped = True
+        self._wake.set()
 
     def run(self, job: Job, report: Callable[[Report], None]) -> Outcome:
         mailbox = Mailbox(job.store(), job.lease.key, job.lease.first_token[:12])
         outcome: Outcome = Interrupted()
         try:
+            was_cancelled = mailbox.is_cancelled()  # Before this runner began, which therefore goes on.
             if job.lease.heir_of or self._submit(job, mailbox, report):
-                outcome = self._watch(mailbox, report)
+                outcome = self._watch(mailbox, report, was_cancelled)
         except StepError as error:
             outcome = Failed(str(error), None)
         finally:
             with contextlib.suppress(StepError):  # Then it ends by itself, on finding its lease gone.
                 if not isinstance(outcome, Produced):
                     self._kill(mailbox)
+                elif self.resources.hosts > 1 and not self._ends_within(mailbox, _LAG_SECONDS):
+                    self._kill(mailbox)  # The other ranks wait for word from rank 0, which is about to be cleared.
             with contextlib.suppress(OSError):
                 mailbox.clear(self.resources.hosts)
         if isinstance(outcome, Produced) and not mailbox.store.is_local:
@@ -91,7 +97,7 @@ class SlurmJob(Worker):
         script = batch_script(self._setup, self._env, self.resources.cpus, command)
         options = [*self._options, f"--job-name={mailbox.job_name}", *output_options(_slurm_output(mailbox))]
         has_tried = False
-        while not self._is_asked_to_stop and not self._is_stopped.is_set():
+        while not self._wake.is_set():
             try:
                 # A submission that timed out may have gone through.
                 if not (has_tried and self._queue.find(mailbox.job_name, time.monotonic())):
@@ -101,21 +107,18 @@ class SlurmJob(Worker):
                 return True
             except Unavailable as error:
                 report(Report(note="not yet submitted", said=(f"{error}. Its job will be submitted later.",)))
-            again = time.monotonic() + _RESUBMIT_SECONDS
-            while time.monotonic() < again and not self._is_asked_to_stop and not self._is_stopped.wait(_LOOK_SECONDS):
-                pass
+            self._wake.wait(_RESUBMIT_SECONDS)
         return False
 
-    def _watch(self, mailbox: Mailbox, report: Callable[[Report], None]) -> Outcome:
+    def _watch(self, mailbox: Mailbox, report: Callable[[Report], None], was_cancelled: bool) -> Outcome:
         began, ended, has_signalled = time.monotonic(), None, False
-        was_cancelled = mailbox.is_cancelled()  # Before this runner began, which therefore goes on.
         statuses: list[Status] = []
-        while not self._is_stopped.wait(_LOOK_SECONDS):
-            is_urgent = self._is_asked_to_stop or any(status.outcome for status in statuses)
+        while self._pause(time.monotonic() - began):
             # A requeued job's last outcome stays there while it waits, and that may be for days.
-            is_urgent &= self._is_asked_to_stop or self._queued is None or self._queued.state != "PENDING"
+            is_ending = any(status.outcome for status in statuses) and not self._is_pending
+            freshness = 1.0 if is_ending or self._is_asked_to_stop else _QUEUE_SECONDS
             try:
-                self._look(mailbox, max(began, time.monotonic() - (1 if is_urgent else _QUEUE_SECONDS)))
+                self._look(mailbox, max(began, time.monotonic() - freshness))
                 statuses = self._statuses(mailbox)  # After the queue, so that an ended job's are its last.
                 is_cancelled = not was_cancelled and mailbox.is_cancelled()
             except Exception as error:
@@ -132,13 +135,24 @@ class SlurmJob(Worker):
                 if not self._queued or self._queued.state != "COMPLETED" or time.monotonic() > ended + _LAG_SECONDS:
                     return self._explain(mailbox, statuses)
             elif self._is_asked_to_stop:
-                if self._queued.state not in ("RUNNING", "COMPLETING") or all(each.outcome for each in statuses):
+                if self._is_pending or all(each.outcome for each in statuses):  # No rank has begun, or all have ended.
                     return Interrupted()
                 if not has_signalled:
                     has_signalled = True
                     with contextlib.suppress(StepError):  # It is ending already.
                         call("scancel", "--signal=TERM", self._queued.id)
         return Interrupted()
+
+    def _pause(self, age: float) -> bool:
+        """False once it is stopped. An old job is looked at less often, to spare a shared disk or a bucket."""
+        if not self._is_asked_to_stop:
+            self._wake.wait(min(age / 30, _SLOWEST_LOOK_SECONDS))
+        time.sleep(_LOOK_SECONDS)
+        return not self._is_stopped
+
+    @property
+    def _is_pending(self) -> bool:
+        return self._queued is not None and self._queued.state == "PENDING"
 
     def _look(self, mailbox: Mailbox, since: float) -> None:
         self._queued = self._queue.find(mailbox.job_name, since)
@@ -151,7 +165,7 @@ class SlurmJob(Worker):
     def _report(self, statuses: list[Status]) -> Report:
         report = merged([status.report for status in statuses] or [Report()])
         is_running = bool(statuses) and not any(status.outcome for status in statuses)
-        if self._queued and self._queued.state == "PENDING" and not is_running:
+        if self._queued and self._is_pending and not is_running:
             why = f": {self._queued.reason}" if self._queued.reason not in ("", "None") else ""
             return report._replace(note=f"job {self._queued.id} is queued{why}")
         return report
@@ -161,6 +175,8 @@ class SlurmJob(Worker):
         if self._queued is None:
             return Lost("its job is no longer known to Slurm")
         job, state = f"its job {self._queued.id}", self._queued.state
+        if state == "TIMEOUT" and not self._is_resumable:
+            return Failed(f"{job} reached its time limit, and the step cannot resume. Raise Slurm's `time`.")
         if state in _ENDINGS:
             return Lost(f"{job} {_ENDINGS[state]}")
         if state == "FAILED" and not statuses:
@@ -169,6 +185,8 @@ class SlurmJob(Worker):
                 f"store, this folder and {sys.executable}. Slurm's own output is in {_slurm_output(mailbox)}.",
                 None,
             )
+        if gone := [status for status in statuses if not status.outcome and not status.report.is_stopping]:
+            return Lost(f"{job} lost its process on {', '.join(status.node for status in gone)}")
         if any(status.report.is_stopping for status in statuses):
             return Interrupted(f"{job} was told to stop, as happens before a time limit")
         lost = [status.outcome for status in statuses if isinstance(status.outcome, Lost)]
@@ -178,15 +196,20 @@ class SlurmJob(Worker):
         if self._queued is None or self._queued.has_ended:
             return
         # A plain scancel leaves the ranks half a minute, in which they could write to the next attempt's output.
-        if self._queued.state != "PENDING":
+        if not self._is_pending:
             with contextlib.suppress(StepError):
                 call("scancel", "--full", "--signal=KILL", self._queued.id)
         call("scancel", self._queued.id)
-        deadline = time.monotonic() + _KILL_SECONDS
-        while self._queued and not self._queued.has_ended and time.monotonic() < deadline:
-            since = time.monotonic()
-            time.sleep(_LOOK_SECONDS / 2)
+        self._ends_within(mailbox, _KILL_SECONDS)
+
+    def _ends_within(self, mailbox: Mailbox, seconds: float) -> bool:
+        began = time.monotonic()
+        while self._queued and not self._queued.has_ended:
+            if (since := time.monotonic()) > began + (min(seconds, _KILL_SECONDS) if self._is_stopped else seconds):
+                return False
+            time.sleep(_LOOK_SECONDS + (since - began) / 10)
             self._look(mailbox, since)
+        return True
 
 
 def _verdict(statuses: list[Status]) -> Produced | Failed | None:

@@ -23,6 +23,7 @@ class Status:
 
     rank: int
     restarts: int  # How often Slurm has requeued the job.
+    node: str
     report: Report = field(default_factory=Report)
     outcome: Outcome | None = None
     beat: int = 0  # With several hosts it counts up, to show that the rank lives.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from marin_steps._backends.checkout import Checkout
-from marin_steps._backends.machine import free_address
+from marin_steps._backends.machine import address_toward, free_address
 from marin_steps._backends.slurm_commands import node_address
 from marin_steps._backends.slurm_mailbox import Mailbox, Status
 from marin_steps._engine.current import RunningStep
@@ -53,7 +53,7 @@ class _Rank:
         self._mailbox, self._work = mailbox, work
         self._step = RunningStep(work.resources, rank=rank)
         self._peers = [each for each in range(work.resources.hosts) if each != rank]
-        self._status = Status(rank, restarts)
+        self._status = Status(rank, restarts, os.environ["SLURMD_NODENAME"])
         self._posted: Status | None = None
         self._lock = threading.Lock()
 
@@ -77,14 +77,21 @@ class _Rank:
             return Lost("its job was requeued, and it cannot resume")
         try:
             self._work.checkout.enter()
+            self._step.coordinator = self._coordinator() if self._peers else None
         except StepError as error:
             return Failed(str(error), None)
-        if self._peers and self._step.rank == 0:
-            self._step.coordinator = free_address(node_address(os.environ["SLURMD_NODENAME"]))
-            self._post(coordinator=self._step.coordinator)
-        elif self._peers:
-            self._step.coordinator = self._wait([0], lambda _, status: status.coordinator is not None)[0].coordinator
         return execute(self._work.job, self._step, capture_process, stop=lambda: os._exit(1))
+
+    def _coordinator(self) -> str | None:
+        if self._step.rank > 0:
+            return self._wait([0], lambda _, status: status.coordinator is not None)[0].coordinator
+        (peer,) = self._wait([1], lambda *_: True)
+        try:
+            address = free_address(address_toward(node_address(peer.node)))
+        except OSError as error:
+            raise StepError(f"node {self._status.node} has no route to {peer.node}: {describe(error)}") from error
+        self._post(coordinator=address)
+        return address
 
     def _agree(self, outcome: Outcome) -> Outcome:
         if isinstance(outcome, Failed) and outcome.rank is not None:

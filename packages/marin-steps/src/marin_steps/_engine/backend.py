@@ -17,6 +17,7 @@ from marin_steps._planning.graph import Node
 from marin_steps._resources import Resources
 
 _LOOKAHEAD = 256
+_SHARED_MEMORY = 0.8  # Of a GPU. Each process also needs some for CUDA itself, which JAX does not count.
 
 Environment: TypeAlias = Mapping[str, str] | Callable[[Resources], Mapping[str, str]] | None
 
@@ -27,7 +28,13 @@ def variables(env: Environment, resources: Resources) -> dict[str, str]:
     for name, value in given.items():
         if not (isinstance(name, str) and name.isidentifier() and isinstance(value, str)):
             raise StepError(f"env must map the names of variables to strings, not {name!r} to {value!r}.")
-    return given if resources.gpus else {"CUDA_VISIBLE_DEVICES": "", **given}
+    if not resources.gpus:
+        return {"CUDA_VISIBLE_DEVICES": "", **given}
+    if resources.gpus < 1 and "XLA_CLIENT_MEM_FRACTION" not in given:
+        # JAX would take three quarters of the memory at once. It knows the setting by two names, and refuses both.
+        share = f"{_SHARED_MEMORY * resources.gpus:.3g}"
+        return {"XLA_PYTHON_CLIENT_MEM_FRACTION": share, "XLA_CLIENT_MEM_FRACTION": "", **given}
+    return given
 
 
 class Backend(ABC):
