@@ -86,7 +86,9 @@ def mixtures(folder):
         for count in (64, 32):
             start, scores = time.process_time(), regmix(path, count, draws=range(5))
             seconds = (time.process_time() - start) / 5
-            print(f"RegMix from {count} runs, at 1M, 60M and 1B:", *(100 * scores).round(2), f"({seconds:.1f} s a draw)")
+            print(
+                f"RegMix from {count} runs, at 1M, 60M and 1B:", *(100 * scores).round(2), f"({seconds:.1f} s a draw)"
+            )
 
 
 def regmix(path, count, draws):

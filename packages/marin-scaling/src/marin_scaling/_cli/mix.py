@@ -12,7 +12,7 @@ from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.law import fit_mixture_law
 from marin_scaling._mixture.limits import MixtureLimits, check_known, shares
 from marin_scaling._mixture.runs import MixtureRun
-from marin_scaling._table.columns import key
+from marin_scaling._table.columns import words
 from marin_scaling._table.mixtures import Mixtures, read_mixture_table, read_mixtures
 from marin_scaling._table.sheet import matches, naming
 from marin_scaling._text import count
@@ -27,7 +27,7 @@ def _each(flag: str, metavar: str, text: str) -> options.Decorator:
 @click.command()
 @options.runs
 @click.option("--weights", metavar="PATTERN", multiple=True, default=["w_*"], help="Columns of weights. [w_*]")
-@click.option("--losses", metavar="PATTERN", multiple=True, default=["loss_*"], help="Columns of losses. [loss_*]")
+@click.option("--losses", metavar="PATTERN", multiple=True, help="Columns of losses. [loss_*, or a ladder's */loss]")
 @click.option("--predict", metavar="MIXTURES", type=click.Path(path_type=Path), help="A table of mixtures to score.")
 @_each("--objective", "LOSS=WEIGHT", "A loss that counts. By default all count alike.")
 @_each("--given", "SOURCE=WEIGHT", "The mixture to beat. By default, the runs' mean.")
@@ -59,7 +59,7 @@ def mix(
 ) -> None:
     """Learn each loss of RUNS as a function of the weights, and propose the best mixture.
 
-    A SOURCE or LOSS is a column's name, or a pattern such as 'w_*'.
+    A SOURCE or LOSS is a column's name such as w_web, its own part such as web, or a pattern such as 'w_*'.
     """
     with output.one_message():
         table = read_mixture_table(runs, weights, losses, column, where)
@@ -97,10 +97,21 @@ def _numbers(flag: str, given: Pairs, columns: Sequence[str], kind: str) -> dict
     """By column. A column's own name counts before any pattern that matches it."""
     numbers: dict[str, float] = {}
     for name, text in sorted(given.items(), key=lambda item: not set(item[0]) & set("*?")):
-        picked = [name] if name in columns else matches(columns, name) or [c for c in columns if key(c) == key(name)]
+        picked = [name] if name in columns else matches(columns, name) or _by_own_part(columns, name)
         check_known(picked or [name], columns, kind)
         numbers |= dict.fromkeys(picked, _number(flag, text))
     return numbers
+
+
+def _by_own_part(columns: Sequence[str], name: str) -> list[str]:
+    """The column that is `name`, but for words that all the columns have."""
+    shared = set.intersection(*(set(words(column)) for column in columns))
+
+    def own(text: str) -> list[str]:
+        return [word for word in words(text) if word not in shared]
+
+    found = [column for column in columns if own(column) == own(name)]
+    return found if len(found) == 1 else []
 
 
 def _number(flag: str, text: str) -> float:

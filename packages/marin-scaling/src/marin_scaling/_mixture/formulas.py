@@ -1,6 +1,6 @@
 """Two formulas for a loss, each a curve of one number that sums up the mixture.
 
-A standardised log loss is `level + scale × (u + bend × u² / 2)`, where the level and the scale depend on the size.
+A standardised log loss is `level + scale × (exp(bend × u) − 1) / bend`, whose level and scale depend on the size.
 Every parameter has a normal prior, so that a fit exists even with fewer runs than sources.
 """
 
@@ -75,13 +75,16 @@ def _curve(summary: Summary, parameters: Floats, points: Points) -> tuple[Floats
     (scale, bend), levels, by_size, own = np.split(parameters, [2, 2 + terms.shape[1], 2 + 2 * terms.shape[1]])
     u, slopes = summary(own, points.shares)
     scales = np.exp(np.clip(_SCALE * scale + _SCALE_BY_SIZE * terms @ by_size, -20, 20))
-    effect = scales * (u + _BEND * bend * u**2 / 2)
+    # Kept off zero, where the quotients below have limits but no values.
+    bend = math.copysign(max(abs(_BEND * bend), 1e-5), bend)
+    rise = np.expm1(np.minimum(bend * u, 20))
+    effect = scales * rise / bend
     derivatives = [
         _SCALE * effect,
-        _BEND * scales * u**2 / 2,
+        _BEND * (scales * u * (1 + rise) - effect) / bend,
         _LEVEL * terms,
         _SCALE_BY_SIZE * effect[:, None] * terms,
-        (scales * (1 + _BEND * bend * u))[:, None] * slopes,
+        (scales * (1 + rise))[:, None] * slopes,
     ]
     return _LEVEL * terms @ levels + effect, np.column_stack(derivatives)
 

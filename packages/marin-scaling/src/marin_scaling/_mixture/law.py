@@ -19,7 +19,7 @@ from marin_scaling._records import positive
 _FEWEST_TO_TRUST, _LEAST_RANK_TO_TRUST = 8, 0.7
 # Shares that differ by less than this may differ only by their rounding.
 _ROUNDING = 0.0005
-# A proposal this far outside the shares that were tried rests on the fitted form alone.
+# A proposal this far outside the shares that were run rests on the fitted form alone.
 _FAR_OUTSIDE = 0.05
 
 
@@ -80,7 +80,7 @@ class MixtureLaw:
         limits, weighted = limits or MixtureLimits(self.mean_mixture), self.objective(objective)
         check_known([name for name, weight in limits.given.items() if weight], self.sources, "source of the runs")
         given = shares(limits.given, self.sources, "The given mixture")
-        best = weighted.lowest(self._region(limits), given, pull)
+        best = weighted.lowest(self._region(limits, given), given, pull)
         (_, change), (_, doubt) = weighted.against_first(np.array([given, best]))
         skill = self.skill(objective)
         margin = stdtrit(max(skill.runs - 2, 1), 0.975) * doubt
@@ -124,17 +124,18 @@ class MixtureLaw:
     def _is_unvaried(self) -> NDArray[np.bool_]:
         return np.asarray(np.ptp(self.runs.shares, axis=0) < _ROUNDING)
 
-    def _region(self, limits: MixtureLimits) -> Region:
-        """The runs say nothing of a source whose share they never varied, so it keeps that share if it can."""
+    def _region(self, limits: MixtureLimits, given: Floats) -> Region:
+        """Where the limits allow, no more than about twice a share that was run, and no change to one never varied."""
         if missing := [name for name in self.sources if name not in limits.given]:
             raise ScalingError(f"The given mixture lacks {missing[0]!r}. Give it a weight, which may be zero.")
         region = limits.region(self.sources)
         if not region.has_room or any(floor and name not in self.sources for name, floor in limits.floors.items()):
             unknown = ", ".join(repr(name) for name in limits.given if name not in self.sources)
             raise ScalingError(f"The limits cannot be met without {unknown}, which no run has.")
-        kept = np.clip(self.runs.shares.mean(axis=0), region.floors, region.caps)
-        held = Region(*(np.where(self._is_unvaried, kept, limit) for limit in (region.floors, region.caps)))
-        return held if held.has_room else region
+        most = np.maximum(2 * self.runs.shares.max(axis=0) + _FAR_OUTSIDE + _ROUNDING, given)
+        wanted = [np.where(self._is_unvaried, given, limit) for limit in (0, most)]
+        known = Region(*np.clip(wanted, region.floors, region.caps))
+        return known if known.has_room else region
 
     def _effects(self) -> dict[str, dict[str, float]]:
         mean = self.runs.shares.mean(axis=0)

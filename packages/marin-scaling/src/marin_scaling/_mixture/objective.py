@@ -12,6 +12,8 @@ from marin_scaling._mixture.runs import Points
 
 _BEST_RUNS_TRIED = 2
 _STEP = 1e-6
+# In log loss.
+_NEGLIGIBLE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Objective:
         ends = [region.nearest(given), *(self._descend(region, start, given, pull) for start in starts)]
         costs = self._cost(np.array(ends), given, pull)
         # Of mixtures that are as good as each other, the given one wins.
-        return region.rounded(ends[int(np.argmax(costs <= costs.min() + 1e-9))])
+        return region.rounded(ends[int(np.argmax(costs <= costs.min() + _NEGLIGIBLE))])
 
     def _cost(self, mixtures: Floats, given: Floats, pull: float) -> Floats:
         return self.log(mixtures) + pull * distance(mixtures, given)

@@ -72,20 +72,22 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[
     """The sources, the usable runs in one canonical order, their log losses, and what was left out."""
     sources = tuple(dict.fromkeys(name for run in runs for name in run.weights))
     names = list(dict.fromkeys(name for run in runs for name in run.losses))
-    for kind, found, most in (("runs", runs, _MOST_RUNS), ("sources", sources, _MOST), ("losses", names, _MOST)):
-        if not 0 < len(found) <= most:
-            raise ScalingError(f"A mixture law takes 1 to {most:,} {kind}, and there are {len(found):,}.")
+    check_counts(len(runs), len(sources), len(names))
     logs = np.log([[run.losses.get(name, math.nan) for name in names] for run in runs])
     logs[np.isinf(logs)] = math.nan
     scored = np.flatnonzero(np.isfinite(logs).any(axis=1))
     if not len(scored):
         raise ScalingError("No run has a loss.")
     notes = [f"{len(runs) - len(scored)} of the runs have no loss, and are left out."] * (len(scored) < len(runs))
-    points, logs = _points([runs[index] for index in scored], sources), logs[scored]
+    points, logs = points_of([runs[index] for index in scored], sources), logs[scored]
 
     kept = np.flatnonzero(~_diverged(points, logs))
     if len(kept) < len(logs):
-        notes.append(f"{len(logs) - len(kept)} of the runs are far worse than the rest, and are left out as diverged.")
+        worst = math.exp(np.nanmax(np.delete(logs, kept, axis=0)))
+        notes.append(
+            f"{len(logs) - len(kept)} of the runs are far worse than the rest, with losses up to {worst:.4g}, and are "
+            "left out as diverged."
+        )
     by_name = np.argsort(sources)
     order = kept[np.lexsort(np.hstack([logs, points.log_sizes, points.shares[:, by_name].round(9)])[kept].T)]
     points, logs = points[order], logs[order]
@@ -97,6 +99,12 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[
     return sources, points, dict(zip(names, logs.T, strict=True)), notes
 
 
+def check_counts(runs: int, sources: int, losses: int) -> None:
+    for kind, found, most in (("runs", runs, _MOST_RUNS), ("sources", sources, _MOST), ("losses", losses, _MOST)):
+        if not 0 < found <= most:
+            raise ScalingError(f"A mixture law takes 1 to {most:,} {kind}, and there are {found:,}.")
+
+
 def _diverged(points: Points, logs: Floats) -> NDArray[np.bool_]:
     """A poor mixture spares some loss, or has others near it. A diverged run is alone, and worse at everything."""
     levels = size_levels(points.log_sizes)
@@ -106,13 +114,14 @@ def _diverged(points: Points, logs: Floats) -> NDArray[np.bool_]:
         own = logs[rows][:, np.isfinite(logs[rows]).any(axis=0)]
         excess = np.nanmin(own - np.nanmedian(own, axis=0), axis=1)
         ordered = np.sort(excess)
-        jumps = np.flatnonzero(np.diff(ordered) > max(_DIVERGED, ordered[len(rows) * 3 // 4] - ordered[0]))
-        if len(jumps := jumps[jumps >= len(rows) * 3 // 4]):
+        lower, upper = len(rows) // 4, len(rows) * 3 // 4
+        jumps = np.flatnonzero(np.diff(ordered) > max(_DIVERGED, 2 * (ordered[upper] - ordered[lower])))
+        if len(jumps := jumps[jumps >= upper]):
             diverged[rows] = excess > ordered[jumps[0]]
     return diverged
 
 
-def _points(runs: Sequence[MixtureRun], sources: Sequence[str]) -> Points:
+def points_of(runs: Sequence[MixtureRun], sources: Sequence[str]) -> Points:
     sizes = np.array([[run.params or math.nan, run.tokens or math.nan] for run in runs])
     for name, column in zip(("params", "tokens"), sizes.T, strict=True):
         if np.isnan(column).any() and not np.isnan(column).all():

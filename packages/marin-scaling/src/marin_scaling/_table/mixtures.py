@@ -3,30 +3,32 @@
 import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_scaling._arrays import Floats
+from marin_scaling._arrays import Floats, Indices
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.runs import MixtureRun
+from marin_scaling._mixture.runs import MixtureRun, check_counts, points_of, size_levels
 from marin_scaling._table import doubts
-from marin_scaling._table.columns import NAMES, SIZES, assign_columns, count_known, key, match
+from marin_scaling._table.columns import NAMES, SIZES, assign_columns, count_known, is_loss, key, listing, match
 from marin_scaling._table.files import read_table
 from marin_scaling._table.history import final_rows
-from marin_scaling._table.pooling import pooled_settings
+from marin_scaling._table.pooling import deciding_column
 from marin_scaling._table.reader import records_of, warn
 from marin_scaling._table.roles import MIXING, for_study
-from marin_scaling._table.sheet import Sheet, matches, naming
+from marin_scaling._table.sheet import Sheet, listed, matches, naming
 
 Patterns = str | Sequence[str]
 
 _NAMES = {field: NAMES[field] for field in (*SIZES, "label", "name", "seed")}
 # Rounded weights add up to within this share of their whole.
 _ROUNDED = 0.05
+_RUNS_TO_COMPARE, _MOST_NAMED = 6, 5
+_USUAL_LOSSES = ("loss_*", "*/loss", "*/bits_per_byte", "loss", "bits_per_byte")
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,15 @@ class Mixtures:
 def read_mixture_runs(
     path: str | os.PathLike[str],
     weights: Patterns = "w_*",
-    losses: Patterns = "loss_*",
+    losses: Patterns = (),
     *,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
 ) -> list[MixtureRun]:
-    """As `read_runs`, from the columns that `weights` and `losses` name or match. Sizes are optional."""
+    """As `read_runs`, from the columns that `weights` and `losses` name or match. Sizes are optional.
+
+    Without `losses`, they are the first of "loss_*", "*/loss", "*/bits_per_byte", "loss" and "bits_per_byte" to match.
+    """
     table = read_mixture_table(Path(path), weights, losses, columns or {}, where or {})
     warn(table.notes)
     return table.runs
@@ -58,7 +63,8 @@ def read_mixture_table(
     if unknown := sorted(chosen.keys() - _NAMES.keys()):
         raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(_NAMES)} to the table's names.")
     with naming(path):
-        sheet = _open(path, [*_listed(weights), *_listed(losses)])
+        sheet = _open(path, [*listed(weights), *listed(losses or _USUAL_LOSSES)])
+        losses = losses or _usual_losses(sheet.header)
         sources, scores = sheet.matching(weights), sheet.matching(losses)
         if both := [name for name in sources if name in scores]:
             raise ScalingError(f"Column {both[0]!r} is matched both as a weight and as a loss.")
@@ -77,21 +83,18 @@ def read_mixture_table(
             kept, history = final_rows(records, sheet, columns)
             records, sheet = [records[index] for index in kept], sheet.only(kept)
         table = _mixtures(sheet, sources, scores, columns)
-
-    if len(labels := dict.fromkeys(record.label for record in records)) > 1 and not set_aside:
-        history += _several_labels(list(labels), len(records), columns["label"])
-    read = columns | {name: name for name in (*sources, *scores)}
-    pooled = pooled_settings(records, [tuple(run.weights.values()) for run in table.runs], sheet, read)
-    notes = assigned + skipped + set_aside + history + table.notes + pooled + doubts.unfinished(sheet)
-    return Mixtures(table.runs, sheet, notes)
+        check_counts(len(table.runs), len(sources), len(scores))
+        read = [*sources, *scores, *(name for field, name in columns.items() if field != "label")]
+        notes = assigned + skipped + set_aside + history + table.notes + _disagreements(table, read)
+    return Mixtures(table.runs, sheet, notes + doubts.unfinished(sheet))
 
 
 def read_mixtures(path: Path, weights: Patterns, sources: Sequence[str], chosen: Mapping[str, str]) -> Mixtures:
     """Mixtures to predict, which need no losses. Their columns are matched to the `sources` of a law."""
     with naming(path):
-        sheet = _open(path, [*_listed(weights), *sources])
+        sheet = _open(path, [*listed(weights), *sources])
         found = {source: column for source in sources if (column := match(sheet.header, source))}
-        picked = [name for pattern in _listed(weights) for name in matches(sheet.header, pattern)]
+        picked = [name for pattern in listed(weights) for name in matches(sheet.header, pattern)]
         for name in picked:
             if name not in found.values() and np.nan_to_num(sheet.shares(name)).any():
                 raise ScalingError(f"Column {name!r} gives weight to a source that no run has.")
@@ -109,8 +112,12 @@ def read_mixtures(path: Path, weights: Patterns, sources: Sequence[str], chosen:
     return Mixtures(runs, sheet, [f"In {path.name}: {note}" for note in notes + table.notes])
 
 
-def _listed(patterns: Patterns) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+def _usual_losses(header: Sequence[str]) -> str:
+    for pattern in _USUAL_LOSSES:
+        if matches(header, pattern):
+            return pattern
+    likely = [name for name in header if is_loss(name)]
+    raise ScalingError(f"Choose the losses with --losses, or in Python losses=. {listing(likely or header)}")
 
 
 def _open(path: Path, patterns: Sequence[str]) -> Sheet:
@@ -170,9 +177,37 @@ def _is_whole(sums: Floats) -> NDArray[np.bool_]:
     return np.asarray((np.abs(sums - 1) <= _ROUNDED) | (np.abs(sums / 100 - 1) <= _ROUNDED))
 
 
-def _several_labels(labels: Sequence[str], runs: int, column: str) -> list[str]:
-    """A label for each run or so only names its mixture."""
+def _disagreements(table: Mixtures, read: Collection[str]) -> list[str]:
+    """Rows that are far from all others, or else a column that is not read and yet decides the losses."""
+    sources, names = list(table.runs[0].weights), list(table.runs[0].losses)
+    points, logs = points_of(table.runs, sources), np.log([list(run.losses.values()) for run in table.runs])
+    levels = size_levels(points.log_sizes)
+    strays = [
+        f"{table.sheet.rows[row].place}: its {name!r} of {table.runs[row].losses[name]:.4g} is far from every other "
+        "run's. Check the row."
+        for level in np.flatnonzero(np.bincount(levels) >= _RUNS_TO_COMPARE)
+        for name, column in zip(names, logs.T, strict=True)
+        for row in _isolated(column, np.flatnonzero((levels == level) & np.isfinite(column)))
+    ]
+    whole = np.flatnonzero(np.isfinite(logs).all(axis=1))
+    if strays or len(whole) < _RUNS_TO_COMPARE:
+        return strays[:_MOST_NAMED]
+    # Among few runs the weights alone would fit anything.
+    by_weights = [np.log(points.shares + 0.003), points.shares][: len(whole) // (2 * len(sources) + 2)]
+    design, sheet = np.hstack([points.terms, *by_weights])[whole], table.sheet.only(whole.tolist())
+    column = deciding_column(logs[whole].mean(axis=1), design, points.mixture_numbers[whole], sheet, read)
+    if column is None:
+        return []
+    first = sheet.texts(column)[0][:100]
+    as_size = f", or if it is a size give --column {shlex.quote(f'params={column}')}" * first[:1].isdigit()
     return [
-        f"The runs of {len(labels)} labels are fitted as one. If they differ by more than their mixtures, keep one "
-        f"with --where {shlex.quote(f'{column}={labels[0][:100]}')}."
-    ] * (runs >= 4 * len(labels))
+        f"Column {column!r} moves the losses, and is not read. Keep one value, as with --where "
+        f"{shlex.quote(f'{column}={first}')}{as_size}. In Python, where= or columns=."
+    ]
+
+
+def _isolated(logs: Floats, rows: Indices) -> list[int]:
+    """The lowest and the highest of `rows`, where each is twofold from the next."""
+    order = rows[np.argsort(logs[rows])]
+    gaps = np.diff(logs[order])
+    return [int(order[end]) for end in (0, -1) if len(gaps) > 1 and gaps[end] > math.log(2)]

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -60,6 +60,19 @@ def pooled_settings(
             if values.max() < min(_MOST_VALUES, len(runs) / 3) and repeats >= len(runs) / 10:
                 return [_advice(sheet, column)]
     return []
+
+
+def deciding_column(loss: Floats, design: Floats, settings: Indices, sheet: Sheet, read: Collection[str]) -> str | None:
+    """An unread column that explains what `design` leaves of the loss. One that only names the `settings` is none."""
+    chances = {}
+    for column in dict.fromkeys(sheet.header):
+        if column and column not in read and not is_loss(column):
+            values = codes(sheet.texts(column))
+            if 1 < values.max() + 1 <= min(_MOST_VALUES, (settings.max() + 1) / 3):
+                rest = _less_fit(np.column_stack([loss, _indicators(values)]), design)
+                chances[column] = _chance(rest, design.shape[1])
+    likeliest = min(chances, key=chances.__getitem__, default=None)
+    return likeliest if likeliest and chances[likeliest] < _RAREST_CHANCE else None
 
 
 def _advice(sheet: Sheet, column: str) -> str:

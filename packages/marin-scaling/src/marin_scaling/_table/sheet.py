@@ -43,7 +43,7 @@ class Sheet:
     def matching(self, patterns: str | Iterable[str]) -> list[str]:
         """The columns that names or patterns such as "w_*" pick, each once. One that picks nothing is an error."""
         picked: dict[str, None] = {}
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in listed(patterns, self.header):
             names = [pattern] if pattern in self.header else matches(self.header, pattern)
             if not names and set(pattern) & set("*?"):
                 raise ScalingError(f"{self.path}: No column matches {pattern!r}. {listing(self.header)}")
@@ -95,6 +95,12 @@ class Sheet:
         with naming(self.path):
             cells = [(row.place, text) for row, text in zip(self.rows, texts, strict=True)]
             return parse_column(column, cells, self.mark)
+
+
+def listed(patterns: str | Iterable[str], header: Sequence[str] = ()) -> list[str]:
+    """Commas part several names, unless they are in a column's own."""
+    texts = [patterns] if isinstance(patterns, str) else patterns
+    return [part.strip() for text in texts for part in ([text] if text in header else text.split(","))]
 
 
 def matches(header: Sequence[str], pattern: str) -> list[str]:

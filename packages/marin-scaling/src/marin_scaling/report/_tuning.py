@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from marin_scaling._arrays import evenly_spread
-from marin_scaling._text import count, printable
+from marin_scaling._text import count
 from marin_scaling._tuning.grid import TuningRun, cells_of, grid_edges
 from marin_scaling._tuning.law import Tuned
 from marin_scaling._tuning.optima import FAR_ABOVE
 from marin_scaling.report._page import Section
-from marin_scaling.report._style import INK, label_axes, legend, new_axes, power_ticks
+from marin_scaling.report._style import label_axes, legend, new_axes, power_ticks
 
 _MOST_CURVES = 8
 
@@ -51,9 +51,7 @@ def tuning_section(
 ) -> Section:
     """For `write_report(sections=...)`: each label's grid, and the values that were `tuned` from it."""
     grids = {label: list(grid) for label, grid in runs.items()}
-    figures = [tuning_figure(grid, rate_name=rate_name) for grid in grids.values()]
-    for label, figure in zip(grids, figures, strict=True):
-        figure.text(0.98, 0.16, printable(label), color=INK, ha="right", weight="bold", parse_math=False)
+    figures = [tuning_figure(grid, rate_name=f"{rate_name}: {label}") for label, grid in grids.items()]
     explanation = (
         "Each curve is one size and length of run. A cross at the top is a rate that diverged, or came close. The "
         "table has the laws' best values, with 95% intervals."

@@ -1,0 +1,88 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from marin_scaling import ScalingError, compare_variants
+from variant_trials import STRUCTURES, comparisons, trial
+
+
+def runs_of(seed=0, **settings):
+    return trial(np.random.default_rng(seed), **settings)
+
+
+def compared(runs, flops=()):
+    return compare_variants(runs, "baseline", flops)["variant"]
+
+
+@pytest.mark.parametrize(("truth", "verdict"), [(0.6, "worse"), (1.1, "better"), (2, "better")])
+@pytest.mark.parametrize("settings", [{}, {"shift": 1.3}, {"grid": 1.25}])
+def test_without_noise_the_multiplier_comes_back(truth, verdict, settings):
+    found = compared(runs_of(multiplier=truth, noise=0, seeds=2, **settings))
+    assert (found.multiplier, found.verdict) == (pytest.approx(truth, rel=0.03), verdict)
+
+
+@pytest.mark.parametrize(("growth", "trend"), [(1.2, "grows"), (1, "undecided"), (0.85, "shrinks")])
+def test_a_gain_that_changes_with_scale(growth, trend):
+    found = compared(runs_of(multiplier=1.4, growth=growth, noise=0.001, seeds=2), [1e21, 1e23])
+    assert (found.trend, found.growth) == (trend, pytest.approx(growth, rel=0.04))
+    widths = [point.high / point.low for point in (found.budgets[-1], *found.targets)]
+    assert widths == sorted(widths)
+
+
+def test_pairing_cancels_the_luck_that_both_share():
+    runs = runs_of(multiplier=1.2, seeds=3, structure={"run": 0.3, "start": 3})
+    unpaired = [replace(run, seed=(run.seed + 1) % 3) if run.label == "variant" else run for run in runs]
+    assert compared(runs).noise == pytest.approx(0.3 * 0.005 * math.sqrt(2), rel=0.5)
+    assert compared(unpaired).noise > 5 * compared(runs).noise
+    assert compared(runs).verdict == "better"
+
+
+def test_an_open_question_says_how_many_seeds_would_decide_it():
+    found = compared(runs_of(multiplier=1.15))
+    assert found.verdict == "undecided"
+    assert f"About {found.more_seeds} more seed" in found.summary
+    assert compared(runs_of(multiplier=1.15, seeds=1 + found.more_seeds)).verdict == "better"
+
+
+@settings(max_examples=5)
+@given(st.permutations(runs_of(multiplier=1.3, budgets=3)))
+def test_the_order_of_runs_does_not_matter(runs):
+    assert compared(runs) == compared(runs_of(multiplier=1.3, budgets=3))
+
+
+def test_a_copy_of_the_baseline_is_no_variant():
+    runs = [run for run in runs_of() if run.label == "baseline"]
+    found = compared(runs + [replace(run, label="variant") for run in runs])
+    assert (found.multiplier, found.verdict, found.more_seeds) == (pytest.approx(1), "undecided", None)
+    assert "changes anything" in found.warnings[-1]
+
+
+def test_a_diverged_run_is_named_and_changes_little():
+    runs = runs_of(multiplier=1.5, noise=0.001)
+    found = compared([*runs[:-1], replace(runs[-1], metric=math.nan, name="wide")])
+    assert found.multiplier == pytest.approx(compared(runs).multiplier, rel=0.02)
+    assert "such as wide" in found.warnings[0]
+
+
+def test_what_cannot_be_compared_says_why():
+    found = compared(runs_of(budgets=1))
+    assert (found.multiplier, found.verdict) == (None, "undecided")
+    assert "two budgets" in found.warnings[-1]
+    with pytest.raises(ScalingError, match="baseline's label 'adam'"):
+        compare_variants(runs_of(), "adam")
+
+
+@pytest.mark.full
+def test_equal_variants_seldom_get_a_verdict_and_unequal_ones_mostly_do():
+    rng = np.random.default_rng(1)
+    equal = [
+        found.verdict
+        for structure in STRUCTURES.values()
+        for seeds in (1, 2)
+        for found in comparisons(20, rng, seeds=seeds, structure=structure)
+    ]
+    assert equal.count("undecided") >= 0.95 * len(equal)
+    assert [found.verdict for found in comparisons(30, rng, multiplier=1.3, seeds=3)].count("better") >= 27
