@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import stat
+from datetime import datetime
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from marin_steps._errors import StepError
@@ -14,7 +15,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
 class Listed(NamedTuple):
     size: int
     stamp: str  # Changes whenever the content may have. Empty where the file system offers nothing of the kind.
-    changed: float = 0.0  # When, for local files.
+    changed: float = 0.0  # When, if that is known.
     sha256: str | None = None  # Where the listing gives it away.
     is_version: bool = False  # The stamp is a server's name for this content, as an ETag is, and no mere time.
 
@@ -52,7 +53,8 @@ class Files(Protocol):
 
 
 def is_local(location: str) -> bool:
-    return "://" not in location
+    before, mark, _ = location.partition("://")
+    return not mark or "/" in before
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -216,9 +218,12 @@ class RemoteFiles:
         own = self._fs._strip_protocol(path)
         return [name.rstrip("/").rpartition("/")[2] for name in names if name.rstrip("/") != own]
 
+    def info(self, path: str) -> dict[str, Any]:
+        return dict(self._fresh(path).info(path))
+
     def tree(self, path: str) -> dict[str, Listed] | None:
         try:
-            top = self._fresh(path).info(path)
+            top = self.info(path)
         except FileNotFoundError:
             return None
         if top["type"] == "file":
@@ -237,4 +242,6 @@ def _listed(info: dict[str, Any]) -> Listed:
     version = next((info[key] for key in ("ETag", "generation", "etag", "blob_id") if info.get(key)), None)
     stamp = version or info.get("mtime") or info.get("created") or ""
     size = -1 if info.get("size") is None else info["size"]
-    return Listed(size, str(stamp), sha256=getattr(info.get("lfs"), "sha256", None), is_version=version is not None)
+    modified = info.get("LastModified") or info.get("mtime")
+    changed = modified.timestamp() if isinstance(modified, datetime) else 0.0
+    return Listed(size, str(stamp), changed, getattr(info.get("lfs"), "sha256", None), is_version=version is not None)

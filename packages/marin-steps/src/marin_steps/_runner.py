@@ -18,11 +18,11 @@ from marin_steps._engine.scheduler import Scheduler
 from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
-from marin_steps._planning.adoption import save_pins
+from marin_steps._planning.adoption import bytes_to_pin, save_pins
 from marin_steps._planning.equivalence import Equivalents, Essence
 from marin_steps._planning.graph import Graph, as_steps
 from marin_steps._planning.node import Node
-from marin_steps._planning.staleness import accepted, reordered, with_added_files_noted
+from marin_steps._planning.staleness import accepted, reordered, reordered_in_twins, with_added_files_noted
 from marin_steps._planning.upkeep import keep_up, rewrite
 from marin_steps._store.claims import claim
 from marin_steps._store.formats import packages_of
@@ -33,6 +33,8 @@ from marin_steps._summary import Entry, Failure, Summary
 
 T = TypeVar("T")
 OnStale = Literal["warn", "error", "rebuild", "accept", "serve"]
+
+_WORTH_A_WORD = 2 << 30
 
 
 class StepRunner:
@@ -105,7 +107,7 @@ class StepRunner:
                 if self._on_stale == "rebuild":
                     graph.follow_rebuilds()
                 built |= {node: node.reasons for node in self._pin_adopted(graph)}
-                for warning in warnings_about(list(graph)):
+                for warning in [*warnings_about(list(graph)), *_twins_in_other_orders(graph)]:
                     self._warn(warning)
                 self._settle_stale(graph)
                 self._claim(graph)
@@ -217,6 +219,8 @@ class StepRunner:
     def _pin_adopted(self, graph: Graph) -> list[Node]:
         """Pins the outside data that is new, before anything runs."""
         for node in graph:
+            if self._progress and (size := bytes_to_pin(node)) > _WORTH_A_WORD:
+                self._warn(f"Reading {size / 2**30:,.1f} GiB of {node.path} once, to pin it as {node.step}.")
             graph.pin(node)
             if node in graph.unsaved_pins:
                 save_pins(node)
@@ -228,7 +232,7 @@ class StepRunner:
     def _claim(self, graph: Graph) -> None:
         if self._owner is not None:
             with contextlib.suppress(OSError):  # A store may be read-only.
-                claim(self._store, self._owner, (node.key for node in graph))
+                claim(self._store, self._owner, (node.key for node in graph), self._warn)
 
     def _settle_stale(self, graph: Graph, is_final: bool = False) -> None:
         if self._on_stale == "accept":
@@ -270,6 +274,12 @@ def _to_rebuild(graph: Graph) -> set[tuple[Node, tuple[str, ...]]]:
         elif reasons := (*stale.behind_deleted, *stale.inherited):
             found |= {(each, reasons) for each in node.inputs_read() if each.record is None}
     return found
+
+
+def _twins_in_other_orders(graph: Graph) -> Iterator[str]:
+    if entries := [node.entry("cached", reasons) for node in graph if (reasons := reordered_in_twins(node))]:
+        heading = "Warning: each of these is one step, since the order of a dict is in no fingerprint:"
+        yield f"{by_cause(heading, entries)}\nWhere the order matters, use an OrderedDict."
 
 
 def _summary(graph: Graph, built: dict[Node, list[str]], failures: dict[Node, Failure]) -> Summary:

@@ -1,9 +1,10 @@
 """What becomes of the files that are in a step's folder when an attempt begins. docs/step-format.md has the table."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from marin_steps._errors import first_few
+from marin_steps._files import Listed
 from marin_steps._planning.node import Node
 from marin_steps._store.formats import Partial, Record
 from marin_steps._store.manifest import Manifest, content_of
@@ -16,6 +17,7 @@ class Folder:
         self._output = Output(node.store, node.key)
         self.code = node.code.parts  # What the output is credited to.
         self.mended: Record | None = None  # The record whose damaged files this attempt is to bring back.
+        self._found_there: dict[str, Listed] = {}  # Files of somebody else's, among which the step resumes.
         self._superseded: tuple[Record, str, set[str]] | None = None  # Sound files that were set aside, and where.
 
     def prepare(self, resume_other_code: bool) -> bool:
@@ -27,6 +29,7 @@ class Folder:
             for damage in found.damaged:
                 self._warn(f"{node.step}: {damage}")
             if (partial := found.value) and present and self._can_resume(partial, resume_other_code):
+                self._found_there = self._not_written_by(partial, present)
                 # The record credits the code that began the work, so if that has changed, the result is stale.
                 self._begin(partial.code)
                 return True
@@ -52,6 +55,18 @@ class Folder:
             node.step.resumable and partial.resumable and has_same_inputs and (other_code or partial.code == self.code)
         )
 
+    def _not_written_by(self, partial: Partial, present: set[str]) -> dict[str, Listed]:
+        names = present.difference(partial.wrote) if partial.wrote else present.intersection(partial.foreign)
+        return self._listing(names)
+
+    def _listing(self, names: Collection[str]) -> dict[str, Listed]:
+        tree = (self._store.files.tree(self._node.path) or {}) if names else {}
+        return {name: entry for name, entry in tree.items() if name in names}
+
+    def _untouched(self) -> list[str]:
+        """Of those files, the ones that the step has not written over."""
+        return sorted(name for name, _ in self._listing(self._found_there).items() & self._found_there.items())
+
     def _is_worth_mending(self, record: Record) -> bool:
         """If most is gone, a step that does not repeat itself bit for bit would do all its work twice."""
         node = self._node
@@ -62,7 +77,7 @@ class Folder:
     def _begin(self, code: dict[str, str]) -> None:
         self.code, node = code, self._node
         if node.step.resumable:
-            self._store.write_partial(node.key, Partial(node.input_digests(), code, node.key))
+            self._store.write_partial(node.key, Partial(node.input_digests(), code, node.key, foreign=sorted(self._found_there)))
 
     def _clear_unfinished(self, partial: Partial | None, present: set[str]) -> None:
         scratch = present.intersection(partial.wrote) if partial and not partial.resumable else set()
@@ -109,16 +124,19 @@ class Folder:
         self._node.record = None
         self._set_aside(self._output.present(), "its damaged output is")
 
-    def note_unfinished(self, failed: bool) -> None:
+    def note_unfinished(self, failed: bool, has_ended: bool = True) -> None:
+        """A worker that was lost may not have ended, so what it wrote is not known."""
         node = self._node
         if not self.mended:
-            wrote = [] if node.step.resumable else sorted(self._output.present())
-            partial = Partial(node.input_digests(), self.code, node.key, node.step.resumable, failed, wrote)
+            foreign = self._untouched()
+            is_known = has_ended or not node.step.resumable
+            wrote = sorted(self._output.present().difference(foreign)) if is_known else []
+            partial = Partial(node.input_digests(), self.code, node.key, node.step.resumable, failed, wrote, foreign)
             self._store.write_partial(node.key, partial)
 
     def completed(self, record: Record) -> Record:
         """The record, with the names of all else that is in the folder or is about to come back to it."""
-        present = self._output.present()
+        present, untouched = self._output.present(), set(self._untouched())
         folders = {name[:end] for name in present for end, letter in enumerate(name) if letter == "/"}
 
         def is_free(name: str) -> bool:
@@ -129,13 +147,14 @@ class Folder:
         if taken := sorted(name for name in kept if not is_free(name)):
             listing = ", ".join(first_few(taken, 2))
             self._warn(f"{self._node.step} now writes {listing} itself, so yours will stay in {self._output.kept}")
-        unhashed = sorted(present - record.files.keys())
-        return dataclasses.replace(record, unhashed=unhashed, foreign=sorted(kept.difference(taken)))
+        files = {name: entry for name, entry in record.files.items() if name not in untouched}
+        unhashed, foreign = present - files.keys() - untouched, untouched | kept.difference(taken)
+        return dataclasses.replace(record, files=files, unhashed=sorted(unhashed), foreign=sorted(foreign))
 
     def tidy(self, record: Record) -> None:
         if self._node.step.resumable:
             self._store.remove_partial(self._node.key)
-        self._output.bring_back(record.foreign)
+        self._output.bring_back(self._output.kept_names().intersection(record.foreign) - self._found_there.keys())
         if self._superseded:  # What has been made again, bit for bit, need not be there twice.
             old, folder, sound = self._superseded
             same = {name for name, _ in _contents(old.files).items() & _contents(record.files).items()}

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from marin_steps._engine.backend import Backend
-from marin_steps._errors import StepError, describe, first_few, is_storage_error
+from marin_steps._errors import StepError, first_few
+from marin_steps._planning.adoption import absence
 from marin_steps._planning.graph import Graph, Node
 from marin_steps._resources import Resources
 
@@ -12,9 +13,10 @@ from marin_steps._resources import Resources
 def refuse_if_lacking(graph: Graph, backend: Backend) -> None:
     """Names all that is lacking in one error, so that nobody finds a cluster only to learn that the data is absent."""
     nodes = [node for node in graph if node.must_build]
+    absent = [node for node in nodes if node.is_adopted and node.difference.absent]
     problems = {
         "hardware": list(_lacking_hardware([node for node in nodes if not node.is_adopted], backend)),
-        "data": [problem for node in nodes if node.is_adopted and (problem := _lacking_data(node))],
+        "data": [f"{node.step} adopts {node.path}, which {absence(node)}" for node in absent],
     }
     if kinds := [kind for kind, found in problems.items() if found]:
         heading = f"Nothing was run, because {' and '.join(kinds)} {'are' if len(kinds) > 1 else 'is'} missing:"
@@ -31,14 +33,3 @@ def _lacking_hardware(nodes: list[Node], backend: Backend) -> Iterator[str]:
                 yield f"{', '.join(first_few(names, 2))}: {resources} needed, but {lack}."
     except StepError as error:  # The cluster does not answer.
         yield str(error)
-
-
-def _lacking_data(node: Node) -> str | None:
-    try:
-        if node.listing():
-            return None
-    except Exception as error:
-        if not isinstance(error, StepError) and not is_storage_error(error):
-            raise
-        return f"{node.step} adopts {node.path}, which cannot be read: {describe(error)}"
-    return f"{node.step} adopts {node.path}, which is missing or holds no files."

@@ -2,17 +2,29 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 
-from marin_steps._errors import StepError, describe, is_storage_error
-from marin_steps._files import is_local
+from marin_steps._errors import StepError
 from marin_steps._planning.node import Node, now
 from marin_steps._store.formats import Record
-from marin_steps._store.manifest import Difference, pin
-from marin_steps._store.records import Store
+from marin_steps._store.manifest import pin
+from marin_steps._store.patterns import EVERYTHING
+from marin_steps._store.records import BOOKS
+
+
+def refuse_if_it_holds_the_store(node: Node) -> None:
+    """Such data would change with every step that is built."""
+    inside = node.store.prefix.removeprefix(f"{node.path}/")
+    if inside != node.store.prefix and f"{inside}/{node.step.name}/{BOOKS}/record.json" in node.step._selection:
+        raise StepError(
+            f"{node.step} adopts {node.path}, and the store {node.store.prefix} lies inside that. Keep the two apart, "
+            "or choose the data with `files`."
+        )
 
 
 def has_changed(node: Node) -> bool:
-    return node.is_adopted and not node.difference.absent and bool(node.faults(node.difference))
+    is_pinned = node.is_adopted and node.record is not None
+    return is_pinned and not node.difference.absent and bool(node.faults(node.difference))
 
 
 def refusal(node: Node) -> str:
@@ -25,26 +37,34 @@ def refusal(node: Node) -> str:
     )
 
 
-def only_failed_on(store: Store, keys: set[str]) -> set[str]:
-    """Those of the adopted keys that some step failed on, and that nothing else in the store has read."""
-    failed: set[str] = set()
-    read: set[str] = set()
-    for key, _ in store.walk() if keys else ():
+def mended(changed: list[Node], nodes: Iterable[Node]) -> set[Node]:
+    """Whoever mends data that a step has failed on must not be stopped for it.
+
+    That step is still among `nodes`, or else nothing in the store was made from the data.
+    """
+    if not changed:
+        return set()
+    store = changed[0].store
+    wanted = {node.key for node in nodes if node.record is None}
+    failed, blocking, read = set[str](), set[str](), set[str]()
+    for key, _ in store.walk():
         if record := store.read(key):
             read |= {*record.inputs, *record.upstream}
-        elif partial := store.find_partial(key).value:
-            (failed if partial.failed else read).update(partial.inputs)
-    return keys & failed - read
+        elif (partial := store.find_partial(key).value) and not partial.failed:
+            read.update(partial.inputs)
+        elif partial:
+            failed_on = {node.key for node in changed if node.holds(partial.inputs.get(node.key))}
+            (blocking if key in wanted else failed).update(failed_on)
+    return {node for node in changed if node.key in blocking | (failed - read)}
 
 
-def look_for(node: Node) -> Difference:
-    """Whether data that has no record is there."""
-    try:
-        return Difference(absent=not node.listing())
-    except Exception as error:
-        if is_local(node.path) or not is_storage_error(error):
-            raise
-        return Difference(absent=True, unreachable=describe(error))
+def absence(node: Node) -> str:
+    """What is to be said of data that is not there."""
+    if node.difference.unreachable:
+        return f"cannot be read: {node.difference.unreachable}"
+    globs = node.step._selection.globs
+    matching = "" if globs == (EVERYTHING,) else f" that match {' or '.join(globs)}"
+    return f"is missing or holds no files{matching}."
 
 
 def lacks_pins(node: Node) -> bool:
@@ -54,15 +74,19 @@ def lacks_pins(node: Node) -> bool:
     return node.record is None or not set(node.step._selection.patterns) <= set(node.record.patterns)
 
 
+def bytes_to_pin(node: Node) -> int:
+    unread = node.difference.added.values() if lacks_pins(node) else ()
+    return sum(entry.size for entry in unread if not entry.is_version)
+
+
 def pinned(node: Node) -> Record:
     """Its record, with all that it selects as that is now."""
     step, patterns = node.step, list(node.step._selection.patterns)
+    manifest = pin(node.files, node.path, node.difference.added)
     if record := node.record:
         # The digest stays, since finished steps have read it.
-        later = record.pinned_later | pin(node.files, node.path, node.difference.added)
+        later = record.pinned_later | manifest
         return dataclasses.replace(record, patterns=sorted({*record.patterns, *patterns}), pinned_later=later)
-    if not (manifest := pin(node.files, node.path, node.listing())):
-        raise StepError(f"{step} adopts {node.path}, which was removed just now.")
     identity = step.name, step.version, step.fingerprint(), step._request.config
     return Record(*identity, manifest, list(step.volatile), now(), location=node.path, patterns=patterns)
 

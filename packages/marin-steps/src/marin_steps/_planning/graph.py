@@ -56,6 +56,7 @@ class Graph:
                 code = codes[roots.identity] = Code() if step._location else code_of(roots, sources)
             if twin := self.nodes.get(step.fingerprint()):
                 _refuse_if_different(twin, step, code)
+                twin.twins.append(step)
             else:
                 inputs = dict.fromkeys(self.nodes[each.fingerprint()] for each in step._request.dependencies)
                 self.nodes[step.fingerprint()] = Node(step, store, code, list(inputs))
@@ -85,17 +86,18 @@ class Graph:
         for node in reversed(self.nodes.values()):
             if node.record is not None or node in feeds_finished:
                 feeds_finished.update(node.inputs)
-        changed = [node for node in self if adoption.has_changed(node)]
-        # Whoever mends data that a step has failed on must not be stopped for it.
-        mended = adoption.only_failed_on(self.store, {node.key for node in changed if node not in feeds_finished})
         for node in self:
-            if node.key in mended:
+            if node.is_adopted:
+                adoption.refuse_if_it_holds_the_store(node)
+        mended = adoption.mended([node for node in self if adoption.has_changed(node)], self)
+        for node in self:
+            if node in mended:
                 node.record = None
+                node.difference = node.compare()
             if node.is_adopted and node.record is None:
-                node.difference = adoption.look_for(node)
                 # It is pinned whenever it is there: only so can it be compared with what finished steps once read.
                 node.must_build = not node.difference.absent
-                node.reasons = ["mended since a step failed on it" if node.key in mended else "not pinned yet"]
+                node.reasons = ["mended since a step failed on it" if node in mended else "not pinned yet"]
             if node in feeds_finished and not adoption.has_changed(node):
                 self.pin(node)
 
@@ -130,7 +132,9 @@ class Graph:
         for node in reversed(self.nodes.values()):
             is_served = node.is_intact if node in needed_whole else node.has_result
             if node in needed and (node in forced or not is_served):
-                if node.record or not node.is_adopted:
+                if node.is_adopted and node.difference.absent:
+                    node.reasons = [f"{node.path} {adoption.absence(node)}"]
+                elif not node.is_adopted:
                     node.reasons = self._why(node, history)
                 node.must_build, node.is_forced = True, node in forced
                 needed.update(node.inputs)

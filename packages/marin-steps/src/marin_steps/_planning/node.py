@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from marin_steps._code.reach import Code
 from marin_steps._errors import StepError, describe, first_few, is_storage_error
-from marin_steps._files import Files, Listed, files_at, is_local
+from marin_steps._files import Files, files_at, is_local
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.explain import code_changes
 from marin_steps._store.formats import Record, digest_of
 from marin_steps._store.manifest import Difference, compare
 from marin_steps._store.patterns import EVERYTHING, is_selected, path_of
+from marin_steps._store.reachability import require_answer
 from marin_steps._store.records import Found, Store
 from marin_steps._store.results import ResultReader, points_to_files
 from marin_steps._summary import Entry
@@ -36,6 +37,7 @@ class Node:
         self.is_forced = False  # The user asked for its output to be replaced.
         self.only_if_stale = False  # It is there, but an input is about to be built and may come out differently.
         self.reasons: list[str] = []
+        self.twins: list[ArtifactStep[Any]] = []  # Other objects in the graph that have its fingerprint.
         self._digest: tuple[Record, str] | None = None
 
     @property
@@ -53,20 +55,22 @@ class Node:
         self.record = self.found.value
         self.difference = self.compare(reread)
 
-    def listing(self) -> dict[str, Listed]:
-        """The files that count, as they are now."""
-        return self.step._selection.list(self.files, self.path) or {}
-
     def compare(self, reread: bool = False) -> Difference:
-        """How the files differ from the record, now."""
-        if (record := self.record) is None:
+        """How the files differ from the record, now. Of adopted data that has none, all files are new."""
+        record, selection = self.record, self.step._selection
+        if record is None and not self.is_adopted:
             return Difference()
-        selection = self.step._selection.without(record.volatile)
         try:
-            manifest = record.files | record.pinned_later
+            if self.is_adopted:
+                require_answer(self.path)
+            if record is None:
+                listing = selection.list(self.files, self.path) or {}
+                return Difference(absent=not listing, added=listing)
+            manifest, selection = record.files | record.pinned_later, selection.without(record.volatile)
             return compare(self.files, self.path, manifest, selection, set(record.foreign), reread)
         except Exception as error:
-            if self.is_adopted and not is_local(self.path) and is_storage_error(error):
+            is_remote_data = self.is_adopted and not is_local(self.path)
+            if is_remote_data and (is_storage_error(error) or isinstance(error, StepError)):
                 return Difference(absent=True, unreachable=describe(error))
             raise
 

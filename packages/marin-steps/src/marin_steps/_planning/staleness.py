@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from marin_steps._canonical import Json
 from marin_steps._errors import first_few
+from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.node import Node, now
 from marin_steps._store.formats import Record
 from marin_steps._store.patterns import path_of
@@ -127,7 +129,15 @@ def reordered(node: Node) -> list[str]:
     """The mappings in a finished step's config whose keys came in another order when it was built."""
     if node.record is None or node.record.key_orders is None or node.step._own_fingerprint or node.record.built_as:
         return []
-    old, new = node.record.key_orders, node.step._request.key_orders
-    return [
-        f"{where} had its keys in another order" for where in sorted({*old, *new}) if old.get(where) != new.get(where)
-    ]
+    return [f"{where} had its keys in another order" for where in _differing(node.record.key_orders, node.step)]
+
+
+def reordered_in_twins(node: Node) -> list[str]:
+    """Those whose keys come in several orders in one graph, where they make one step."""
+    twins = [twin for twin in node.twins if not twin._own_fingerprint and not node.step._own_fingerprint]
+    places = {where for twin in twins for where in _differing(node.step._request.key_orders, twin)}
+    return [f"{where} is also given with its keys in another order" for where in sorted(places)]
+
+
+def _differing(orders: dict[str, str], step: ArtifactStep[Any]) -> list[str]:
+    return sorted({where for where, _ in orders.items() ^ step._request.key_orders.items()})

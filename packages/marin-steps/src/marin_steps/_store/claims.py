@@ -1,7 +1,6 @@
 """Who uses which steps, so that one user of a shared store does not collect another's as garbage."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from marin_steps._canonical import sha256
 from marin_steps._errors import StepError
@@ -9,11 +8,15 @@ from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import BOOKS, Store
 
 
-def claim(store: Store, owner: str, keys: Iterable[str]) -> None:
+def claim(store: Store, owner: str, keys: Iterable[str], warn: Callable[[str], None]) -> None:
     """Adds to the owner's steps."""
     folder = f"{store.prefix}/{BOOKS}"
     path = f"{folder}/{sha256(owner)[:16]}.claim.json"
-    before = set((_read(store, path) or {}).get("keys", ()))
+    data = store.files.read(path)
+    content = unpack("claim", data, path)
+    if content is None and data is not None:
+        warn(f"Warning: {path} is damaged. It is written again, and then names only the steps that are used now.")
+    before = set(content["keys"] if content else ())
     if not before.issuperset(keys := set(keys)):
         store.files.make_folder(folder)
         store.files.write(path, pack("claim", {"owner": owner, "keys": sorted(before | keys)}))
@@ -24,7 +27,7 @@ def claims(store: Store) -> dict[str, set[str]]:
     folder = f"{store.prefix}/{BOOKS}"
     found = {}
     for path in (f"{folder}/{name}" for name in store.files.children(folder) if name.endswith(".claim.json")):
-        content = _read(store, path)
+        content = unpack("claim", store.files.read(path), path)
         if content is None:
             raise StepError(
                 f"{path} is damaged, so it is not known which steps are in use. Delete it, and run each pipeline that "
@@ -32,7 +35,3 @@ def claims(store: Store) -> dict[str, set[str]]:
             )
         found[content["owner"]] = set(content["keys"])
     return found
-
-
-def _read(store: Store, path: str) -> dict[str, Any] | None:
-    return unpack("claim", store.files.read(path), path)

@@ -87,6 +87,7 @@ class Partial:
     resumable: bool = True
     failed: bool = False  # The step raised an error.
     wrote: list[str] = field(default_factory=list)  # Known only if the runner outlived the attempt.
+    foreign: list[str] = field(default_factory=list)  # What somebody else put there between two attempts.
 
     def to_json(self) -> dict[str, Json]:
         return dict(vars(self))
@@ -126,7 +127,8 @@ def unpack(kind: str, data: bytes | None, path: str) -> dict[str, Any] | None:
     if version > VERSIONS[kind]:
         raise StepError(
             f"{path} is a {kind} of format version {version}, and this marin-steps reads up to "
-            f"version {VERSIONS[kind]}. Upgrade marin-steps."
+            f"version {VERSIONS[kind]}. Upgrade marin-steps. If no newer one has used the store, the file is "
+            "damaged: delete it."
         )
     has_no_checksum = version == 1 and kind != "claim" and "checksum" not in content
     return content if has_no_checksum or _is_whole(data or b"", content) else None

@@ -63,7 +63,7 @@ def collect(store: Store, wanted: Wanted, leases: Leases | None) -> Iterator[Gar
 
 
 def _collect_one(store: Store, key: str, books: list[str], leases: Leases | None) -> Iterator[Garbage]:
-    last_owner = newest(store, key)[1]
+    last_sign_of_life = _end_of_last_lease(store, key)
     lease = leases.acquire(key) if leases else None
     if leases and not lease:
         return  # A runner has taken the step up since it was listed.
@@ -74,10 +74,10 @@ def _collect_one(store: Store, key: str, books: list[str], leases: Leases | None
         own = disposable(record, compare(store.files, output.path, record.files, selection), present)
     elif (partial := store.find_partial(key).value) and partial.wrote:
         own = present.intersection(partial.wrote)
-    elif partial or last_owner:
+    elif last_sign_of_life:
         # Nobody saw the attempt end, but it cannot have outlived its lease.
-        end = last_owner["expires"] if last_owner else math.inf
-        own = {name for name in present if name in listing and listing[name].changed <= end}
+        early = {name for name in present if name in listing and listing[name].changed <= last_sign_of_life}
+        own = early.difference(partial.foreign if partial else ())
     else:
         own = set()
     if leases and lease:
@@ -93,6 +93,17 @@ def _collect_one(store: Store, key: str, books: list[str], leases: Leases | None
     if others := sorted(present - own):
         size = sum(listing[name].size for name in others if name in listing)
         yield Garbage(key, size, f"it is not known to have written {', '.join(first_few(others, 2))}")
+
+
+def _end_of_last_lease(store: Store, key: str) -> float | None:
+    """None if there is no sign of an attempt that did not finish."""
+    number, owner = newest(store, key)
+    if owner:
+        return float(owner["expires"])
+    released = store.files.tree(store.sidecar(key, f"lease{number}")) or {}
+    if store.find_partial(key).value and "." in released:
+        return released["."].changed or math.inf
+    return None
 
 
 def _size(store: Store, path: str) -> int:

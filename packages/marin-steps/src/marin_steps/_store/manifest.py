@@ -111,7 +111,8 @@ def _recheck(files: Files, path: str, now: Listed, known: FileHash) -> FileHash 
 
 
 def _for_each(listing: Mapping[str, Listed], action: Callable[[str], T]) -> dict[str, T]:
-    if len(listing) < 2 or all(entry.changed and entry.size <= _SMALL for entry in listing.values()):
+    is_quick = all(entry.changed and not entry.is_version and entry.size <= _SMALL for entry in listing.values())
+    if is_quick or len(listing) < 2:
         return {name: action(name) for name in listing}
     pool = ThreadPoolExecutor(16)
     try:

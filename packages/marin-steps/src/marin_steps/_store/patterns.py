@@ -2,11 +2,10 @@
 
 import fnmatch
 import functools
-import itertools
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from marin_steps._files import Files, Listed, is_local
@@ -35,12 +34,17 @@ class Selection:
 
     def list(self, files: Files, root: str) -> dict[str, Listed] | None:
         """The files that count, in order, or None if nothing is there. Only the folders that can match are listed."""
-        found = files.tree(root) if self.globs == (EVERYTHING,) else _trees(files, root, _bases(self.globs))
+        is_whole = self.globs == (EVERYTHING,) or (is_local(root) and os.path.isfile(root))
+        if is_whole:
+            found = files.tree(root)
+        else:
+            found = _trees(files, root, {start for glob in self.globs for start in _starts(files, root, glob)})
         if found is None:
             return None
         if "." in found:
-            found |= _trees(files, root, [f"../{name}" for name in self.beside]) or {}
-        return {name: found[name] for name in sorted(found) if name in self}
+            found |= _trees(files, root, [f"../{name}" for name in self.beside])
+        selected = {name: found[name] for name in sorted(found) if name in self}
+        return selected if selected or is_whole else None
 
 
 def path_of(root: str, name: str) -> str:
@@ -78,17 +82,27 @@ def _fits(parts: list[str], globs: list[str]) -> bool:
     return is_match and _fits(parts[1:], globs[1:])
 
 
-def _bases(globs: Sequence[str]) -> list[str]:
-    """Of each glob, the part before the first wildcard."""
-    literal = (itertools.takewhile(lambda part: not set(part) & set("*?["), glob.split("/")) for glob in globs)
-    return sorted(set(map("/".join, literal)))
+def _starts(files: Files, root: str, glob: str) -> list[str]:
+    """Where the glob's matches lie. On a disk, wildcards are followed. In a bucket, one long listing costs less."""
+    starts = [""]
+    for part in glob.split("/"):
+        if not set(part) & set("*?["):
+            starts = [posixpath.join(start, part) for start in starts]
+        elif part == EVERYTHING or not is_local(root):
+            break
+        else:
+            children = {start: files.children(path_of(root, start)) for start in starts}
+            starts = [
+                posixpath.join(start, name)
+                for start, names in children.items()
+                for name in {part, *fnmatch.filter(names, part)}
+            ]
+    return starts
 
 
-def _trees(files: Files, root: str, bases: Sequence[str]) -> dict[str, Listed] | None:
-    trees = {base: tree for base in bases if (tree := files.tree(path_of(root, base))) is not None}
-    found = {
-        (base if name == "." else f"{base}/{name}") if base else name: entry
-        for base, tree in trees.items()
-        for name, entry in tree.items()
+def _trees(files: Files, root: str, starts: Iterable[str]) -> dict[str, Listed]:
+    return {
+        (start if name == "." else f"{start}/{name}") if start else name: entry
+        for start in starts
+        for name, entry in (files.tree(path_of(root, start)) or {}).items()
     }
-    return found if trees else None
