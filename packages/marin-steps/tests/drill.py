@@ -3,13 +3,16 @@
     python tests/drill.py [--seeds 200] [--first 0] [--small-disk FOLDER]
 
 A seed fixes a graph and its faults. A fault strikes before the runner's Nth file operation on the store, or between two
-writes of a step. The disk is made full by a limit on the size of files or, with --small-disk, by really filling it.
+writes of a step. The disk is made full by a limit on the size of files or, with --small-disk, by really filling it. A
+paused runner loses its leases to another, and must leave all that the other made untouched when it wakes.
+test_any_one_file.py harms the finished stores of the same graphs.
 """
 
 import argparse
 import collections
 import contextlib
 import hashlib
+import json
 import os
 import random
 import resource
@@ -25,7 +28,11 @@ from pathlib import Path
 from marin_steps import Artifact, ArtifactStep, InProcess, LocalWorkers, StepError, StepRunner
 from toys import is_running, wait_until
 
-KINDS = "kill runner", "interrupt runner", "kill runner in a step", "kill worker", "fill disk", "race", "race and kill"
+KINDS = (
+    *("kill runner", "interrupt runner", "pause runner", "kill runner in a step"),
+    *("kill worker", "fill disk", "race", "race and kill"),
+)
+SIGNALS = {"interrupt runner": signal.SIGINT, "pause runner": signal.SIGSTOP}
 FILE_EVENTS = {"open", "os.rename", "os.link", "os.remove", "os.truncate", "os.mkdir", "os.rmdir", "os.listdir"}
 LINES = 3
 
@@ -78,7 +85,7 @@ def random_graph(rng, outside):
 
 
 def random_fault(rng, kind, steps, operations):
-    workers = rng.randint(1, 2) if kind == "kill worker" or rng.random() < 0.15 else 0
+    workers = rng.randint(1, 2) if kind == "kill worker" or (rng.random() < 0.15 and kind != "pause runner") else 0
     if kind in ("kill worker", "kill runner in a step"):
         return Fault(kind, workers, write=f"{rng.choice(steps).name}:{rng.randrange(LINES)}")
     operation = -1 if kind == "race" else rng.randrange(operations // (2 if workers else 1))
@@ -102,7 +109,7 @@ def run(steps, store, notes, fault, disk):
             if count - 1 == fault.operation:
                 (notes / "struck").touch()
                 if fault.kind != "fill disk":
-                    signal.raise_signal(signal.SIGINT if fault.kind == "interrupt runner" else signal.SIGKILL)
+                    signal.raise_signal(SIGNALS.get(fault.kind, signal.SIGKILL))
                 elif disk:
                     fill(disk)
                 else:
@@ -134,15 +141,35 @@ def start(*args):
         os._exit(status)
 
 
+def outputs(store):
+    return {path: (path.stat().st_ino, path.stat().st_ctime_ns) for path in Path(store).glob("*/1-*/*")}
+
+
+def overtake(pid, steps, store, scratch):
+    """Once that runner is paused, has another finish its work, and wakes it. Returns the outputs as the other left them."""
+    if os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code != os.CLD_STOPPED:
+        return outputs(store)
+    try:
+        for lease in Path(store).glob("*/.steps/*.lease*"):
+            if lease.suffix != ".tmp" and (text := lease.read_text()):
+                lease.write_text(json.dumps(json.loads(text) | {"expires": 0, "grace": 0}))
+        attempt(steps, store, scratch, Fault())
+        return outputs(store)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def attempt(steps, store, scratch, fault, disk=None):
     """Runs once under the fault, and returns the folder in which the runners and steps left their notes."""
     notes = Path(tempfile.mkdtemp(dir=scratch))
     faults = [fault, Fault()] if fault.kind.startswith("race") else [fault]
     runners = [start(steps, store, notes, each, disk) for each in faults]
+    successors = overtake(runners[0], steps, store, scratch) if fault.kind == "pause runner" else None
     for each, pid in zip(faults, runners, strict=True):
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         was_killed = "kill" in each.kind and each.kind != "kill worker" and (notes / "struck").exists()
         assert status == 0 or (was_killed and status == -signal.SIGKILL), f"{each}: the runner ended with {status}"
+    assert successors in (None, outputs(store)), f"{fault}: the woken runner touched its successor's output"
     ran = [path.name.split("-")[1:3] for path in notes.glob("ran-*")]
     wait_until(lambda: not any(is_running(pid) for pid in {int(pid) for _, pid in ran} - set(runners)))
     if fault.kind == "race":
@@ -174,7 +201,7 @@ def drill(seed, disk):
         (count,) = attempt(steps, f"{scratch}/calm", scratch, Fault()).glob("operations-*")
         expected = served(steps, f"{scratch}/calm")
         assert len(expected) == len(steps)
-        for kind in [KINDS[seed % len(KINDS)], *rng.choices(KINDS, k=3)]:  # Any seven seeds have every kind.
+        for kind in [KINDS[seed % len(KINDS)], *rng.choices(KINDS, k=3)]:  # Any eight seeds have every kind.
             fault = random_fault(rng, kind, steps, int(count.name.split("-")[1]))
             if len(served(steps, store)) == len(steps):  # So that the next fault meets work.
                 for step in rng.sample(steps, len(steps) - 1):

@@ -15,7 +15,7 @@ def drill(*options, wrapper=()):
 
 
 def test_after_any_fault_the_artifacts_are_those_of_an_undisturbed_run():
-    struck = drill("--seeds", "7")
+    struck = drill("--seeds", "8")
     # In a race, the other runner may leave the doomed one too little to do to reach its end.
     assert all(struck[kind] for kind in KINDS if kind != "race and kill"), struck
 

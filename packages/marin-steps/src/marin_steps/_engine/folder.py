@@ -18,6 +18,7 @@ class Folder:
         self.code = node.code.parts  # What the output is credited to.
         self.mended: Record | None = None  # The record whose damaged files this attempt is to bring back.
         self._found_there: dict[str, Listed] = {}  # Files of somebody else's, among which the step resumes.
+        self._returning: set[str] = set()  # Those that were moved out of its way.
         self._superseded: tuple[Record, str, set[str]] | None = None  # Sound files that were set aside, and where.
 
     def prepare(self, resume_other_code: bool) -> bool:
@@ -147,14 +148,14 @@ class Folder:
         if taken := sorted(name for name in kept if not is_free(name)):
             listing = ", ".join(first_few(taken, 2))
             self._warn(f"{self._node.step} now writes {listing} itself, so yours will stay in {self._output.kept}")
-        files = {name: entry for name, entry in record.files.items() if name not in untouched}
-        unhashed, foreign = present - files.keys() - untouched, untouched | kept.difference(taken)
-        return dataclasses.replace(record, files=files, unhashed=sorted(unhashed), foreign=sorted(foreign))
+        self._returning = kept.difference(taken)
+        unhashed, foreign = present - record.files.keys() - untouched, untouched | self._returning
+        return dataclasses.replace(record, unhashed=sorted(unhashed), foreign=sorted(foreign))
 
     def tidy(self, record: Record) -> None:
         if self._node.step.resumable:
             self._store.remove_partial(self._node.key)
-        self._output.bring_back(self._output.kept_names().intersection(record.foreign) - self._found_there.keys())
+        self._output.bring_back(self._returning)
         if self._superseded:  # What has been made again, bit for bit, need not be there twice.
             old, folder, sound = self._superseded
             same = {name for name, _ in _contents(old.files).items() & _contents(record.files).items()}
