@@ -146,9 +146,7 @@ def outputs(store):
 
 
 def overtake(pid, steps, store, scratch):
-    """Once that runner is paused, has another finish its work, and wakes it. Returns the outputs as the other left them."""
-    if os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code != os.CLD_STOPPED:
-        return outputs(store)
+    """Has another runner finish the work of a paused one, and wakes that. Returns the outputs as they were then."""
     try:
         for lease in Path(store).glob("*/.steps/*.lease*"):
             if lease.suffix != ".tmp" and (text := lease.read_text()):
@@ -164,12 +162,14 @@ def attempt(steps, store, scratch, fault, disk=None):
     notes = Path(tempfile.mkdtemp(dir=scratch))
     faults = [fault, Fault()] if fault.kind.startswith("race") else [fault]
     runners = [start(steps, store, notes, each, disk) for each in faults]
-    successors = overtake(runners[0], steps, store, scratch) if fault.kind == "pause runner" else None
     for each, pid in zip(faults, runners, strict=True):
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if os.WIFSTOPPED(status := os.waitpid(pid, os.WUNTRACED)[1]):
+            successors = overtake(pid, steps, store, scratch)
+            status = os.waitpid(pid, 0)[1]
+            assert outputs(store) == successors, f"{fault}: the woken runner touched its successor's output"
+        status = os.waitstatus_to_exitcode(status)
         was_killed = "kill" in each.kind and each.kind != "kill worker" and (notes / "struck").exists()
         assert status == 0 or (was_killed and status == -signal.SIGKILL), f"{each}: the runner ended with {status}"
-    assert successors in (None, outputs(store)), f"{fault}: the woken runner touched its successor's output"
     ran = [path.name.split("-")[1:3] for path in notes.glob("ran-*")]
     wait_until(lambda: not any(is_running(pid) for pid in {int(pid) for _, pid in ran} - set(runners)))
     if fault.kind == "race":

@@ -51,9 +51,11 @@ class Requests(list):
     """The paths that were asked for."""
 
     def __init__(self, server):
-        self._server = server
+        self._server, self.may_answer = server, threading.Event()
+        self.may_answer.set()
 
     def hang_up(self):
+        self.may_answer.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -72,6 +74,7 @@ def hub(repository):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
+            requests.may_answer.wait()
             url = urllib.parse.urlsplit(self.path)
             if "/tree/main" not in url.path:
                 return self.answer({"id": "lab/corpus", "sha": "0" * 40})

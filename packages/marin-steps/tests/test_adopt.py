@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import servers
 from marin_steps import ArtifactStep, StepError, StepRunner
-from toys import concatenate, names, output, read, text_step, write
+from marin_steps._store import reachability
+from toys import concatenate, names, output, read, save, text_step, wait_until, write
 
 
 def test_a_changed_source_stops_the_run_and_is_named(any_prefix):
@@ -103,18 +104,24 @@ def fail_on_bad_text(config):
 
 
 @pytest.mark.parametrize("resumable", [False, True])
-def test_data_that_a_step_failed_on_may_be_mended_unless_something_was_built_from_it(runner, corpus, resumable):
-    def user(version):
-        return text_step("user", ArtifactStep.adopt("raw", version, corpus), run=fail_on_bad_text, resumable=resumable)
+def test_data_that_a_step_failed_on_may_be_mended(runner, corpus, resumable):
+    def user(version, **options):
+        raw = ArtifactStep.adopt("raw", version, corpus)
+        return text_step("user", raw, run=fail_on_bad_text, resumable=resumable, **options)
 
     write(f"{corpus}/out.txt", "bad")
-    runner.run([text_step("tolerant", ArtifactStep.adopt("raw", "2", corpus))])
+    tolerant = text_step("tolerant", ArtifactStep.adopt("raw", "2", corpus))
+    runner.run([tolerant])
     with pytest.raises(StepError, match="2 failed"):
         runner.run([user("1"), user("2")])
     write(f"{corpus}/out.txt", "good")
-    assert runner.plan([user("1")])[0].reasons == ("mended since a step failed on it",)
+    assert runner.plan([user("1", text="and its config too")])[0].reasons == ("mended since a step failed on it",)
     runner.run([user("1")])
     assert output(user("1"), runner) == "gooduser"
+    with pytest.raises(StepError, match="raw@2 has changed"):
+        runner.run([tolerant])
+    assert names(runner.run([user("2"), tolerant]).stale) == ["tolerant"]
+    write(f"{corpus}/out.txt", "edited once more")
     with pytest.raises(StepError, match="raw@2 has changed"):
         runner.run([user("2")])
 
@@ -222,6 +229,44 @@ def test_a_data_set_on_the_hub_is_pinned_unread_and_served_without_the_hub(runne
             runner.run([text_step("new", raw)])
     write(f"{tmp_path}/copy/data/train.jsonl", "{}")
     assert runner.run([ArtifactStep.adopt("raw", "1", tmp_path / "copy")]).cached
+
+
+def test_a_server_that_never_answers_holds_up_a_finished_pipeline_only_once(runner, monkeypatch, capsys):
+    pytest.importorskip("huggingface_hub")
+    with servers.hub({"train.jsonl": b"{}"}) as requests:
+        raw = ArtifactStep.adopt("raw", "1", "hf://datasets/lab/corpus")
+        user = ArtifactStep("user", "1", len, lambda ctx: ctx.artifact_path(raw))
+        runner.run([user])
+        requests.clear()
+        requests.may_answer.clear()
+        monkeypatch.setattr(reachability, "_asked", {})
+        monkeypatch.setattr(reachability, "_PATIENCE_SECONDS", 0.1)
+        assert runner.run([user]).cached and runner.run([user]).cached
+        assert "cannot be reached (TimeoutError: no answer in 0.1 s)" in capsys.readouterr().err
+        assert len(wait_until(lambda: requests)) == 1
+        with pytest.raises(StepError, match="which cannot be read: TimeoutError"):
+            runner.run([text_step("new", raw)])
+
+
+def test_sources_that_share_a_folder_look_only_at_their_own_files(runner, corpus, monkeypatch):
+    save(corpus, {f"part{index}_0.txt": "text" for index in range(20)} | {"unrelated/deep/file": ""})
+    looked_at, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **options: looked_at.append(str(path)) or stat(path, **options))
+    runner.plan([ArtifactStep.adopt(f"raw{index}", "1", corpus, files=f"part{index}_*") for index in range(20)])
+    assert looked_at.count(f"{corpus}/part0_0.txt") <= 2 and not any("unrelated" in path for path in looked_at)
+
+
+def test_a_plan_names_the_globs_that_match_nothing(runner, corpus):
+    (entry,) = runner.plan([ArtifactStep.adopt("raw", "1", corpus, files=["*.jsonl", "*.gz"])])
+    assert entry.reasons == (f"{corpus} is missing or holds no files that match *.jsonl or *.gz.",)
+
+
+def test_data_that_holds_the_store_is_refused_unless_its_files_are_chosen(corpus):
+    runner = StepRunner(corpus / "store")
+    with pytest.raises(StepError, match="lies inside that"):
+        runner.plan([ArtifactStep.adopt("raw", "1", corpus)])
+    user = text_step("user", ArtifactStep.adopt("raw", "1", corpus, files="*.txt"))
+    assert runner.run([user]).built and not runner.run([user]).built
 
 
 def test_all_missing_sources_are_named_before_anything_runs(runner, tmp_path):

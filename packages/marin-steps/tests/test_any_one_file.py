@@ -90,7 +90,9 @@ def test_harm_to_a_stored_file_is_named_and_costs_at_most_its_step(kind, seed, h
             assert f"{file} is a " in said and "delete it" in said
             file.unlink()
             built, _ = run(steps, store)
-        elif kind == "data" or (content is not None and not file.match("*.l[eo]*")):  # A log or a free lease holds nothing.
+        elif kind == "data" or (
+            content is not None and not file.match("*.l[eo]*")
+        ):  # A log or a free lease holds nothing.
             assert str(file) in said
         owner = file.relative_to(store).parts[0]
         assert built <= ({owner} if kind == "data" or owner == "raw" else set())

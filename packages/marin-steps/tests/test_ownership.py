@@ -83,6 +83,31 @@ def test_after_a_failure_only_what_the_attempt_wrote_is_deleted(runner, monkeypa
     assert {"mine", "half", "done"} & contents(runner.prefix) == {"mine", "done"}
 
 
+def fail_until_mended(config):
+    concatenate(config)
+    if how := os.environ.get("TOY_FAILS"):
+        raise KeyboardInterrupt if how == "stop" else ValueError
+    write(f"{config['out']}/late", "the step's")
+
+
+@pytest.mark.parametrize("how", ["raise", "stop"])
+def test_a_file_added_before_a_step_resumes_never_becomes_its_own(any_prefix, monkeypatch, how):
+    runner, run = StepRunner(any_prefix), text_step("run", run=fail_until_mended, resumable=True)
+    folder = run.path(any_prefix)
+    for name in "notes", "late":
+        with monkeypatch.context() as patch, pytest.raises((StepError, KeyboardInterrupt)):
+            patch.setenv("TOY_FAILS", how)
+            runner.run([run])
+        write(f"{folder}/{name}", "mine")
+    assert runner.garbage([text_step("other")])[0].size == len("run")
+    assert not runner.run([run]).stale
+    write(f"{folder}/notes", "edited")
+    assert not runner.run([run]).built
+    runner.run([], rebuild=[run])
+    runner.garbage([text_step("other", run=fail_until_mended)], delete=True)
+    assert (runner._store.files.entries(folder), read(f"{folder}/notes")) == ({"notes"}, "edited")
+
+
 @pytest.mark.parametrize("harm", [lambda text: "", lambda text: text.replace("0.25", "0.35"), None])
 def test_a_damaged_record_is_named_and_costs_nothing(any_prefix, capsys, harm):
     runner, loss = StepRunner(any_prefix), step(lambda: 0.25, name="loss")()
@@ -160,7 +185,7 @@ def copy_text(source, output_path):
     shutil.copy(Path(source, "in.txt"), output_path)
 
 
-@pytest.mark.parametrize("folder", ["notes::v2", "exp[1]", "a*?b #1"])
+@pytest.mark.parametrize("folder", ["notes::v2", "exp[1]", "a*?b #1", "./s3://x"])
 def test_a_local_path_is_only_a_path(tmp_path, monkeypatch, folder):
     monkeypatch.chdir(tmp_path)
     Path(folder, "corpus").mkdir(parents=True)
@@ -172,7 +197,7 @@ def test_a_local_path_is_only_a_path(tmp_path, monkeypatch, folder):
         runner.run([copied])
         runner.run([], rebuild=[copied])
     assert Path(runner.result(copied), "in.txt").read_text() == "text"
-    assert (sorted(os.listdir()), Path("notes").read_text()) == (sorted([folder, "notes"]), "mine")
+    assert (sorted(os.listdir()), Path("notes").read_text()) == (sorted([Path(folder).parts[0], "notes"]), "mine")
 
 
 def test_garbage_leaves_nested_stores_and_the_steps_of_other_owners_and_other_code(tmp_path):

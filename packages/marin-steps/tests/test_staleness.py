@@ -166,3 +166,8 @@ def test_an_ordered_dict_counts_by_its_order_and_a_reordered_dict_is_pointed_out
     runner.accept([plain])
     StepRunner(runner.prefix).run([plain])
     assert not capsys.readouterr().err
+
+
+def test_two_orders_of_a_dict_in_one_graph_are_pointed_out(runner, capsys):
+    runner.run([rewrite("a", {"a": "b", "b": "c"}), rewrite("a", {"b": "c", "a": "b"})])
+    assert "rewrite@1: config['rules'] is also given with its keys in another order" in capsys.readouterr().err

@@ -78,7 +78,9 @@ class Folder:
     def _begin(self, code: dict[str, str]) -> None:
         self.code, node = code, self._node
         if node.step.resumable:
-            self._store.write_partial(node.key, Partial(node.input_digests(), code, node.key, foreign=sorted(self._found_there)))
+            self._store.write_partial(
+                node.key, Partial(node.input_digests(), code, node.key, foreign=sorted(self._found_there))
+            )
 
     def _clear_unfinished(self, partial: Partial | None, present: set[str]) -> None:
         scratch = present.intersection(partial.wrote) if partial and not partial.resumable else set()

@@ -130,7 +130,7 @@ def unpack(kind: str, data: bytes | None, path: str) -> dict[str, Any] | None:
             f"version {VERSIONS[kind]}. Upgrade marin-steps. If no newer one has used the store, the file is "
             "damaged: delete it."
         )
-    has_no_checksum = version == 1 and kind != "claim" and "checksum" not in content
+    has_no_checksum = version == 1 and kind in ("record", "partial", "lease") and "checksum" not in content
     return content if has_no_checksum or _is_whole(data or b"", content) else None
 
 
