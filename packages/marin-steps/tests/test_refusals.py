@@ -43,7 +43,7 @@ def test_missing_hardware_and_missing_data_are_named_together_and_nothing_is_wri
     assert str(caught.value).splitlines() == [
         "Nothing was run, because hardware and data are missing:",
         "  train@1: 1 CPU, 4 TPU chips on each of 2 hosts needed, but this is one machine, and several hosts need the "
-        "Ray backend.",
+        "Ray or Slurm backend.",
         f"  wiki@1 adopts {tmp_path}/wiki, which is missing or holds no files.",
         f"  books@1 adopts {tmp_path}/books, which is missing or holds no files.",
     ]

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from marin_steps._code.loading import loaded_sources, split_name
+from marin_steps._engine.fence import LeaseLost, guarded
 from marin_steps._engine.folder import Folder
-from marin_steps._engine.job import Failed, Job, Lost, Outcome, Produced
+from marin_steps._engine.job import Failed, Interrupted, Job, Lost, Outcome, Produced
 from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError
 from marin_steps._identity.context import RunContext
@@ -36,7 +37,8 @@ class Attempt:
                 "changes, such as the time or a loop's variable: bind those as `lambda ctx, rate=rate: ...`."
             )
         config = step.build_config(RunContext(node.path, {each.key: each for each in node.inputs}))
-        resumes = self._folder.prepare(resume_other_code)
+        with guarded(self._store, self.lease):
+            resumes = self._folder.prepare(resume_other_code)
         heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
         sources = loaded_sources() | {each.path: each.source for each in node.code.modules if split_name(each.name)[0]}
@@ -54,10 +56,20 @@ class Attempt:
     def review(self, outcome: Outcome) -> Outcome:
         """What the outcome comes to. Raises if an input has changed meanwhile."""
         if isinstance(outcome, Lost):
-            with contextlib.suppress(Exception):  # The store may be what was lost.
-                if self.lease.is_held(self._store):
-                    self._folder.note_unfinished(failed=False)
+            self.note_lost(has_ended=isinstance(outcome, Interrupted))
             return outcome
+        try:
+            with guarded(self._store, self.lease):
+                return self._judge(outcome)
+        except LeaseLost:
+            return Lost("another runner took the step over")
+
+    def note_lost(self, has_ended: bool) -> None:
+        with contextlib.suppress(Exception):  # The store may be what was lost.
+            if self.lease.is_held(self._store):
+                self._folder.note_unfinished(failed=False, has_ended=has_ended)
+
+    def _judge(self, outcome: Produced | Failed) -> Outcome:
         self._refuse_if_inputs_changed()
         if self._folder.mended and not (isinstance(outcome, Produced) and self._folder.is_as_before(outcome.files)):
             self._folder.give_up_mending()

@@ -31,20 +31,26 @@ class LeaseLost(BaseException):
 @contextlib.contextmanager
 def fenced(store: Store, lease: Lease, stop: Callable[[], None]) -> Iterator[None]:
     """Once the lease is lost, raises LeaseLost in the step or calls `stop` from another thread."""
+    with _watched(lease.watch_seconds, lambda: not lease.is_honoured(store), stop), _checked(store, lease):
+        yield
 
-    def is_lost() -> bool:
-        return not lease.is_honoured(store)
 
+@contextlib.contextmanager
+def guarded(store: Store, lease: Lease) -> Iterator[None]:
+    """For the runner, while it moves or deletes a step's files. Raises LeaseLost if it has been overtaken."""
+    with _checked(store, lease) as check:
+        check()
+        yield
+
+
+@contextlib.contextmanager
+def _checked(store: Store, lease: Lease) -> Iterator[Callable[[], None]]:
     def check() -> None:
-        if is_lost() and not is_held_here(store, lease.key):
+        if not lease.is_honoured(store) and not is_held_here(store, lease.key):
             raise LeaseLost
 
-    with (
-        _watched(lease.watch_seconds, is_lost, stop),
-        _on_waking(check),
-        _before_writes(store.output(lease.key), check),
-    ):
-        yield
+    with _on_waking(check), _before_writes(store.output(lease.key), check):
+        yield check
 
 
 @contextlib.contextmanager

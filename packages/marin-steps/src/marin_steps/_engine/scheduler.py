@@ -13,6 +13,7 @@ from marin_steps._display.progress import Silent, duration
 from marin_steps._engine.attempt import Attempt
 from marin_steps._engine.backend import Backend
 from marin_steps._engine.current import Report
+from marin_steps._engine.fence import LeaseLost
 from marin_steps._engine.job import Cancelled, Failed, Job, Lost, Outcome, Produced
 from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
 from marin_steps._engine.ticket import Ticket
@@ -84,6 +85,8 @@ class Scheduler:
             node, outcome = self._outcomes.get()
             if isinstance(outcome, Produced):  # It finished just in time.
                 self._finish(node, outcome)
+        for attempt in self._running.values():
+            attempt.note_lost(has_ended=not self._backend._outlives_runner)
 
     def _make_ready(self, node: Node) -> None:
         bisect.insort(self._ready, node, key=self._urgency.__getitem__)
@@ -110,6 +113,8 @@ class Scheduler:
                 return self._succeed(node, "was built by another runner", was_run=False)
             attempt = Attempt(node, lease, self._display.warn)
             job = self._job(attempt, ticket)
+        except LeaseLost:
+            return self._wait_for_owner(node)
         except Exception as error:
             if is_storage_error(error) and not self._leases.has_held_any:  # Every other step would say the same.
                 raise StepError(f"Cannot write to the store {node.store.prefix}: {describe(error)}") from error
