@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from marin_train import CheckpointConfig, load_model
-from marin_train._checkpoint import format as checkpoint_format
+from marin_train._checkpoint import arrays as checkpoint_arrays
+from marin_train._checkpoint import folder as checkpoint_folder
 from marin_train._checkpoint.checkpointer import Checkpointer
 from marin_train._checkpoint.run import Run
 from marin_train._errors import Diverged, TrainError
@@ -105,7 +106,7 @@ def test_the_state_may_be_deleted_as_soon_as_the_save_has_begun(tmp_path):
 
 @pytest.mark.parametrize("written", [("a", "b"), (None, "b"), (None, None)])
 def test_restores_onto_another_mesh(tmp_path, monkeypatch, written):
-    monkeypatch.setattr(checkpoint_format, "_MAX_CHUNK_BYTES", 64)
+    monkeypatch.setattr(checkpoint_arrays, "_MAX_CHUNK_BYTES", 64)
     devices = np.array(jax.devices("cpu"))
     values = np.arange(24 * 8, dtype=np.float32).reshape(24, 8)
     before = NamedSharding(Mesh(devices.reshape(2, 4), ("a", "b")), PartitionSpec(*written))
@@ -129,22 +130,32 @@ HARMS = [Path.unlink, flip_a_bit, lambda path: os.truncate(path, path.stat().st_
 
 
 @pytest.mark.parametrize("harm", HARMS, ids=["deleted", "flipped", "truncated"])
-def test_damage_to_any_file_is_noticed(tmp_path, caplog, harm):
+def test_damage_to_any_file_is_named_and_only_a_chunk_costs_the_checkpoint(tmp_path, caplog, harm):
     save(tmp_path, [1, 2])
     newest = tmp_path / "checkpoints/step-00000002"
     originals = files(newest)
-    assert len(originals) == 7
+    assert len(originals) == 8
     for name, content in originals.items():
         harm(newest / name)
         caplog.clear()
-        assert restore(tmp_path) == 1, name
-        assert "step-00000002 is damaged" in caplog.text
+        assert restore(tmp_path) == (2 if name.suffix == ".json" else 1), name
+        assert "step-00000002 is damaged" in caplog.text and str(name) in caplog.text
         (newest / name).write_bytes(content)
+
+
+@pytest.mark.parametrize("edit", [('"little"', '"big"'), ('"float32"', '"int32"'), ("[4,6]", "[6,4]")])
+def test_metadata_that_is_valid_but_wrong_is_not_believed(tmp_path, caplog, edit):
+    save(tmp_path, [1])
+    path = tmp_path / "checkpoints/step-00000001/arrays/weights/zarr.json"
+    path.write_text(path.read_text().replace(*edit, 1))
+    assert restore(tmp_path) == 1
+    assert "arrays/weights/zarr.json is wrong" in caplog.text
 
 
 def test_when_all_are_damaged_nothing_starts_afresh(tmp_path):
     save(tmp_path, [1, 2])
-    (tmp_path / "checkpoints/step-00000001/checkpoint.json").unlink()
+    for manifest in tmp_path.glob("checkpoints/step-00000001/*.json"):
+        manifest.unlink()
     flip_a_bit(tmp_path / "checkpoints/step-00000002/arrays/weights/c.0.0")
     with pytest.raises(TrainError, match=r"(?s)No checkpoint .* can be read.*00002 is damaged.*00001 is damaged"):
         restore(tmp_path)
@@ -166,7 +177,7 @@ def test_a_save_that_was_cut_short_does_not_count(tmp_path, monkeypatch, caplog,
     only_one = CheckpointConfig(every_steps=1, keep=1)
     save(tmp_path, earlier, only_one)
     with monkeypatch.context() as patch, pytest.raises(TrainError, match=r"Could not save .* No space left"):
-        patch.setattr(checkpoint_format.Checkpoint, stage, fail)
+        patch.setattr(checkpoint_folder.Checkpoint, stage, fail)
         save(tmp_path, [2], only_one)
     assert restore(tmp_path) == (1 if earlier else None)
     assert "damaged" not in caplog.text
@@ -175,14 +186,14 @@ def test_a_save_that_was_cut_short_does_not_count(tmp_path, monkeypatch, caplog,
 
 
 def test_shards_that_went_to_another_disk_are_missed_before_the_save_counts(tmp_path, monkeypatch):
-    only_one, write = CheckpointConfig(every_steps=1, keep=1), checkpoint_format.Checkpoint.write
+    only_one, write = CheckpointConfig(every_steps=1, keep=1), checkpoint_folder.Checkpoint.write
 
     def write_elsewhere(checkpoint, arrays):
         write(checkpoint, {"weights": arrays["weights"], "count": arrays["count"]})
         write(dataclasses.replace(checkpoint, url=str(tmp_path / "elsewhere")), {"zeros": arrays["zeros"]})
 
     save(tmp_path, [1], only_one)
-    monkeypatch.setattr(checkpoint_format.Checkpoint, "write", write_elsewhere)
+    monkeypatch.setattr(checkpoint_folder.Checkpoint, "write", write_elsewhere)
     with pytest.raises(TrainError, match=r'"zeros" did not arrive.*one shared folder'):
         save(tmp_path, [2], only_one)
     assert restore(tmp_path) == 1
@@ -193,7 +204,7 @@ def test_a_store_that_cannot_be_reached_is_not_called_damaged(tmp_path, monkeypa
         raise ValueError("PERMISSION_DENIED: Access denied [source locations='a.cc:1']")
 
     save(tmp_path, [1, 2])
-    monkeypatch.setattr(checkpoint_format, "_read_shards", deny)
+    monkeypatch.setattr(checkpoint_folder, "read_shards", deny)
     with pytest.raises(TrainError, match=r"^Cannot reach .*00002: PERMISSION_DENIED: Access denied$"):
         restore(tmp_path)
 
@@ -345,11 +356,8 @@ def test_the_manifest_checksum_is_the_documented_one(tmp_path):
     assert manifest.pop("crc32") == zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
 
-def test_cloud_urls_map_to_tensorstore(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
+def test_cloud_urls_map_to_tensorstore():
     assert kvstore("gs://bucket/runs/a/") == {"driver": "gcs", "bucket": "bucket", "path": "runs/a/"}
-    assert kvstore("s3://bucket") == {"driver": "s3", "bucket": "bucket", "path": ""}
     with pytest.raises(TrainError, match='"memory" is not supported'):
         Checkpointer("memory://run", EVERY_STEP, RUN)
 

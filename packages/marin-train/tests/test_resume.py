@@ -26,16 +26,14 @@ from marin_train import (
     TrainError,
     evaluate,
     init_model,
-    load_hf,
     load_model,
-    save_hf,
     train,
 )
 from marin_train._checkpoint.checkpointer import Checkpointer
 from marin_train._checkpoint.run import Run
 from own_models import SquaredRelu
 from own_optimizers import Lion
-from test_checkpoint import assert_same, files, flip_a_bit, names, restore, save
+from test_checkpoint import assert_same, files, flip_a_bit, names
 from toy_data import CONFIG, MODEL, CountingRows, logged, toy_data
 
 FINAL = "checkpoints/final-00000012"
@@ -221,6 +219,21 @@ def test_damage_to_the_log_is_named_and_costs_only_the_log(tmp_path, unbroken, c
     assert files(tmp_path / FINAL) == files(unbroken / FINAL)
 
 
+@pytest.mark.parametrize("text", [b'{"step": 1, "loss": 2.0}\n', b"my notes"])
+def test_a_log_that_something_else_wrote_is_kept(tmp_path, caplog, text):
+    (tmp_path / "metrics.jsonl").write_bytes(text)
+    for until in (2, 4):
+        finish(tmp_path, until=until)
+    (kept,) = tmp_path.glob("metrics.*.jsonl")
+    assert kept.read_bytes() == text and kept.name in caplog.text
+
+
+def test_a_folder_that_cannot_be_written_is_refused_with_its_remedy(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(TrainError, match=r"Cannot use .*file.*may write to"):
+        finish(tmp_path / "file")
+
+
 def test_a_users_model_loads_only_with_its_own_config(tmp_path):
     config = SquaredRelu(**vars(MODEL))
     run = Run(config, batch_size=1, steps=1, rows_identity=str)
@@ -313,48 +326,3 @@ def test_a_run_moves_from_one_device_to_two_hosts_to_another_mesh(tmp_path, unbr
     assert min(data.reads)[0] == 8 * CONFIG.batch_size
     # Meshes differ in their rounding, which Adam then amplifies. Another batch would be off by several percent.
     np.testing.assert_allclose(logged(run), logged(unbroken), rtol=5e-3)
-
-
-@pytest.fixture
-def bucket(monkeypatch, tmp_path):
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "testing",
-    }.items():
-        monkeypatch.setenv(name, value)
-    fs = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
-    fs.mkdir("runs")
-    yield fs
-    fs.rm("runs", recursive=True)  # moto's buckets outlive its servers.
-    s3fs.S3FileSystem.clear_instance_cache()
-    server.stop()
-
-
-@pytest.mark.full
-def test_a_run_on_s3_resumes_to_the_same_bytes_and_exports(tmp_path, unbroken, bucket, caplog):
-    stop_at(8, "s3://runs/a")
-    bucket.rm_file("runs/a/checkpoints/step-00000008/arrays/model.head/c.0.0")
-    assert finish("s3://runs/a") == 4 * CONFIG.batch_size
-    assert "step-00000008 is damaged" in caplog.text
-    bucket.get("runs/a/", f"{tmp_path}/", recursive=True)
-    assert names(tmp_path) == ["final-00000012", "step-00000004"]
-    assert_identical(tmp_path, unbroken)
-    save_hf(load_model("s3://runs/a"), "s3://runs/export")
-    assert_same(load_hf("s3://runs/export").layers, load_model(unbroken).layers)
-
-
-@pytest.mark.full
-def test_retention_on_s3_touches_no_other_run(bucket):
-    for name in ("a1", "a[1]", "a"):
-        save(f"s3://runs/{name}", [1], CheckpointConfig(every_steps=1, keep=1))
-    for name in ("a[1]", "a"):
-        save(f"s3://runs/{name}", [2], CheckpointConfig(every_steps=1, keep=1))
-        assert bucket.ls(f"runs/{name}/checkpoints") == [f"runs/{name}/checkpoints/step-00000002"]
-    assert restore("s3://runs/a1") == 1

@@ -2,19 +2,28 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
 import tensorstore as ts
 from fsspec.implementations.local import LocalFileSystem
 
+from marin_train._aws import s3_settings
 from marin_train._errors import TrainError
 
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"((?:\w+::)*\w[\w+]+)://")
+_BUCKETS = ("s3", "gs", "gcs")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
+_REMEDIES = {
+    None: "Give a folder that has room, and that every host shares and may write to.",
+    "s3": "Check the bucket's name, that the credentials may list, read, write and delete there, and the endpoint "
+    "(AWS_ENDPOINT_URL, or endpoint_url in ~/.aws/config).",
+    "gs": "Check the bucket's name, and that the default credentials may list, read, write and delete there.",
+}
 
 
 def missing_extra(purpose: str, extra: str) -> TrainError:
@@ -36,6 +45,8 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
         return LocalFileSystem(auto_mkdir=True), os.path.realpath(os.path.expanduser(url.removeprefix("file://")))
     try:
         # Other processes write the same folders, so a remembered listing would be wrong.
+        if scheme in _BUCKETS:  # A key may hold "::".
+            return fsspec.filesystem(scheme, use_listings_cache=False), url.partition("://")[2].rstrip("/")
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         if scheme in _EXTRAS and isinstance(error, ImportError):
@@ -59,8 +70,29 @@ def kvstore(folder: Location) -> dict[str, Any]:
     if scheme in ("gs", "gcs"):
         return {"driver": "gcs", "bucket": bucket, "path": path}
     if scheme == "s3":
-        return {"driver": "s3", "bucket": bucket, "path": path, **_s3_settings()}
+        return {"driver": "s3", "bucket": bucket, "path": path, **s3_settings(filesystem(url)[0], bucket)}
     raise TrainError(f'Checkpoints cannot be kept at {url}: "{scheme}" is not supported. Use a path, s3:// or gs://.')
+
+
+def open_store(folder: Location) -> ts.KvStore:
+    return ts.KvStore.open(kvstore(folder)).result()
+
+
+def reason_of(error: Exception) -> str:
+    """The message, without the spec and the source locations that tensorstore appends."""
+    return re.split(r" \[\w+( \w+)?='", str(error))[0]
+
+
+@contextmanager
+def reaching(folder: Location) -> Iterator[None]:
+    """Gives a remedy to a failure of the store. Each store's client has error classes of its own."""
+    try:
+        yield
+    except TrainError:
+        raise
+    except Exception as error:
+        remedy = _REMEDIES.get(scheme_of(folder), "")
+        raise TrainError(f"Cannot use {os.fspath(folder)}: {reason_of(error).rstrip('.')}. {remedy}".strip()) from error
 
 
 def remove_matching(folder: Location, ours: re.Pattern[str]) -> bool:
@@ -69,7 +101,7 @@ def remove_matching(folder: Location, ours: re.Pattern[str]) -> bool:
     names = [file.removeprefix(f"{path.rstrip('/')}/") for file in fs.find(path)]
     doomed = [name for name in names if ours.fullmatch(name)]
     if scheme_of(folder) is not None:
-        store = ts.KvStore.open(kvstore(folder)).result()
+        store = open_store(folder)
         for deletion in [store.write(name, None) for name in doomed]:
             deletion.result()
     else:
@@ -79,15 +111,3 @@ def remove_matching(folder: Location, ours: re.Pattern[str]) -> bool:
             with suppress(OSError):
                 os.rmdir(f"{path}/{emptied}")
     return len(doomed) == len(names)
-
-
-def _s3_settings() -> dict[str, Any]:
-    """What boto, and so s3fs, takes from the environment but tensorstore must be told."""
-    settings: dict[str, Any] = {}
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-        settings |= {"endpoint": endpoint.rstrip("/"), "aws_region": "us-east-1"}
-    if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
-        settings["aws_region"] = region
-    if "AWS_ACCESS_KEY_ID" in os.environ:
-        settings["aws_credentials"] = {"type": "environment"}
-    return settings

@@ -10,17 +10,11 @@ from marin_train._check.kernels import KernelReport, trials
 from marin_train._check.store import store_seconds
 from marin_train._errors import Diverged, TrainError
 from marin_train._parallel.hardware import all_devices, peak_flops
-from marin_train._storage import Location, scheme_of
+from marin_train._storage import Location
 from marin_train._training.config import TrainConfig
 from marin_train._training.plan import Plan, make_plan
 
 _OTHER_KERNELS = 'Upgrade JAX and the driver, or set compute_dtype to "float32", which takes other kernels.'
-_STORE_REMEDIES = {
-    None: "Give a folder that has room, and that every host shares and may write to.",
-    "s3": "Check the bucket's name, that the credentials may list, read, write and delete there, and the endpoint "
-    "(AWS_ENDPOINT_URL, or endpoint_url in ~/.aws/config).",
-    "gs": "Check the bucket's name, and that the default credentials may list, read, write and delete there.",
-}
 
 
 @dataclass(frozen=True)
@@ -111,8 +105,7 @@ def _with_store(report: HardwareReport, scratch: Location, plan: Plan) -> Hardwa
     try:
         return dataclasses.replace(report, store_seconds=store_seconds(scratch, plan.mesh))
     except TrainError as error:
-        remedy = _STORE_REMEDIES.get(scheme_of(scratch), "")
-        return _with_problem(report, f"A checkpoint does not survive at {scratch}: {_first_line(error)} {remedy}")
+        return _with_problem(report, str(error))
 
 
 def _with_problem(report: HardwareReport, problem: str) -> HardwareReport:

@@ -4,15 +4,17 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from marin_train._checkpoint.format import Checkpoint, copy_to_host, reason_of
+from marin_train._checkpoint.arrays import copy_to_host
+from marin_train._checkpoint.folder import Checkpoint
 from marin_train._errors import TrainError
 from marin_train._parallel.hosts import on_any_host
-from marin_train._storage import Location
+from marin_train._storage import Location, reaching
 
 
 def store_seconds(scratch: Location, mesh: Mesh) -> float:
@@ -26,34 +28,37 @@ def store_seconds(scratch: Location, mesh: Mesh) -> float:
     )
     leads = jax.process_index() == 0
 
+    together = partial(_together, scratch)
+
     def read_back() -> None:
         if (manifest := checkpoint.manifest()) is None:
-            raise TrainError("what tensorstore wrote is not where fsspec looks for it")
+            raise OSError("what tensorstore wrote is not where fsspec looks for it")
         shards = checkpoint.read(manifest, state)["probe"].addressable_shards
         if not all(np.array_equal(shard.data, values[shard.index]) for shard in shards):
-            raise TrainError("an array came back changed")
+            raise OSError("an array came back changed")
 
     started = time.perf_counter()
-    _together(lambda: checkpoint.begin(arrays) if leads else None)
+    together(lambda: checkpoint.begin(arrays) if leads else None)
     try:
-        _together(lambda: checkpoint.write(arrays))
-        _together(lambda: checkpoint.commit(arrays, {}) if leads else None)
-        _together(read_back)
+        together(lambda: checkpoint.write(arrays))
+        together(lambda: checkpoint.commit(arrays, {}) if leads else None)
+        together(read_back)
     except TrainError:
         with suppress(TrainError):
-            _together(lambda: checkpoint.delete() if leads else None)
+            together(lambda: checkpoint.delete() if leads else None)
         raise
     seconds = time.perf_counter() - started
-    _together(lambda: checkpoint.delete() if leads else None)  # A run must also delete its older checkpoints.
+    together(lambda: checkpoint.delete() if leads else None)  # A run must also delete its older checkpoints.
     return seconds
 
 
-def _together(action: Callable[[], None]) -> None:
+def _together(scratch: Location, action: Callable[[], None]) -> None:
     """Raises on every host if it fails on one, so that none is left waiting."""
     problem = ""
     try:
-        action()
-    except Exception as error:  # Each store's client has error classes of its own.
-        problem = reason_of(error) or type(error).__name__
+        with reaching(scratch):
+            action()
+    except TrainError as error:
+        problem = str(error)
     if on_any_host(bool(problem))[0]:
-        raise TrainError(problem or "it failed on another host")
+        raise TrainError(problem or f"Another host cannot use {scratch}. All must share it, and may write to it.")

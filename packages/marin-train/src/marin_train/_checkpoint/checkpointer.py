@@ -11,13 +11,14 @@ from typing import Any, Self
 
 import jax
 
-from marin_train._checkpoint.format import Checkpoint, HostArray, Tree, copy_to_host, is_checkpoint, reason_of
+from marin_train._checkpoint.arrays import HostArray, copy_to_host
+from marin_train._checkpoint.folder import Checkpoint, Tree, is_checkpoint
 from marin_train._checkpoint.reading import no_checkpoint, read_newest
 from marin_train._checkpoint.retention import CheckpointConfig, delete_superseded
 from marin_train._checkpoint.run import Run
 from marin_train._errors import Diverged, TrainError
 from marin_train._parallel.hosts import on_any_host, wait_for_all_hosts
-from marin_train._storage import Location, kvstore
+from marin_train._storage import Location, kvstore, reaching, reason_of
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +30,13 @@ class Checkpointer:
 
     def __init__(self, output_path: Location, config: CheckpointConfig, run: Run) -> None:
         self._output_path = os.fspath(output_path)
-        kvstore(self._output_path)  # Refuses an unsupported store now, and not at the first save.
-        if is_checkpoint(self._output_path):
-            raise TrainError(
-                f"{self._output_path} is one checkpoint, not a run's folder. To resume, give the folder that holds "
-                "checkpoints/. To branch from it, pass it as continue_from and train into another folder."
-            )
+        with reaching(output_path):
+            kvstore(output_path)  # Refuses an unsupported store now, and not at the first save.
+            if is_checkpoint(self._output_path):
+                raise TrainError(
+                    f"{self._output_path} is one checkpoint, not a run's folder. To resume, give the folder that holds "
+                    "checkpoints/. To branch from it, pass it as continue_from and train into another folder."
+                )
         self._config = config
         self._run = run
         self._intervals = [steps for steps in (config.every_steps, config.keep_every_steps) if steps]

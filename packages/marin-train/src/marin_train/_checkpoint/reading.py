@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 
-from marin_train._checkpoint.format import Checkpoint, Damaged, Tree, find_checkpoints
-from marin_train._checkpoint.run import BUILT_IN, changes, describe_model
+from marin_train._checkpoint.code import code_digest
+from marin_train._checkpoint.folder import Checkpoint, Tree, find_checkpoints
+from marin_train._checkpoint.manifest import Damaged
+from marin_train._checkpoint.run import BUILT_IN, changes, check_code, describe_model
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
 from marin_train._model.protocol import Model, width_of
@@ -19,13 +21,18 @@ from marin_train._model.transformer import Transformer, build_model
 from marin_train._parallel.hardware import all_devices
 from marin_train._parallel.hosts import on_any_host
 from marin_train._parallel.sharding import abstract_model, make_mesh
-from marin_train._storage import Location
+from marin_train._storage import Location, reaching
 
 logger = logging.getLogger(__name__)
 
 
 def load_model(
-    path: Location, *, config: Model | None = None, finished: bool = False, sharded: bool = False
+    path: Location,
+    *,
+    config: Model | None = None,
+    finished: bool = False,
+    sharded: bool = False,
+    accept_edits: bool = False,
 ) -> Transformer:
     """The model in a run's newest good checkpoint, or in the one checkpoint that `path` names.
 
@@ -33,6 +40,7 @@ def load_model(
         config: The model's config. A class of your own needs it, since no code that a checkpoint names is imported.
         finished: Accept only the weights after the run's last step, and never an earlier checkpoint.
         sharded: Spread the weights over all devices, for `evaluate`. Every host must then make this call.
+        accept_edits: Load them though the code of `config`'s class is not what it was in training.
     """
     location = os.fspath(path)
 
@@ -44,6 +52,8 @@ def load_model(
             )
         if config is not None and (changed := changes(manifest["model"], describe_model(config))):
             raise TrainError(f"{checkpoint.url} holds another model than config describes ({changed}).")
+        if config is not None:
+            check_code(checkpoint.url, manifest, "model", code_digest(config), accept_edits)
         template = _template(config or _stored_config(checkpoint, manifest["model"]), sharded)
         return checkpoint.read(manifest, {"model": template})["model"]
 
@@ -71,7 +81,9 @@ def read_newest(
     With `together`, every host makes this call, and damage that one host finds counts for all.
     """
     damage: dict[Checkpoint, str] = {}
-    for checkpoint in find_checkpoints(location):
+    with reaching(location):
+        found = find_checkpoints(location)
+    for checkpoint in found:
         result, problem = None, ""
         try:
             if (manifest := checkpoint.manifest()) is not None:

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from marin_train._checkpoint.format import Checkpoint, Damaged, find_checkpoints
+from marin_train._checkpoint.folder import Checkpoint, find_checkpoints
+from marin_train._checkpoint.manifest import Damaged
 from marin_train._errors import require_counts, require_range
 
 

@@ -4,13 +4,15 @@ import dataclasses
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from marin_train._checkpoint.format import named_leaves
+from marin_train._checkpoint.arrays import named_leaves
+from marin_train._checkpoint.code import PYTHON
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
@@ -34,6 +36,9 @@ class Run:
     settings: Mapping[str, Any] = field(default_factory=dict)
     start: Start = None
     until: int | None = None
+    code: Mapping[str, str | None] = field(default_factory=dict)
+    """The `code_digest` of the "model" and of the "optimizer"."""
+    accept_edits: bool = False
 
     @property
     def last_step(self) -> int:
@@ -47,6 +52,7 @@ class Run:
             "rows_identity": self.rows_identity(rows),
             "model": describe_model(self.model),
             "settings": _as_stored({**self.settings, "start": self.start}),
+            "code": {**self.code, "python": PYTHON} if any(self.code.values()) else {},
         }
 
     def check_can_follow(self, url: str, manifest: Manifest, state: Any, own: bool) -> None:
@@ -76,6 +82,7 @@ class Run:
                 f"{url} was trained with another optimizer: the state of its {theirs} does not fit this run's {mine}, "
                 f'first at "{differing[0]}". ' + ("Train into another folder." if own else anew)
             )
+        check_code(url, manifest, "model", self.code.get("model"), self.accept_edits)
 
     def check_same_run(self, url: str, manifest: Manifest) -> None:
         """What must also hold for a run that resumes."""
@@ -90,6 +97,7 @@ class Run:
                 f"{url} was trained with other settings ({changed}). "
                 "Train into another folder, with continue_from if the new run should start from this checkpoint."
             )
+        check_code(url, manifest, "optimizer", self.code.get("optimizer"), self.accept_edits)
         if manifest["steps"] != self.steps:
             logger.warning(
                 "%s belongs to a run of %d steps. From here on, the schedule is that of a run of %d steps.",
@@ -102,9 +110,13 @@ class Run:
         """A branch with its trunk's settings and length is the same run as one trained whole, and starts as that."""
         settings = dict(trunk["settings"])
         start: Start = settings.pop("start", None)
-        if trunk["steps"] == self.steps and not changes(settings, _as_stored(self.settings)):
+        rule = trunk.get("code", {}).get("optimizer")
+        is_same = not changes(settings, _as_stored(self.settings)) and not _is_edited(
+            trunk, "optimizer", self.code.get("optimizer")
+        )
+        if trunk["steps"] == self.steps and is_same:
             return start
-        history = json.dumps([trunk["settings"], trunk["steps"]], sort_keys=True)
+        history = json.dumps([trunk["settings"], trunk["steps"], rule], sort_keys=True)
         return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}
 
     def resumed_branch(self, own: Manifest, trunk: Manifest | None, is_one_checkpoint: bool) -> "Run":
@@ -115,6 +127,25 @@ class Run:
             logger.warning("continue_from is at step %d now. This run left it earlier, and resumes.", start["step"])
             start = {**start, "step": stored.get("step")}
         return dataclasses.replace(self, start=start)
+
+
+def check_code(url: str, manifest: Manifest, part: str, digest: str | None, accept_edits: bool) -> None:
+    """Refuses a class that has the name and the fields of the one that wrote the checkpoint, but other code."""
+    whose = "optimizer or its schedule" if part == "optimizer" else part
+    if _is_edited(manifest, part, digest):
+        problem = f"{url} was trained with other code for the {whose}: another class of that name, or an edited one."
+        if not accept_edits:
+            raise TrainError(f"{problem} Use another folder, or pass accept_edits=True if it is meant for this one.")
+        logger.warning("%s It is used as it is now.", problem)
+    elif digest and (python := manifest.get("code", {}).get("python", PYTHON)) != PYTHON:
+        logger.warning("%s was trained under %s, so an edit to the %s would go unnoticed.", url, python, whose)
+
+
+def _is_edited(manifest: Manifest, part: str, digest: str | None) -> bool:
+    if (code := manifest.get("code")) is None:  # Older checkpoints do not record it.
+        return False
+    is_comparable = code.get("python") == PYTHON or None in (code.get(part), digest)
+    return is_comparable and code.get(part) != digest
 
 
 def describe_model(config: Any) -> dict[str, Any]:
@@ -155,7 +186,9 @@ def _as_stored(content: Mapping[str, Any]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        return sorted(value) if isinstance(value, frozenset) else getattr(value, "__name__", None) or repr(value)
+        if isinstance(value, frozenset):
+            return sorted(value)
+        return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
     stored: dict[str, Any] = json.loads(json.dumps(content, default=plain))
     return stored

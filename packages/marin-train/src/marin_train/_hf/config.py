@@ -166,16 +166,24 @@ def to_hf_config(config: Any, dtype: str, context_length: int | None = None) -> 
 
 
 def _model_type(config: Any) -> str:
-    if type(config) is MoeConfig:
-        if not config.qk_norm:
-            raise TrainError("transformers' Qwen3-MoE always has qk_norm, so it cannot represent this MoeConfig.")
-        return "qwen3_moe"
-    if type(config) is not ModelConfig:  # Even a subclass may compute something else with the same weights.
+    base = MoeConfig if isinstance(config, MoeConfig) else ModelConfig
+    if not isinstance(config, base) or _overrides(type(config), base):
         raise TrainError(
             f"transformers has no class that computes what {type(config).__name__} does. Only ModelConfig and "
             "MoeConfig can be exported. Use this model through load_model(path, config=...)."
         )
+    if base is MoeConfig:
+        if not config.qk_norm:
+            raise TrainError("transformers' Qwen3-MoE always has qk_norm, so it cannot represent this MoeConfig.")
+        return "qwen3_moe"
     if config.qk_norm:
         return "qwen3"
     # transformers 5 refuses a Llama whose heads do not divide its width. Its Mistral is the same model, and may.
     return "mistral" if config.hidden_dim % config.num_heads else "llama"
+
+
+def _overrides(kind: type, base: type) -> bool:
+    """Whether a subclass may compute something else with the same weights. Other defaults alone do not."""
+    fields = {field.name for field in dataclasses.fields(base)}
+    methods = (name for name in dir(base) if not name.startswith("__") and name not in fields)
+    return any(getattr(kind, name) is not getattr(base, name) for name in methods)

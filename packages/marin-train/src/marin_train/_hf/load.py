@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from marin_train._errors import TrainError
 from marin_train._hf.config import from_hf_config
 from marin_train._hf.folder import HfFolder, open_folder
+from marin_train._hf.ownership import warn_if_changed
 from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
 from marin_train._model.transformer import Transformer, build_model
 from marin_train._storage import Location
@@ -59,6 +60,7 @@ class _Tensors:
                 file = opened.enter_context(safe_open(folder.require(shard), framework="numpy"))
             except SafetensorError as error:
                 raise TrainError(f"{shard} of {folder.name} is cut short, or is not safetensors: {error}") from None
+            warn_if_changed(folder, shard)
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 if index.get(name, shard) == shard:  # A shard that was reused may still hold an old copy.
                     # A model saved without its head, by AutoModel, has no prefix.

@@ -1,17 +1,44 @@
 """Which files of an export's folder an earlier export wrote, and nobody has changed since."""
 
 import json
+import logging
 import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from marin_train._hf.folder import as_json
+from marin_train._errors import TrainError
+from marin_train._hf.folder import HfFolder, as_json
 from marin_train._storage import Location, filesystem
+
+logger = logging.getLogger(__name__)
 
 ANY_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _RECORD, _FORMAT = "marin_train_export.json", "marin-train-export"
 _BEING_WRITTEN = None
+
+
+def warn_if_changed(folder: HfFolder, name: str) -> None:
+    """safetensors has no checksum, so a damaged weight would load. The user may also have changed it on purpose."""
+    if "transformers_version" in folder.json("config.json"):  # Not ours, and the Hub need not be asked.
+        return
+    try:
+        recorded = _checksums(folder.json(_RECORD)).get(name)
+    except TrainError as error:
+        logger.warning("%s The weights cannot be checked.", error)
+        return
+    if recorded is None:
+        return
+    crc = 0
+    with folder.require(name).open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    if crc != recorded:
+        logger.warning("%s of %s has been damaged or edited since it was exported.", name, folder.name)
+
+
+def _checksums(record: Mapping[str, Any]) -> dict[str, int | None]:
+    return dict(record["crc32"]) if isinstance(record.get("crc32"), dict) else {}
 
 
 class ExportFolder:
@@ -19,7 +46,7 @@ class ExportFolder:
         self._fs, self._path = filesystem(location)
         listing = self._fs.ls(self._path, detail=False) if self._fs.isdir(self._path) else []
         self.names = {entry.rstrip("/").rpartition("/")[2] for entry in listing}
-        self._checksums: dict[str, int | None] = self._json(_RECORD).get("crc32") or {}
+        self._checksums = _checksums(self._json(_RECORD))
         config = self._json("config.json")
         # Exports from before there was a record are known by their config: transformers never writes these together.
         self.is_unrecorded_export = (

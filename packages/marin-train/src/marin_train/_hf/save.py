@@ -18,9 +18,11 @@ from marin_train._hf.ownership import ANY_WEIGHTS, ExportFolder
 from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
 from marin_train._hf.tokenizer import TOKENIZER_FILES, ExportedTokenizer, export_tokenizer
 from marin_train._model.transformer import Transformer
-from marin_train._storage import Location, is_same_place
+from marin_train._storage import Location, is_same_place, reaching
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER = "adapter_config.json"  # transformers would apply it to the exported model.
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -34,6 +36,7 @@ def save_hf(
     dtype: str | None = None,
     max_shard_bytes: int = 2**31,
     eos_id: int | None = None,
+    add_bos: bool | None = None,
     context_length: int | None = None,
 ) -> None:
     """Writes a folder, local or at an fsspec URL, that transformers 4 and 5 load.
@@ -47,20 +50,24 @@ def save_hf(
         dtype: Of the stored weights; by default the model's.
         max_shard_bytes: The most that one file holds, unless a single tensor is larger.
         eos_id: The id that ended each document in training, if the tokenizer's folder does not tell.
+        add_bos: Whether each document began with the tokenizer's `bos_token`, so that transformers does the same.
+            By default the tokenizer's folder tells.
         context_length: The length of the rows trained on; by default the model's `max_positions`.
     """
     stored = float_dtype(dtype or model.embedding.dtype.name)
-    if context_length is not None and not (isinstance(context_length, int) and context_length > 0):
+    if context_length is not None and not (isinstance(context_length, int | np.integer) and context_length > 0):
         raise TrainError(f"context_length must be a whole number of at least 1, not {context_length!r}.")
+    context_length = context_length and int(context_length)
     config = to_hf_config(model.config, stored.name, context_length)
     if not getattr(model.embedding, "is_fully_addressable", True):
         raise TrainError("This model is spread over several hosts. Export load_model(output_path) on one of them.")
-    target, vocab_size = ExportFolder(folder), model.config.vocab_size
+    with reaching(folder):
+        target, vocab_size = ExportFolder(folder), model.config.vocab_size
     if tokenizer is None and "tokenizer.json" in target.names:
         tokenizer = folder
     shipped = ExportedTokenizer({}, {}, {})
     if tokenizer is not None:
-        shipped = export_tokenizer(tokenizer, vocab_size, eos_id, context_length)
+        shipped = export_tokenizer(tokenizer, vocab_size, eos_id, add_bos, context_length)
 
     ends = [eos_id, *shipped.config.get("eos_token_id", []), *stop_ids]
     stops = list(dict.fromkeys(int(stop) for stop in ends if stop is not None))
@@ -77,7 +84,8 @@ def save_hf(
     old, files = _make_room(target, files, shipped.originals, in_place, os.fspath(folder))
     shards = _shards(_tensors(model), stored, max_shard_bytes)
     names = [*shards, *[INDEX_FILE] * (len(shards) > 1), *files]
-    target.replace(old, names, itertools.chain(_weight_files(shards, stored), files.items()))
+    with reaching(folder):
+        target.replace(old, names, itertools.chain(_weight_files(shards, stored), files.items()))
 
 
 def _make_room(
@@ -86,7 +94,9 @@ def _make_room(
     """The files to delete, and those of `files` to write. A user's own file stays, and must serve as it is."""
     old, foreign, new = [], [], dict(files)
     for name in sorted(target.names):
-        if not (name in files or ANY_WEIGHTS.fullmatch(name) or (originals and name in TOKENIZER_FILES)):
+        if not (
+            name in files or ANY_WEIGHTS.fullmatch(name) or (originals and name in TOKENIZER_FILES) or name == _ADAPTER
+        ):
             continue
         is_copy = target.is_unrecorded_export and not in_place and name in originals
         if target.is_ours(name) or (is_copy and target.read(name) == originals[name]):

@@ -36,7 +36,7 @@ class ExportedTokenizer:
 
 
 def export_tokenizer(
-    source: Location, vocab_size: int, eos_id: int | None, context_length: int | None
+    source: Location, vocab_size: int, eos_id: int | None, add_bos: bool | None, context_length: int | None
 ) -> ExportedTokenizer:
     with open_folder(source) as folder:
         folder.require("tokenizer.json")
@@ -66,7 +66,11 @@ def export_tokenizer(
     if trained:  # The model has seen documents open with this token, or with none.
         opener = token_of.get(trained.get("bos_id", -1))
         roles |= {"bos_token": opener} if opener else {}
-    new_spec = _with_opener(spec, opener, ids) if trained or opener else spec
+    if add_bos is not None:
+        opener = roles.get("bos_token") if add_bos else None
+        if add_bos and opener is None:
+            raise TrainError(f"add_bos is set, but the tokenizer_config.json of {folder.name} names no bos_token.")
+    new_spec = _with_opener(spec, opener, ids) if trained or opener or add_bos is not None else spec
     settings = _settings(declared, new_spec, ids, roles, keeps_class=new_spec == spec)
     settings |= {"model_max_length": context_length} if context_length else {}
     new_roles = {key: x for key, x in roles_file.items() if key not in _ROLES or _content(x) == roles.get(key)}

@@ -20,7 +20,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from marin_train._checkpoint.checkpointer import Checkpointer
-from marin_train._checkpoint.format import run_folder
+from marin_train._checkpoint.code import code_digest
+from marin_train._checkpoint.folder import run_folder
 from marin_train._checkpoint.run import Run, changes, describe_model
 from marin_train._errors import Diverged, Preempted, TrainError, require_counts
 from marin_train._model.protocol import Model
@@ -60,6 +61,7 @@ def train(
     *,
     should_stop: Callable[[], bool] | None = None,
     until: int | None = None,
+    accept_edits: bool = False,
 ) -> TrainResult:
     """Train to `config.steps`, resuming from the newest good checkpoint under `output_path` if there is one.
 
@@ -70,13 +72,14 @@ def train(
         continue_from: Another run or checkpoint to go on from, optimizer and step included.
         should_stop: Asked on every host between calls to the devices, in place of listening for SIGTERM.
         until: The step to end at, on the schedule of `config.steps`. Other runs can then continue from this one.
+        accept_edits: Go on though the code of your own model, optimizer or schedule has changed since the checkpoint.
 
     Raises:
         Diverged: The loss blew up, or the gradient stopped being finite.
         Preempted: The run was asked to stop, and has saved.
     """
     _check(config, data, initial_model, continue_from)
-    folder, run = os.fspath(output_path), _describe(config, data, initial_model, until)
+    folder, run = os.fspath(output_path), _describe(config, data, initial_model, until, accept_edits)
     plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer)
     logger.info("Training with %s", plan.summary())
     every, watch = config.eval_every or config.steps, DivergenceWatch(config.model.vocab_size, config.steps)
@@ -155,15 +158,19 @@ def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, c
         raise TrainError(f"initial_model does not match config.model ({changed}). Use model=initial_model.config.")
 
 
-def _describe(config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None) -> Run:
+def _describe(
+    config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None, accept_edits: bool
+) -> Run:
     """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
     optimizer: Any = config.optimizer
     recorded = {"kind": type(optimizer).__name__}
+    code = {"model": code_digest(config.model)}
     if dataclasses.is_dataclass(optimizer):
+        code["optimizer"] = code_digest(optimizer)
         recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
     settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
     start = None if initial_model is None else {"initial_model": _checksum(initial_model)}
-    run = Run(config.model, config.batch_size, config.steps, data.identity, settings, start, until)
+    run = Run(config.model, config.batch_size, config.steps, data.identity, settings, start, until, code, accept_edits)
     if until is not None:
         require_counts(run, "until")
         if until > config.steps:

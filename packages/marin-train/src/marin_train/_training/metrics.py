@@ -5,12 +5,13 @@ import logging
 import math
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from jax._src import distributed
 
-from marin_train._storage import Location, filesystem
+from marin_train._storage import Location, filesystem, reaching
 from marin_train._training.evaluation import Evaluation
 
 Metrics = dict[str, Any]
@@ -18,6 +19,7 @@ Metrics = dict[str, Any]
 logger = logging.getLogger(__name__)
 
 _UPLOAD_SECONDS = 30
+_OPENING = b'{"step": '
 
 
 def is_first_host() -> bool:
@@ -49,12 +51,14 @@ class MetricsLog:
         self._uploaded = time.monotonic()
         if not self._leads:
             return
-        if step and history is not None:
-            self._text += _lines_before(history, step, log_every)
-        if self._appendable:
-            self._fs.pipe_file(f"{self._path}.new", bytes(self._text))
-            os.replace(f"{self._path}.new", self._path)
-        self.flush()
+        with reaching(output_path):
+            self._set_aside_if_foreign()
+            if step and history is not None:
+                self._text += _lines_before(history, step, log_every)
+            if self._appendable:
+                self._fs.pipe_file(f"{self._path}.new", bytes(self._text))
+                os.replace(f"{self._path}.new", self._path)
+            self.flush()
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +87,17 @@ class MetricsLog:
             self._fs.pipe_file(self._path, bytes(self._text))
             self._uploaded = time.monotonic()
 
+    def _set_aside_if_foreign(self) -> None:
+        """The log is about to be replaced, and may hold what a user or another program put there."""
+        text = self._fs.cat_file(self._path) if self._fs.exists(self._path) else b""
+        *lines, torn = text.split(b"\n")
+        records = [_record(line) for line in lines]
+        is_ours = all(records) and any("run/platform" in record for record in records)
+        if text and not (is_ours and _OPENING.startswith(torn[: len(_OPENING)])):
+            copy = f"{self._path.removesuffix('.jsonl')}.{zlib.crc32(text):08x}.jsonl"
+            self._fs.pipe_file(copy, text)
+            logger.warning("%s holds lines that train() did not write. It is kept as %s.", self._path, copy)
+
 
 def evaluation_metrics(evaluation: Evaluation) -> Metrics:
     metrics = {"eval/macro_loss": evaluation.loss, "eval/macro_bpb": evaluation.bits_per_byte}
@@ -96,6 +111,15 @@ def _as_json(record: Metrics) -> Metrics:
     return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
 
 
+def _record(line: bytes) -> Metrics:
+    """Empty for a line that is not one of the log's."""
+    try:
+        record = json.loads(line)
+        return record if isinstance(record["step"], int) and "parameter_count" in record else {}
+    except (ValueError, KeyError, TypeError):
+        return {}
+
+
 def _lines_before(run: Location, step: int, log_every: int) -> bytes:
     """Damage to the log must not stop a run from resuming. It is named, and costs only the lines that it hit."""
     fs, folder = filesystem(run)
@@ -107,13 +131,12 @@ def _lines_before(run: Location, step: int, log_every: int) -> bytes:
         return b""
     kept, broken, reached = [], [], 0
     for number, line in enumerate(lines, start=1):
-        try:
-            record = json.loads(line)
-            if record["step"] < step or (record["step"] == step and "train/loss" in record):
-                kept.append(line + b"\n")
-            reached = max(reached, record["step"])
-        except (ValueError, KeyError, TypeError):
+        if not (record := _record(line)):
             broken.append(number)
+            continue
+        if record["step"] < step or (record["step"] == step and "train/loss" in record):
+            kept.append(line + b"\n")
+        reached = max(reached, record["step"])
     if broken:
         logger.warning("%s is damaged: %d lines are left out, the first being line %d.", name, len(broken), broken[0])
     elif reached + log_every <= step:
