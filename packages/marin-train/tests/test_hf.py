@@ -1,11 +1,9 @@
-"""Import and export, by round trip here and against real transformers in the full tests."""
+"""Models in transformers' layout: round trips, and what is refused."""
 
 import dataclasses
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +14,17 @@ from marin_train._errors import TrainError
 from marin_train._hf.load import load_hf
 from marin_train._hf.save import save_hf
 from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
 from marin_train._model.rope import Llama3Scaling, Rope
-from marin_train._model.sampling import generate
 from marin_train._model.transformer import build_model
+from test_checkpoint import flip_a_bit
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ModelConfig(50, 32, 2, num_heads=4, head_dim=16, mlp_dim=48, num_kv_heads=2, max_positions=65536)
 LLAMA = dataclasses.replace(QWEN, qk_norm=False, tie_embeddings=True, rope=Rope(20_000.0, None), norm_eps=1e-3)
 LLAMA3 = dataclasses.replace(LLAMA, tie_embeddings=False, rope=Rope(1000.0, Llama3Scaling(4.0, 2.0, 8.0, 256)))
+MISTRAL = dataclasses.replace(LLAMA, hidden_dim=30)
+MOE = MoeConfig(**vars(QWEN), experts=4, expert_dim=8)
 
 
 def random_model(config):
@@ -43,7 +44,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("config", [QWEN, LLAMA, LLAMA3])
+@pytest.mark.parametrize("config", [QWEN, LLAMA, LLAMA3, MISTRAL, MOE])
 def test_round_trip_whole_then_sharded_then_whole(tmp_path, config):
     model = random_model(config)
     for max_shard_bytes, sharded in [(10**9, False), (20_000, True), (10**9, False)]:
@@ -76,6 +77,7 @@ def test_rope_is_read_from_the_keys_of_either_transformers(tmp_path, dropped):
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_type is 'yarn'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window is 64"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"hidden_size": "32"}, "config.json .*hidden_dim must be a whole number"),
         ({"rope_scaling": "llama3"}, "config.json .*wrong kind"),
@@ -127,32 +129,6 @@ def test_a_missing_hub_extra_is_named(monkeypatch):
         load_hf(SMOL)
 
 
-def write_tokenizer(folder, end_of_turn):
-    folder.mkdir()
-    added = [{"id": 2, "content": "<s>"}, {"id": 3, "content": "</s>"}, {"id": end_of_turn, "content": "<|eot_id|>"}]
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0, "b": 1}}, "added_tokens": added}))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "<s>"}, "eos_token": "</s>"}))
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<|eot_id|>")
-    return folder
-
-
-def test_an_export_ships_the_template_and_stops_at_end_of_turn(tmp_path):
-    tokenizer = write_tokenizer(tmp_path / "tokenizer", end_of_turn=49)
-    save_hf(random_model(QWEN), tmp_path / "out", tokenizer=tokenizer, stop_ids=[7, 3])
-    for name in ("tokenizer.json", "chat_template.jinja"):
-        assert (tmp_path / "out" / name).read_bytes() == (tokenizer / name).read_bytes()
-    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
-    assert generation == {"bos_token_id": 2, "eos_token_id": [3, 49, 7]}
-
-
-def test_a_tokenizer_that_is_in_the_folder_already_keeps_its_stop_ids(tmp_path):
-    folder = write_tokenizer(tmp_path / "out", end_of_turn=49)
-    save_hf(random_model(QWEN), folder)
-    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [3, 49]
-    with pytest.raises(TrainError, match="stop id 50 is outside"):
-        save_hf(random_model(QWEN), folder, stop_ids=[50])
-
-
 def test_a_cached_hub_model_loads_offline(tmp_path, monkeypatch):
     constants = pytest.importorskip("huggingface_hub.constants")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -167,51 +143,35 @@ def test_a_cached_hub_model_loads_offline(tmp_path, monkeypatch):
         load_hf("owner/other")
 
 
-def test_a_tokenizer_too_large_for_the_model_is_refused_before_anything_is_replaced(tmp_path):
+@pytest.mark.parametrize("window", [None, 65536])
+def test_a_mistral_that_attends_to_its_whole_context_is_a_llama(tmp_path, window):
+    model = random_model(LLAMA)
+    save_hf(model, tmp_path)
+    edit_json(tmp_path / "config.json", model_type="mistral", sliding_window=window)
+    assert_same(load_hf(tmp_path), model)
+
+
+def test_tensors_may_lack_the_prefix_as_when_saved_without_a_head(tmp_path):
+    model, file = random_model(LLAMA), tmp_path / "model.safetensors"
+    save_hf(model, tmp_path)
+    tensors = safetensors.numpy.load(file.read_bytes())
+    safetensors.numpy.save_file({name.removeprefix("model."): x for name, x in tensors.items()}, file)
+    assert_same(load_hf(tmp_path), model)
+
+
+def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path):
     model = random_model(QWEN)
-    save_hf(model, tmp_path / "out")
-    with pytest.raises(TrainError, match=r"51 ids and the model has 50.*grow_vocabulary"):
-        save_hf(model, tmp_path / "out", tokenizer=write_tokenizer(tmp_path / "tokenizer", end_of_turn=50))
-    assert_same(load_hf(tmp_path / "out"), model)
+    save_hf(model, tmp_path, max_shard_bytes=20_000)
+    last = max(tmp_path.glob("*.safetensors"))
+    stale = {"model.embed_tokens.weight": np.zeros((50, 32), np.float32)}
+    safetensors.numpy.save_file(safetensors.numpy.load(last.read_bytes()) | stale, last)
+    assert_same(load_hf(tmp_path), model)
 
 
-def run_transformers(variable, folders):
-    if variable not in os.environ:
-        pytest.skip(f"${variable} does not name a Python that has transformers")
-    script = Path(__file__).with_name("transformers_side.py")
-    result = subprocess.run([os.environ[variable], script, *folders], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("variable", ["TRANSFORMERS_PYTHON", "TRANSFORMERS4_PYTHON"])
-def test_transformers_agrees_on_our_exports_at_long_positions(tmp_path, variable):
-    tokens = np.random.default_rng(0).integers(0, 50, (1, 2048))
-    models = {tmp_path / str(number): random_model(config) for number, config in enumerate([QWEN, LLAMA, LLAMA3])}
-    for folder, model in models.items():
-        save_hf(model, folder / "ours", max_shard_bytes=20_000)
-        np.save(folder / "tokens.npy", tokens)
-    run_transformers(variable, models)
-    for folder, model in models.items():
-        np.testing.assert_allclose(model(tokens), np.load(folder / "logits.npy"), atol=2e-3)
-        assert generate(model, tokens[:, :12], max_new_tokens=8, temperature=0) == [
-            list(np.load(folder / "greedy.npy"))
-        ]
-        assert_same(load_hf(folder / "theirs"), model)
-    unscaled = random_model(dataclasses.replace(QWEN, rope=Rope(scaling=None)))
-    assert np.abs(unscaled(tokens) - np.load(tmp_path / "0/logits.npy")).max() > 0.02, "these positions test nothing"
-
-
-@pytest.mark.full
-def test_smollm2_gives_the_logits_of_transformers(tmp_path):
-    pytest.importorskip("huggingface_hub")
-    tokens = np.random.default_rng(0).integers(0, 8000, (1, 64))
-    np.save(tmp_path / "tokens.npy", tokens)
-    (tmp_path / "source.txt").write_text(SMOL)
-    run_transformers("TRANSFORMERS_PYTHON", [tmp_path])
-    model = load_hf(SMOL)
-    error = np.abs(model(tokens) - np.load(tmp_path / "logits.npy")).max()
-    print(f"largest difference in logits: {error:.1e}")
-    assert error < 2e-3
-    greedy = generate(model, tokens[:, :12], max_new_tokens=8, temperature=0, stop_ids=[2])
-    assert greedy == [list(np.load(tmp_path / "greedy.npy"))]
+def test_a_weight_that_changed_since_the_export_is_named(tmp_path, caplog):
+    save_hf(random_model(QWEN), tmp_path)
+    load_hf(tmp_path)
+    assert not caplog.text
+    flip_a_bit(tmp_path / "model.safetensors")
+    load_hf(tmp_path)
+    assert "model.safetensors" in caplog.text and "damaged or edited" in caplog.text

@@ -30,6 +30,7 @@ from marin_train import (
     train,
 )
 from marin_train._checkpoint.checkpointer import Checkpointer
+from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.run import Run
 from own_models import SquaredRelu
 from own_optimizers import Lion
@@ -236,7 +237,7 @@ def test_a_folder_that_cannot_be_written_is_refused_with_its_remedy(tmp_path):
 
 def test_a_users_model_loads_only_with_its_own_config(tmp_path):
     config = SquaredRelu(**vars(MODEL))
-    run = Run(config, batch_size=1, steps=1, rows_identity=str)
+    run = Run(config, batch_size=1, steps=1, rows_identity=str, code={"model": code_digest(config)})
     with Checkpointer(tmp_path, CheckpointConfig(), run) as checkpoints:
         checkpoints.after_step(1, {"model": init_model(config)})
     assert_same(load_model(tmp_path, config=config), init_model(config))
