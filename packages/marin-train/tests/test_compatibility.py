@@ -55,7 +55,7 @@ def test_the_readme_names_every_export():
 def test_the_readmes_examples_run(tmp_path, monkeypatch):
     """They make their own assertions."""
     monkeypatch.chdir(tmp_path)
-    assert len(EXAMPLES) == 4
+    assert len(EXAMPLES) == README.count("```python") > 0
     exec("\n".join(example for example in EXAMPLES if "compile_for_tpu" not in example), {})
 
 
