@@ -153,10 +153,19 @@ def test_tools_on_the_system_message_are_offered():
         "<tool_call> is the tag that opens one.",
         "Put your <thinking>notes</thinking> first.",
         "<thinking> is one such tag.",
+        "<think> and </think> enclose the reasoning.",
+        "<thinking> is the tag that opens it, and </thinking> closes it.",
+        A,
     ],
 )
 def test_text_that_only_mentions_a_tag_stays_text(content):
     assert trained([ASK, assistant(content), ASK]) == {content: 1}
+
+
+def test_json_alone_is_a_call_where_a_result_follows_it():
+    assert rendered([assistant(A), result("wet")]) == rendered(
+        [assistant(f"<tool_call>{A}</tool_call>"), result("wet")]
+    )
 
 
 def test_reasoning_may_mention_its_own_closing_tag():
@@ -167,7 +176,8 @@ def test_reasoning_may_mention_its_own_closing_tag():
 @pytest.mark.parametrize(
     "bad",
     [
-        *[BAD | {key: False} for key in ("train", "training", "loss", "label")],
+        *[BAD | {key: False} for key in ("train", "training", "loss", "label", "chosen", "preferred")],
+        BAD | {"rejected": True},
         *[BAD | {key: 0} for key in ("weight", "loss_weight", "loss_scale", "step_loss_mask")],
         BAD | {"masked": True},
         BAD | {"Train": "False"},
@@ -190,6 +200,8 @@ def test_a_reply_that_is_marked_as_bad_is_not_trained(bad):
         {"instruction": "Rain?", "chosen": "Yes.", "rejected": "Fish."},
         {"conversations": [ASK], "chosen": {"from": "gpt", "value": "Yes."}, "rejected": BAD},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {"messages": [ASK, GOOD], "chosen": True, "train_on_inputs": False},
         {"prompt": [ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"prompt": "Rain?", "messages": [ASK, GOOD], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
     ],
@@ -205,6 +217,7 @@ def test_a_reply_inside_a_prompt_is_not_trained():
 def test_what_a_row_says_applies_to_all_its_replies():
     assert trained({"messages": [ASK, BAD | {"weight": 2}, ASK, GOOD], "weight": 0.5}) == {"Fish.": 1, "Yes.": 0.5}
     assert trained({"messages": [ASK, BAD], "label": False}) == {}
+    assert trained({"messages": [ASK, BAD], "chosen": False}) == trained({"messages": [ASK, BAD], "is_bad": True}) == {}
     assert trained({"instruction": "Rain?", "output": "Fish.", "kto_tag": "false"}) == {}
 
 
@@ -225,6 +238,10 @@ def test_what_a_row_says_applies_to_all_its_replies():
         ([user([{"type": "image", "source": "x"}])], "'image'"),
         ({"messages": [ASK, GOOD], "label": 0}, "may mark a bad reply"),
         ({"messages": [ASK, GOOD], "labels": [-100, 7]}, '"labels" may say'),
+        ({"messages": [ASK, GOOD], "weights": [0, 0]}, '"weights" may say'),
+        ({"messages": [ASK, GOOD], "mask_history": True}, '"mask_history" may say'),
+        ([assistant("", additional_kwargs={"tool_calls": [OSLO]})], "additional_kwargs"),
+        ([assistant("<|channel|>analysis<|message|>Hm.<|end|>")], "Harmony"),
         ({"messages": [ASK, BAD], "chosen": GOOD}, "keep one"),
         ({"messages": [ASK, GOOD], "tool_calls": [OSLO]}, "beside the messages"),
         ({"instruction": "Rain?", "output": ["Yes.", "Fish."]}, "list of replies"),

@@ -18,7 +18,10 @@ _ROLE_ALIASES = {
 CALL_KEYS = ("tool_calls", "tool_call", "toolcalls", "function_call", "function_calls", "functioncall", "tool_uses")
 _CALL_KINDS = ("tool_call", "tool_calls", "function_call", "function-call", "tool_use")
 _REASONING_KINDS = ("reasoning", "thinking", "think", "reasoning_text")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoningcontent")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoningcontent", "tool_plan")
+# What each of these says of a bad reply.
+_VERDICTS = dict.fromkeys(["label", "chosen", "preferred", "desirable", "accepted", "is_chosen", "is_good"], "false")
+_VERDICTS |= dict.fromkeys(["rejected", "is_rejected", "undesirable", "is_bad"], "true")
 
 
 def read_message(fields: Fields) -> list[Object]:
@@ -29,6 +32,8 @@ def read_message(fields: Fields) -> list[Object]:
     role = role_named(role)
     if fields.take("recipient") not in (None, "all", "user", "assistant"):
         raise ChatError('it calls a tool by naming a "recipient"; move the call to "tool_calls"')
+    if isinstance(extras := fields.values.get("additional_kwargs"), dict) and any(map(extras.get, CALL_KEYS)):
+        raise ChatError('it has calls under "additional_kwargs"; move them to "tool_calls"')
     content = fields.take("content", "value", "refusal")
     calls = [read_call(call, fields) for call in listed(fields.take(*CALL_KEYS), "tool_calls")]
     reasoning = fields.take(*REASONING_KEYS)
@@ -84,7 +89,13 @@ def is_rejected(fields: Fields) -> bool:
     label = str(fields.values.get("label")).strip().lower()
     if label in ("0", "0.0", "-1", "bad", "rejected", "undesirable"):
         raise ChatError(f'"label" is {label}, which may mark a bad reply; write true or false, or rename the key')
-    return label in ("true", "false") and not truth("label", fields.take("label"))
+    said = {key: str(value).strip().lower() for key, value in fields.values.items() if _is_verdict(key, value)}
+    fields.mark_read(said)
+    return any(word == _VERDICTS[key] for key, word in said.items())
+
+
+def _is_verdict(key: str, value: object) -> bool:
+    return key in _VERDICTS and isinstance(value, bool | str) and str(value).strip().lower() in ("true", "false")
 
 
 def _weight(fields: Fields, message: Object) -> float | None:

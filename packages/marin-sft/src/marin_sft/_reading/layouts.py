@@ -11,7 +11,10 @@ from marin_sft._reading.turns import read_turns
 _CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "preferred_output")
 _REPLIES = ("completion", "answer")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
-_SELECTORS = ("roles_to_train", "train_on_turns", "train_turns", "completion_mask", "assistant_masks", "loss_masks")
+_SELECTORS = (
+    *("roles_to_train", "train_on_turns", "train_turns", "trainable_turns", "train_on_inputs", "train_on_input"),
+    *("train_on_prompt", "mask_history", "completion_mask", "assistant_masks", "loss_masks", "loss_weights", "weights"),
+)
 
 
 class Row(NamedTuple):
@@ -22,6 +25,9 @@ class Row(NamedTuple):
 
 def read_row(value: object) -> Row:
     row = Fields(value)
+    # OpenAI's preference rows have the messages and tools one level down.
+    if isinstance(request := row.values.get("input"), dict) and "messages" in request and "messages" not in row.values:
+        row = Fields(request | {key: field for key, field in row.values.items() if key != "input"})
     context, trained = _messages(row)
     messages, tools_in_messages = read_turns([*map(_as_context, context), *trained], row)
     if (system := row.take("system", "system_prompt")) and messages:
@@ -43,7 +49,7 @@ def read_row(value: object) -> Row:
 def _messages(row: Fields) -> tuple[list[Any], list[Any]]:
     """The messages that only lead up to a completion, and the rest."""
     turns = row.take("messages", "conversations", "conversation")
-    chosen = row.take(*_CHOSEN)
+    chosen = None if isinstance(row.values.get("chosen"), bool) else row.take(*_CHOSEN)
     if turns is not None:
         turns = listed(turns, "messages")
         if calls := [key for key in CALL_KEYS if row.values.get(key)]:
@@ -116,7 +122,7 @@ def _weight(row: Fields) -> float:
     """What the row as a whole says of being trained on."""
     labels = row.values.get("labels")
     per_token = ["labels"] if isinstance(labels, list) and any(isinstance(label, int) for label in labels) else []
-    if selectors := per_token + [key for key in _SELECTORS if key in row.values]:
+    if selectors := per_token + [key for key in _SELECTORS if row.values.get(key, False) is not False]:
         raise ChatError(f'"{selectors[0]}" may say what is trained, and is not read; use a "weight" on each message')
     flags = {key: value for key, value in row.values.items() if key in WEIGHT_KEYS}
     # NeMo's rows name the role that is not trained. A number under "loss" is somebody's measurement.

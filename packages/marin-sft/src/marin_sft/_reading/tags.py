@@ -36,6 +36,8 @@ _RESULTS = {
     "[TOOL_RESULTS]": "[/TOOL_RESULTS]",
     Marker.RESULT.value: Marker.RESULT_END.value,
 }
+# No reasoning starts so, while a sentence about the tag does.
+_TALKED_OF = re.compile(r" (and|or|is (an?|the|used)|tags?|blocks?|tokens?|opens|starts|marks)\b")
 _CODE = re.compile(r"```.*?```|~~~.*?~~~|`[^`\n]+`", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _GLAIVE_CALL = re.compile(r"""\{"name": "([^"]+)", "arguments": '(\{.*\})'\}""", re.DOTALL)
@@ -50,6 +52,8 @@ def take_reasoning(text: str) -> tuple[str, str] | None:
     opening = next((tag for tag in _REASONING if bare.startswith(tag)), None)
     if opening is None or _REASONING[opening] not in bare:
         return None
+    if _TALKED_OF.match(bare, len(opening)):
+        return "", text
     closing = re.escape(_REASONING[opening])
     end = re.search(f"(?<!`){closing}|{closing}(?!`)", bare)
     if end is None:
@@ -65,6 +69,10 @@ def take_calls(text: str, is_answered: bool) -> tuple[str, list[Any]]:
 
     `is_answered` says that a tool's result comes next, so that a tag outside code must be a call.
     """
+    if text.lstrip().startswith("<|channel|>"):
+        raise ChatError('it is written in Harmony\'s channels; move its parts to "reasoning_content" and "tool_calls"')
+    if is_answered and (calls := _untagged_calls(text.strip())):
+        return "", calls
     tried_to, ends_in_a_tag = 0, text.rstrip().endswith(">")
     for opening in islice(_outside_code(_CALL, text), _MOST_TAGS_TRIED):
         start = opening.start()
@@ -92,6 +100,13 @@ def take_results(text: str) -> list[str]:
         return []
     inner = bare[len(opening) : -len(closing)]
     return [result.strip("\n") for result in re.split(rf"{re.escape(closing)}\s*{re.escape(opening)}", inner)]
+
+
+def _untagged_calls(text: str) -> list[Any]:
+    """Llama 3 writes a call as JSON alone."""
+    value, end = _value(text, 0)
+    calls = value if isinstance(value, list) else [value]
+    return calls if end == len(text) and all(map(_is_call, calls)) else []
 
 
 def _outside_code(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
