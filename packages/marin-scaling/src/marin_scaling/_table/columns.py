@@ -32,7 +32,7 @@ _FILLERS = re.compile(
     "total|num|number|no|n|of|in|count|train|training|trained|trainable|seen|consumed|processed|used|cumulative|model|"
     "input|data|dataset|size|compute|throughput|config|summary|args|active|activated|non|embed|embedding|scaling"
 )
-# These may mean something else, so they serve only where the table lacks better ones.
+# These may mean something else, so they serve only where the table needs them, or its other sizes bear them out.
 _LAST_RESORTS = {
     "tokens": ("D", "data_size", "dataset_size", "training_dataset_size"),
     "params": ("N", "model_size", "size"),
@@ -70,7 +70,7 @@ def words(name: str) -> list[str]:
 def unit(column: str) -> float:
     """What a count's column is in units of: 1e6 for "Params (M)", and 1e9 for "total_gflops"."""
     parts = words(column)
-    if key(column).endswith("gflops"):
+    if re.search(r"\b(?:total)?g ?flops?\b", " ".join(parts)):
         return 1e9
     # A letter alone, or before the noun, is a symbol or part of a name.
     units = [_unit_of(word) for index, word in enumerate(parts) if index or len(word) > 1]
@@ -117,8 +117,7 @@ def assign_columns(
 
     if len(columns.keys() & SIZES) < 2:
         for field in (field for field in SIZES if field not in columns and field not in chosen):
-            usual = {key(name) for name in _LAST_RESORTS[field]}
-            if column := next((name for name in free if _without_unit(name) in usual), None):
+            if column := last_resort(free, field):
                 columns[field] = column
                 notes.append(f"The {field} are taken from column {column!r}.")
     if len(columns.keys() & SIZES) == 1 and "flops" not in columns and "budget" in columns:
@@ -130,6 +129,11 @@ def assign_columns(
             + how_to_name(*missing)
         )
     return columns, notes
+
+
+def last_resort(header: Sequence[str], field: str) -> str | None:
+    usual = {key(name) for name in _LAST_RESORTS[field]}
+    return next((name for name in header if _without_unit(name) in usual), None)
 
 
 def only_loss(header: Sequence[str], taken: Mapping[str, str]) -> str:

@@ -29,6 +29,7 @@ def final_rows(runs: Sequence[IsoFlopRecord], sheet: Sheet, columns: Mapping[str
         ]
 
     step_column, steps = _steps(sheet)
+    order = step_column or columns.get("tokens", "tokens")
     progress = steps or [run.tokens for run in runs]
     groups: dict[tuple[object, ...], list[int]] = {}
     for index, run in enumerate(runs):
@@ -40,8 +41,10 @@ def final_rows(runs: Sequence[IsoFlopRecord], sheet: Sheet, columns: Mapping[str
     named = [rows for rows in repeated if runs[rows[0]].name]
 
     if not named:
-        unnamed = [rows for rows in repeated if step_column and _are_checkpoints([progress[index] for index in rows])]
-        return everything, _unnamed_note(unnamed, sheet, step_column)
+        test = _are_checkpoints if step_column else _are_mostly_even
+        unnamed = [rows for rows in repeated if test([progress[index] for index in rows])]
+        is_chance = not step_column and 2 * sum(map(len, unnamed)) < len(runs)
+        return everything, [] if is_chance else _unnamed_note(unnamed, sheet, order)
     example = f"{runs[named[0][0]].name!r} has {len(named[0])} rows"
     checkpoints = sum(_are_checkpoints([progress[index] for index in rows]) for rows in named)
     if not step_column and 2 * checkpoints <= len(named):
@@ -50,7 +53,6 @@ def final_rows(runs: Sequence[IsoFlopRecord], sheet: Sheet, columns: Mapping[str
             "a finished run. If they are checkpoints of a training history, keep only the last row of each."
         ]
     dropped = {index for rows in named for index in set(rows) - _last(rows, progress, sheet, columns.get("metric"))}
-    order = step_column or columns.get("tokens", "tokens")
     return [index for index in everything if index not in dropped], [
         f"This is a training history: {example}. Only each run's last row by {order!r} is used, which leaves "
         f"{len(runs) - len(dropped)} of {len(runs)}. {_AS_RUNS}"
@@ -84,6 +86,13 @@ def _are_checkpoints(progress: list[float]) -> bool:
     return len(points) >= _MANY_ROWS or (len(even) > 1 and max(even) < 1.05 * min(even))
 
 
+def _are_mostly_even(progress: list[float]) -> bool:
+    """Runs of one size and several lengths, with their checkpoints together, break the interval only here and there."""
+    gaps = [after - before for before, after in itertools.pairwise(sorted(set(progress)))]
+    repeats = sum(math.isclose(gap, before, rel_tol=0.02) for before, gap in itertools.pairwise(gaps))
+    return repeats >= max(2, len(gaps) / 2)
+
+
 def _last(rows: list[int], progress: list[float], sheet: Sheet, metric: str | None) -> set[int]:
     end = max(progress[index] for index in rows)
     scored = [i for i in rows if sheet.rows[i].cells.get(metric or "") and progress[i] >= _NEAR_THE_END * end] or rows
@@ -91,11 +100,11 @@ def _last(rows: list[int], progress: list[float], sheet: Sheet, metric: str | No
     return {index for index in scored if progress[index] == last}
 
 
-def _unnamed_note(histories: list[list[int]], sheet: Sheet, step_column: str | None) -> list[str]:
+def _unnamed_note(histories: list[list[int]], sheet: Sheet, order: str) -> list[str]:
     if not histories:
         return []
     return [
         f"This looks like a training history: {sheet.rows[histories[0][0]].place.lower()} and {len(histories[0]) - 1} "
-        f"more rows are of one model, at rising {step_column!r}. Each is taken as a finished run. Keep only each run's "
+        f"more rows are of one model, at rising {order!r}. Each is taken as a finished run. Keep only each run's "
         "last row, or say which column names the runs with --column name=NAME."
     ]

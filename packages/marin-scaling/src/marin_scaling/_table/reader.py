@@ -1,5 +1,6 @@
 """A table of runs from any trainer."""
 
+import contextlib
 import math
 import os
 import re
@@ -13,7 +14,7 @@ from pathlib import Path
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table import doubts
-from marin_scaling._table.columns import NAMES, SIZES, Names, assign_columns, count_known, only_loss, unit
+from marin_scaling._table.columns import NAMES, SIZES, Names, assign_columns, count_known, last_resort, only_loss, unit
 from marin_scaling._table.files import Row, read_table
 from marin_scaling._table.history import final_rows
 from marin_scaling._table.pooling import pooled
@@ -94,7 +95,7 @@ def read_run_table(
 def _read(
     path: Path, chosen: Mapping[str, str], names: Names, where: Mapping[str, str], needs_metric: bool
 ) -> RunTable:
-    sheet = Sheet(path, *read_table(path, lambda header: count_known(header, chosen, names)))
+    sheet = Sheet(path, *read_table(path, lambda header: count_known(header, chosen, names))).without_copies()
     columns, notes = assign_columns(sheet.header, chosen, names)
     if needs_metric and "metric" not in columns:
         columns["metric"] = only_loss(sheet.header, columns)
@@ -104,6 +105,9 @@ def _read(
     sheet = sheet.with_mark_of(columns["metric"]) if "metric" in columns else replace(sheet, mark=".")
     if "metric" in columns and "metric" not in chosen:
         notes += doubts.rival_losses(sheet, columns)
+    for field, column in _third_size(sheet, columns, chosen).items():
+        columns[field] = column
+        notes.append(f"The {field} are taken from column {column!r}.")
 
     runs, assumed = records_of(sheet, columns)
     if chosen.get("name") != "":
@@ -111,6 +115,17 @@ def _read(
         runs, sheet, notes = [runs[index] for index in kept], sheet.only(kept), notes + of_history
     notes += skipped + set_aside + assumed + doubts.doubtful_units(runs) + doubts.unfinished(sheet)
     return RunTable(runs, sheet, columns, notes + doubts.alike_labels(run.label for run in runs))
+
+
+def _third_size(sheet: Sheet, columns: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
+    """A column with a vague name, such as "Model Size", whose numbers agree with the other two sizes."""
+    free = [name for name in sheet.header if name not in columns.values()]
+    for field in SIZES:
+        if field not in columns and field not in chosen and (column := last_resort(free, field)):
+            with contextlib.suppress(ScalingError):
+                if not doubts.doubtful_units(records_of(sheet, {**columns, field: column})[0]):
+                    return {field: column}
+    return {}
 
 
 def _disagreements(table: RunTable) -> list[str]:

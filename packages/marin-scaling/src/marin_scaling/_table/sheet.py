@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from marin_scaling._errors import ScalingError
-from marin_scaling._table.columns import find_column, listing
+from marin_scaling._table.columns import find_column, key, listing
 from marin_scaling._table.files import Row
 from marin_scaling._table.numbers import parse_column
 
@@ -81,6 +81,15 @@ class Sheet:
                 raise ScalingError(f"{self.path}: No run matches the filter {name}={text}. {column!r} holds {held}.")
             rows = kept
         return replace(self, rows=rows)
+
+    def without_copies(self) -> "Sheet":
+        """A tracker may hold one value both as config/x and as summary/x."""
+        first: dict[str, str] = {}
+        copies = set()
+        for name in self.header:
+            if (other := first.setdefault(key(name), name)) != name and self.texts(other) == self.texts(name):
+                copies.add(name)
+        return replace(self, header=[name for name in self.header if name not in copies])
 
     def without_remarks(self, needed: Sequence[str]) -> tuple["Sheet", list[str]]:
         """Less footnotes, subheadings and a last row of totals. A row with none of the `needed` columns is no run."""
