@@ -1,6 +1,6 @@
 """Times `train`, and beside it transformers from the same weights on the same rows with the same optimizer.
 
-    python benchmarks/train_step.py [--model small|wide|1b] [--torch PYTHON] [--json]
+    python benchmarks/train_step.py [--model small|wide|1b] [--torch PYTHON] [--cpu-time] [--json]
 
 A turn is the steps that `train` takes in one compiled call. A CPU's speed drifts, so there the trainers take turns.
 A GPU cannot hold them all at once, so there they run one after another. The "1b" model is meant for an H100, and has
@@ -88,7 +88,7 @@ class Enough(Exception):
 def run_trainers(arguments, folder):
     """Our log's first record, the steps in a turn, our steps, and each baseline's.
 
-    A step has "seconds", "loss" and "peak_kib".
+    A step has "seconds", "cpu_seconds", "loss" and "peak_kib".
     """
     model, rows, seq_len = MODELS[arguments.model]
     config = TrainConfig(model, OPTIMIZER, rows, 1, compute_dtype=arguments.dtype)
@@ -109,7 +109,7 @@ def run_trainers(arguments, folder):
     if arguments.torch:
         save_hf(init_model(model, config.seed), job["model"])
         np.save(job["batches"], data.tokens.reshape(-1, rows, seq_len))
-    header, ours, baselines = {}, [], []
+    header, ours, baselines, cpu_times = {}, [], [], [time.process_time()]
 
     def after_step(record):
         if "train/loss" not in record:
@@ -117,7 +117,9 @@ def run_trainers(arguments, folder):
             return
         seconds = rows * seq_len / record["throughput/tokens_per_second"]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        ours.append(record | {"seconds": seconds, "loss": record["train/loss"], "peak_kib": peak})
+        cpu_times.append(time.process_time())
+        times = {"seconds": seconds, "cpu_seconds": cpu_times[-1] - cpu_times[-2]}
+        ours.append(record | times | {"loss": record["train/loss"], "peak_kib": peak})
         if len(ours) % turn:
             return
         for baseline in baselines:
@@ -139,7 +141,7 @@ def run_trainers(arguments, folder):
     return header, turn, ours, {baseline.name: baseline.steps for baseline in baselines}
 
 
-def ceiling_flops(dtype):
+def ceiling_flops(dtype, clock):
     """The best FLOP/s that XLA reaches on products of square matrices, over all devices of an accelerator."""
     on_cpu = jax.default_backend() == "cpu"
     product = jax.jit(lambda x: jnp.matmul(x, x, preferred_element_type="float32" if on_cpu else None))
@@ -147,9 +149,9 @@ def ceiling_flops(dtype):
     for size in (768, 1536, 2304) if on_cpu else (8192, 16384):
         matrix = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
         for _ in range(8):
-            started = time.perf_counter()
+            started = clock()
             product(matrix).block_until_ready()
-            best = max(best, 2 * size**3 / (time.perf_counter() - started))
+            best = max(best, 2 * size**3 / (clock() - started))
     return best * (1 if on_cpu else jax.device_count())
 
 
@@ -159,7 +161,8 @@ def measure(arguments):
         header, turn, ours, baselines = run_trainers(arguments, Path(folder))
 
     def step_seconds(steps):  # In each turn but the first, which compiles.
-        return np.array([mean(step["seconds"] for step in steps[i : i + turn]) for i in range(turn, len(steps), turn)])
+        clock = "cpu_seconds" if arguments.cpu_time else "seconds"
+        return np.array([mean(step[clock] for step in steps[i : i + turn]) for i in range(turn, len(steps), turn)])
 
     def figures(steps):
         return {
@@ -175,7 +178,8 @@ def measure(arguments):
             "loss_difference": max(abs(theirs["loss"] - step["loss"]) for step, theirs in pairs),
         }
 
-    result, ceiling = figures(ours), ceiling_flops(header["run/compute_dtype"])
+    result = figures(ours)
+    ceiling = ceiling_flops(header["run/compute_dtype"], time.process_time if arguments.cpu_time else time.perf_counter)
     return result | {
         "model": arguments.model,
         "execution": {key.removeprefix("run/"): value for key, value in header.items() if key.startswith("run/")},
@@ -188,7 +192,7 @@ def measure(arguments):
 
 
 def show(result):
-    on_cpu, losses = result["execution"]["platform"] == "cpu", result["losses"]
+    losses = result["losses"]
     print(f'Model "{result["model"]}":', ", ".join(f"{key} {value}" for key, value in result["execution"].items()))
     print(f"{'':32}{'tokens/s':>9}{'host GB':>9}{'speedup':>9}{'loss differs by':>17}")
     print(f"{'marin-train':32}{result['tokens_per_second']:9,.0f}{result['peak_gb']:9.2f}")
@@ -203,11 +207,7 @@ def show(result):
     )
     if result["mfu"] is not None:
         print(f"MFU: {result['mfu']:.1f}%.")
-    if on_cpu:
-        print("Targets: a speedup of 1.25 over compiled-bfloat16, 60% of the ceiling, under 1 GB (small model).")
-        print("A CPU without bfloat16 instructions emulates them, so there compiled-float32 is the row to compare.")
-    else:
-        print("Target: 50% MFU for the 1b model on an H100.")
+    print(f"The row at the same precision is compiled-{result['execution']['compute_dtype']}.")
     if not result["transformers"]:
         print("To time transformers too, pass --torch with a Python that has PyTorch and transformers.")
 
@@ -220,6 +220,7 @@ def main():
     parser.add_argument("--torch", default=os.environ.get("TRANSFORMERS_PYTHON"), help="default: $TRANSFORMERS_PYTHON")
     parser.add_argument("--baselines", nargs="+", choices=BASELINES, default=BASELINES)
     parser.add_argument("--torch-microbatch", type=int, help="rows that transformers works on at a time")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; pin it to one core with taskset")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if arguments.turns < 1:

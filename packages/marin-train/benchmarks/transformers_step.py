@@ -32,7 +32,7 @@ if job["compile"]:
     loss_of = torch.compile(loss_of)
 
 for step, _ in enumerate(sys.stdin):
-    started = time.perf_counter()
+    started, cpu_started = time.perf_counter(), time.process_time()
     microbatches = batches[step].to(device).split(job["microbatch"])
     total = 0.0
     for tokens in microbatches:
@@ -43,5 +43,6 @@ for step, _ in enumerate(sys.stdin):
     optimizer.step()
     optimizer.zero_grad()
     answer = {"loss": float(total)}  # Waits for the device.
-    answer |= {"seconds": time.perf_counter() - started, "peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+    answer |= {"seconds": time.perf_counter() - started, "cpu_seconds": time.process_time() - cpu_started}
+    answer["peak_kib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(json.dumps(answer), flush=True)
