@@ -18,7 +18,8 @@ from toy_data import CONFIG, MODEL, CountingRows, Rows
 
 Z_LOSS = np.float32(0.01)
 SEQ_LEN = 40
-QWEN = replace(MODEL, rope=Rope(100.0, Llama3Scaling(original_length=100)))
+# The C kernels take heads of 8, and leave the other model's heads of 4 to XLA.
+QWEN = replace(MODEL, head_dim=8, rope=Rope(100.0, Llama3Scaling(original_length=100)))
 DEEP_LLAMA = replace(MODEL, num_layers=5, qk_norm=False, tie_embeddings=True, rope=Rope(100.0, None))
 ACCUMULATING = replace(CONFIG, model=QWEN, batch_size=12, microbatch_size=3)
 full = pytest.mark.full

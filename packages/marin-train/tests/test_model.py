@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from marin_train import Llama3Scaling, ModelConfig, Rope, TrainError, init_model
-from marin_train._model.rope import rotate
+from marin_train._kernels.references import reference_rotate
 from plain_decoder import assert_close, frequency, plain_logits, quick_jit, random_model
 from toy_data import MODEL, CountingRows
 
@@ -38,7 +38,7 @@ def test_rope_frequencies(rope):
 def test_rope_tells_position_4095_from_its_neighbours(as_array):
     positions = np.array([[4093, 4094, 4095]])
     x = np.tile(np.float32([1, 0]), (1, 3, 1, 1))  # The first plane turns one radian for each position.
-    turned = jax.jit(rotate)(x, Rope().rotation(as_array(positions), 2))
+    turned = jax.jit(reference_rotate)(x, *Rope().rotation(as_array(positions), 2))
     np.testing.assert_allclose(np.asarray(turned)[0, :, 0].T, [np.cos(positions[0]), np.sin(positions[0])], atol=1e-5)
 
 

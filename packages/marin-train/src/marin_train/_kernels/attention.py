@@ -5,20 +5,28 @@ from functools import partial
 import jax
 
 from marin_train._kernels.choice import Kernel
+from marin_train._kernels.cpu.attention import c_attention
+from marin_train._kernels.cpu.library import fits
 from marin_train._kernels.xla_attention import xla_attention
 
+_MOST_C_HEAD_DIM = 64  # Beyond this the products outweigh the softmax, and XLA's are the faster.
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str) -> jax.Array:
+
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str, in_c: bool = False
+) -> jax.Array:
     """Shapes and meaning as in `reference_attention`. It runs on one device's rows and heads."""
     _, seq, heads, head_dim = q.shape
-    kernel = choose_attention(seq, heads // k.shape[2], head_dim, q.dtype.name, platform)
+    kernel = choose_attention(seq, heads // k.shape[2], head_dim, q.dtype.name, platform, in_c)
     attended: jax.Array = kernel.run(q, k, v, segment_ids)
     return attended
 
 
-def choose_attention(seq: int, group: int, head_dim: int, dtype: str, platform: str) -> Kernel:
+def choose_attention(seq: int, group: int, head_dim: int, dtype: str, platform: str, in_c: bool = False) -> Kernel:
     """`group` query heads share each key head."""
     obstacle = None
+    if in_c and dtype == "float32" and head_dim <= _MOST_C_HEAD_DIM and fits(head_dim):
+        return Kernel("C", c_attention)
     # Imported on demand: Pallas is slow to import, and a CPU never needs it.
     if platform == "tpu":
         from marin_train._kernels.tpu_attention import tpu_attention, tpu_attention_obstacle

@@ -1,4 +1,4 @@
-"""What each kernel computes, written plainly. Nothing trains on these: they hold whole squares and tables in memory."""
+"""What each kernel computes, written plainly. Those that hold whole squares and tables are only for checks."""
 
 from functools import partial
 
@@ -6,6 +6,25 @@ import jax
 import jax.numpy as jnp
 
 _einsum = partial(jnp.einsum, precision="highest")
+
+
+def reference_rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return x * scale * jax.lax.broadcast_to_rank(weight, x.ndim)
+
+
+def reference_rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turn [batch, seq, heads, head_dim] by angles of [batch or 1, seq, head_dim / 2].
+
+    Element i pairs with element i + head_dim / 2, as in Hugging Face's checkpoints.
+    """
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def reference_swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
 
 
 def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:

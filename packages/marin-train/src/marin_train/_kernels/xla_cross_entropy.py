@@ -31,10 +31,10 @@ def xla_cross_entropy(
 
     @jax.custom_vjp
     def fused(hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array) -> Any:
-        return results(*head_losses(hidden, head, labels, platform, chunk), weights, z_loss)
+        return results(*_losses(hidden, head, labels, platform, chunk), weights, z_loss)
 
     def forward(hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array) -> Any:
-        losses, log_total, *grads = head_gradients(hidden, head, head.T, labels, weights, z_loss, platform, chunk)
+        losses, log_total, *grads = _gradients(hidden, head, labels, weights, z_loss, platform, chunk)
         return results(losses, log_total, weights, z_loss), grads
 
     fused.defvjp(forward, lambda grads, d: (*((d[0] * grad).astype(dtype) for grad in grads), None, None, None))
@@ -42,7 +42,7 @@ def xla_cross_entropy(
     return objective, lax.stop_gradient(losses)
 
 
-def head_losses(
+def _losses(
     hidden: jax.Array, head: jax.Array, labels: jax.Array, platform: str, chunk: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's loss, and the log of its softmax denominator."""
@@ -54,24 +54,25 @@ def head_losses(
     return losses, log_total
 
 
-def head_gradients(
+def _gradients(
     hidden: jax.Array,
     head: jax.Array,
-    transposed_head: jax.Array,
     labels: jax.Array,
     weights: jax.Array,
     z_loss: jax.Array,
     platform: str,
     chunk: int | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """What `head_losses` gives, and the float32 gradients of the objective for `hidden` and `head`."""
+    """What `_losses` gives, and the float32 gradients of the objective for `hidden` and `head`."""
 
     def visit(hidden: jax.Array, labels: jax.Array, weights: jax.Array) -> Any:
         losses, log_total, shares, total = _softmax(hidden, head, labels, platform)
         is_label = lax.broadcasted_iota(labels.dtype, shares.shape, 0) == labels[None]
         scale = weights * (1 + 2 * z_loss * log_total) / total
         d_logits = (shares * scale[None] - jnp.where(is_label, weights[None], 0)).astype(head.dtype)
-        d_hidden = product("dv,vt->dt", transposed_head, d_logits, platform)
+        d_hidden = product("dv,vt->dt", head.T, d_logits, platform)
+        if platform == "cpu":  # Or XLA folds the caller's transpose into this product, and has no fast kernel for it.
+            d_hidden = lax.optimization_barrier(d_hidden)
         return product("vt,dt->vd", d_logits, hidden, platform), (losses, log_total, d_hidden)
 
     size = chunk or chunk_tokens(len(head), platform)

@@ -25,6 +25,8 @@ class Compute:
     remat: Remat = "none"
     fsdp: int = 1
     tensor: int = 1
+    in_c: bool = False
+    """Whether to use the C kernels where they fit. JAX can neither export them nor differentiate them twice."""
 
     def gather(self, shard: jax.Array, axis: int | None, dtype: str) -> jax.Array:
         """A weight in `dtype`, with the axis that FSDP splits made whole."""

@@ -13,14 +13,17 @@ from jax.ad_checkpoint import checkpoint_name
 from marin_train._kernels.attention import attention
 from marin_train._kernels.experts import experts
 from marin_train._kernels.matmul import matmul
+from marin_train._kernels.rows import rms_norm, rotate, swiglu
 from marin_train._model.compute import Compute
-from marin_train._model.rope import Rope, rotate
+from marin_train._model.rope import Rope
 from marin_train._model.weights import Weight, Weights
 
 Carry = TypeVar("Carry")
 
 PENALTY = "penalty"
 """The name under which `Ops.sums` holds what is added to the objective."""
+
+_UNROLLED_LAYERS = 4  # On a CPU, up to here, longer compiling costs less than a loop over the layers.
 
 
 class Ops:
@@ -70,7 +73,8 @@ class Ops:
             step = jax.checkpoint(
                 step, policy=_is_costly if self.compute.remat == "matmuls" else None, prevent_cse=False
             )
-        x, records = lax.scan(step, x, (np.arange(self._count, dtype=np.int32), self._layers))
+        scan = _unrolled_scan if self.compute.platform == "cpu" and self._count <= _UNROLLED_LAYERS else lax.scan
+        x, records = scan(step, x, (np.arange(self._count, dtype=np.int32), self._layers))
         self.records += records
         return x
 
@@ -91,22 +95,20 @@ class Ops:
 
     def rms_norm(self, x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
         """Over the last axis, in float32."""
-        x = x.astype(jnp.float32)
-        scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
-        return x * scale * lax.broadcast_to_rank(weight.astype(jnp.float32), x.ndim)
+        return rms_norm(x.astype(jnp.float32), weight.astype(jnp.float32), eps, self.compute.in_c)
 
     def swiglu(self, gate: jax.Array, up: jax.Array) -> jax.Array:
-        return jax.nn.silu(gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        return swiglu(gate.astype(jnp.float32), up.astype(jnp.float32), self.compute.in_c)
 
     def rotate(self, x: jax.Array, rope: Rope) -> jax.Array:
         """RoPE on [batch, seq, heads, head_dim], in float32."""
-        return rotate(x.astype(jnp.float32), rope.rotation(self.positions, x.shape[-1]))
+        return rotate(x.astype(jnp.float32), *rope.rotation(self.positions, x.shape[-1]), self.compute.in_c)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         """Causal attention inside each document, scaled by 1/sqrt(head_dim). All are [batch, seq, heads, head_dim],
         and `k` and `v` may have fewer heads."""
         q, k, v = (x.astype(self.compute.dtype) for x in (q, k, v))
-        return attention(q, k, v, self.segment_ids, self.compute.platform)
+        return attention(q, k, v, self.segment_ids, self.compute.platform, self.compute.in_c)
 
     def experts(
         self, x: jax.Array, chosen: jax.Array, shares: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
@@ -139,6 +141,16 @@ class Ops:
             for name, total in record.items():
                 sums[name] = sums.get(name, 0) + (total if name.endswith("/") else total.mean())
         return sums
+
+
+def _unrolled_scan(step: Callable[..., Any], x: Any, stacked: Any) -> Any:
+    """`lax.scan` without its loop, which on a CPU copies every value that the backward pass keeps."""
+    leaves, structure = jax.tree.flatten(stacked)
+    step, outputs = jax.jit(step), []  # Traced once for all the layers.
+    for parts in zip(*map(jnp.unstack, leaves), strict=True):
+        x, output = step(x, jax.tree.unflatten(structure, parts))
+        outputs.append(output)
+    return x, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
 
 
 def _is_costly(primitive: Any, *inputs: Any, **parameters: Any) -> bool:

@@ -57,13 +57,3 @@ class Rope:
             (1,) * positions.ndim + (-1,)
         )
         return jnp.asarray(xp.cos(angles)), jnp.asarray(xp.sin(angles))
-
-
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Turn float32 [batch, seq, heads, head_dim] by a rotation of [batch or 1, seq, head_dim / 2].
-
-    Element i pairs with element i + head_dim / 2, as in Hugging Face's checkpoints.
-    """
-    cos, sin = (part[:, :, None, :] for part in rotation)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from marin_train._errors import TrainError
+from marin_train._kernels.processor import cpu_flags
 from marin_train._parallel.hosts import on_any_host
 from marin_train._parallel.tpu import generation_of
 
@@ -86,12 +85,6 @@ def device_memory(device: Device) -> int | None:
 
 def has_fast_bfloat16(device: Device) -> bool:
     if device.platform == "cpu":
-        return not _cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
+        return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16"})
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return not major.isdigit() or int(major) >= 8  # NVIDIA's cards have it since Ampere.
-
-
-@cache
-def _cpu_flags() -> frozenset[str]:
-    info = Path("/proc/cpuinfo")
-    return frozenset(info.read_text().split() if info.exists() else ())

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from marin_train._errors import TrainError
 from marin_train._kernels.attention import choose_attention
+from marin_train._kernels.cpu import library
 from marin_train._kernels.cross_entropy import choose_cross_entropy, cross_entropy_bytes
 from marin_train._model.check import outline
 from marin_train._model.compute import Compute, Remat
@@ -25,7 +26,11 @@ _USABLE = 0.85  # Of a device's memory.
 _CPU_ACTIVATION_BYTES = 4 << 30
 _MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
-_REMATS: dict[str, list[Remat]] = {platform: ["matmuls", "full"] for platform in ("cpu", "gpu", "tpu")}
+_REMATS: dict[str, list[Remat]] = {
+    "cpu": ["none", "matmuls", "full"],
+    "gpu": ["matmuls", "full"],
+    "tpu": ["matmuls", "full"],
+}
 _MAX_STEPS_PER_CALL = 256
 # On a CPU each call maps its scratch memory afresh, and in bfloat16 the page faults cost up to a tenth of a step. So
 # a few steps share them, while the call stays within some seconds.
@@ -50,10 +55,14 @@ class Plan:
 
     def summary(self) -> dict[str, str | int]:
         """It has "fallback" only where a platform's fast kernel could not be used, and then says why."""
-        dtype, platform = self.compute.dtype, self.compute.platform
+        dtype, platform, in_c = self.compute.dtype, self.compute.platform, self.compute.in_c
         shapes = outline(self.model).attentions
-        attentions = [choose_attention(self.seq_len, heads // kv, size, dtype, platform) for heads, kv, size in shapes]
+        attentions = [
+            choose_attention(self.seq_len, heads // kv, size, dtype, platform, in_c) for heads, kv, size in shapes
+        ]
         fallbacks = sorted({kernel.fallback for kernel in attentions if kernel.fallback})
+        if in_c and (obstacle := library.obstacle()):
+            fallbacks.append(f"Small models train more slowly, because {obstacle}.")
         return {
             "platform": platform,
             "compute_dtype": dtype,
@@ -78,7 +87,7 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     dtype = _dtype(config, devices[0])
 
     options = [
-        (Compute(dtype, platform, remat, shape.fsdp, shape.tensor), rows)
+        (Compute(dtype, platform, remat, shape.fsdp, shape.tensor, in_c=platform == "cpu"), rows)
         for remat in (_REMATS[platform] if config.remat == "auto" else [config.remat])
         for rows in _microbatch_sizes(config, seq_len, shape, platform, dtype)
     ]

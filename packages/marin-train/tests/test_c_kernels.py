@@ -1,0 +1,123 @@
+"""The C kernels against their references, and what happens without them."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from marin_train._kernels import references
+from marin_train._kernels.cpu import library
+from marin_train._kernels.cpu.attention import c_attention
+from marin_train._kernels.cpu.rows import c_rms_norm, c_rotate, c_swiglu
+from marin_train._kernels.rows import rms_norm, swiglu
+from plain_decoder import assert_close, quick_jit
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or library.obstacle() is not None, reason=library.obstacle() or "not on a CPU"
+)
+full = pytest.mark.full
+seeds = st.integers(0, 2**32)
+
+
+def with_gradients(kernel):
+    """Of (arrays with gradients, other arguments, the result's gradient)."""
+
+    def results(arrays, others, d_out):
+        out, backward = jax.vjp(lambda *arrays: kernel(*arrays, *others), *arrays)
+        return out, backward(d_out)
+
+    return quick_jit(results)
+
+
+def normal(rng, *shapes):
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("batch", "seq", "heads", "kv_heads", "size"),
+    [(2, 21, 6, 2, 8), pytest.param(3, 1, 1, 1, 8, marks=full), pytest.param(3, 520, 4, 4, 24, marks=full)],
+)
+def test_attention(batch, seq, heads, kv_heads, size):  # The largest is shared among threads.
+    ours, reference = map(with_gradients, (c_attention, references.reference_attention))
+
+    @given(seeds, st.sampled_from([0, 0.1, 0.5]), st.sampled_from([1, 30]), st.sampled_from([2, 1000]))
+    def check(seed, boundaries, sharpness, distinct_ids):  # At 30 most shares underflow. With 2 ids, an id comes back.
+        rng = np.random.default_rng(seed)
+        q, k, v, d_out = normal(rng, *((batch, seq, count, size) for count in (heads, kv_heads, kv_heads, heads)))
+        segments = np.cumsum(rng.random((batch, seq)) < boundaries, axis=1, dtype=np.int32) % distinct_ids - 1
+        inputs = (sharpness * q, k, v), (segments,), d_out
+        for actual, expected in zip(*map(jax.tree.leaves, (ours(*inputs), reference(*inputs))), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=2e-5 * sharpness**2)
+
+    check()
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 2, 8), pytest.param((2, 768, 3, 40), marks=full)], ids=str)
+def test_norm_rope_and_swiglu(shape):  # The larger is shared among threads.
+    norms = [with_gradients(kernel) for kernel in (c_rms_norm, references.reference_rms_norm)]
+    ropes = [with_gradients(kernel) for kernel in (c_rotate, references.reference_rotate)]
+    swiglus = [with_gradients(kernel) for kernel in (c_swiglu, references.reference_swiglu)]
+
+    @given(seeds, st.sampled_from([1e-4, 1, 100]), st.sampled_from([1, shape[0]]))
+    def check(seed, scale, tables):  # At 100, a plain exponential of the gate overflows.
+        rng = np.random.default_rng(seed)
+        x, up, d_out, weight, angles = normal(rng, *[shape] * 3, shape[-1], (tables, shape[1], shape[-1] // 2))
+        for (ours, reference), arrays, others in [
+            (norms, (scale * x, weight), (1e-5,)),
+            (ropes, (x,), (np.cos(angles), np.sin(angles))),
+            (swiglus, (scale * x, up), ()),
+        ]:
+            assert_close(ours(arrays, others, d_out), reference(arrays, others, d_out), 2e-6)
+
+    check()
+
+
+def test_the_exponential_is_exact_to_rounding_over_its_whole_range():
+    gate = np.linspace(-80, 80, 80_000, dtype=np.float32)
+    expected = gate / (1 + np.exp(-gate.astype(np.float64)))
+    np.testing.assert_allclose(c_swiglu(gate, np.ones_like(gate)), expected, rtol=4e-7)
+
+
+def test_a_nan_reaches_the_result_so_that_a_divergence_is_seen():
+    x, bad = np.ones((2, 1, 8, 1, 8), np.float32)
+    bad[0, 0, 0, 3] = np.nan
+    attend = partial(c_attention, segment_ids=np.zeros((1, 8), np.int32))
+    for result in attend(bad, x, x), attend(x, bad, x), c_swiglu(bad, x), c_rms_norm(bad, x[0, 0, 0], 1e-5):
+        assert np.isnan(result).any()
+
+
+def test_arguments_that_broadcast_are_left_to_the_references():
+    x, smaller = normal(np.random.default_rng(0), (2, 3, 8), (1, 3, 8))
+    assert_close(rms_norm(x, smaller[0], 1e-5, in_c=True), references.reference_rms_norm(x, smaller[0], 1e-5), 0)
+    assert_close(swiglu(x, smaller, in_c=True), references.reference_swiglu(x, smaller), 0)
+
+
+@full
+def test_without_a_compiler_a_run_says_so_and_has_the_same_loss(tmp_path):
+    program = """
+import sys
+from dataclasses import replace
+from marin_train import train
+from toy_data import CONFIG, MODEL, CountingRows
+result = train(replace(CONFIG, model=replace(MODEL, head_dim=8)), CountingRows(), sys.argv[1], callback=print)
+print(result.execution["attention"], result.execution.get("fallback"), sep="\\n")
+"""
+
+    def run(compiler):
+        environment = os.environ | {"CC": compiler, "JAX_NUM_CPU_DEVICES": "1"}
+        command = [sys.executable, "-c", program, tmp_path / compiler]
+        done = subprocess.run(command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        *_, kernel, fallback = done.stdout.splitlines()
+        return kernel, fallback, float(done.stdout.rpartition("'train/loss': ")[2].partition(",")[0])
+
+    fast, slow = run(os.environ.get("CC", "cc")), run("no-such-compiler")
+    assert fast[:2] == ("C", "None")
+    assert slow[0] == "XLA in blocks" and "no-such-compiler" in slow[1] and "Install gcc" in slow[1]
+    assert slow[2] == pytest.approx(fast[2], rel=1e-4)
