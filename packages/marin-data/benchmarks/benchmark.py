@@ -1,6 +1,6 @@
 """Measures marin-data against its targets, with each baseline taken in the same run.
 
-    python benchmarks/benchmark.py [tokenize] [read] [open] [s3] [--megabytes N]
+    python benchmarks/benchmark.py [tokenize] [read] [open] [s3] [learn] [--megabytes N]
 
 The corpus is the Python source installed beside this interpreter, repeated until it is large enough. It needs the
 GPT-2 tokenizer from the Hub, and `s3` needs moto and s3fs. Run it under both tokenizers 1.0 and 0.23.
@@ -24,7 +24,16 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 from huggingface_hub import hf_hub_download
-from marin_data import BlockShuffleConfig, TokenizeConfig, TokenizedCache, lm_mixture_data_config, tokenize
+from marin_data import (
+    BlockShuffleConfig,
+    LearnTokenizerConfig,
+    TextSource,
+    TokenizeConfig,
+    TokenizedCache,
+    learn_tokenizer,
+    lm_mixture_data_config,
+    tokenize,
+)
 
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 SEQ_LEN = 4096
@@ -76,15 +85,24 @@ def bare_seconds(corpus, tokenizer):
 def timed_tokenize(corpus, cache, tokenizer):
     start = time.perf_counter()
     tokenize(TokenizeConfig([corpus], cache, tokenizer))
-    seconds = time.perf_counter() - start
+    return time.perf_counter() - start, peak_memory()
+
+
+def timed_learn(corpus, folder):
+    start = time.perf_counter()
+    learn_tokenizer(LearnTokenizerConfig({"code": TextSource(corpus)}, {"code": 1}, 32_768, folder))
+    return time.perf_counter() - start, peak_memory()
+
+
+def peak_memory():
     status = Path("/proc/self/status")
     if status.exists():  # On Linux, getrusage also counts the peak of the process that started this one.
-        return seconds, int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def memory_label(corpus, megabytes):
-    """The peak follows the largest document, which is encoded whole."""
+    """The peak follows the largest document, which is read whole."""
     largest = 0
     for path in corpus.iterdir():
         with path.open("rb") as lines:
@@ -107,6 +125,13 @@ def benchmark_tokenize(scratch, corpus, tokenizer, megabytes):
     report(memory_label(corpus, megabytes), f"{peak / 1e6:.0f} MB", "under 500 MB, and flat")
     tokens = cache.num_tokens() + cache.num_tokens("validation")
     report("on disk", f"{stored / tokens:.2f} bytes/token", "at most 1")
+
+
+def benchmark_learn(scratch):
+    print("Learning 32,768 tokens from 1,000 MB")
+    seconds, peak = in_new_process(timed_learn, write_corpus(scratch / "large", 1000), scratch / "learnt")
+    report("time", f"{seconds:.0f} s")
+    report("peak memory", f"{peak / 1e6:.0f} MB", "under 2,000 MB")
 
 
 def tokens_per_second(read, rows):
@@ -199,7 +224,7 @@ def benchmark_s3(scratch, tokenizer):
 
 
 def main():
-    every_part = ["tokenize", "read", "open", "s3"]
+    every_part = ["tokenize", "read", "open", "s3", "learn"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", default=every_part, help=", ".join(every_part))
     parser.add_argument("--megabytes", type=int, default=500 if IS_COMPILED else 30)
@@ -220,6 +245,8 @@ def main():
             benchmark_open(scratch, tokenizer)
         if "s3" in arguments.parts:
             benchmark_s3(scratch, tokenizer)
+        if "learn" in arguments.parts:
+            benchmark_learn(scratch)
 
 
 if __name__ == "__main__":

@@ -208,21 +208,24 @@ def test_a_cache_can_be_moved_away_from_its_input_and_tokenizer(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["delete", "truncate", "overwrite"])
-def test_verify_notices_damage_to_any_file(tmp_path, damage):
-    folder = Path(build(tmp_path, TEXTS, validation_share=0.2).path)
-    for name, content in files_in(folder).items():
-        if name == "started":
+def test_damage_to_any_file_is_named_and_the_advice_mends_only_its_shard(tmp_path, config, damage, monkeypatch):
+    folder = Path(shutil.copytree(config.cache_path, tmp_path / "cache"))
+    whole, written, real_write = files_in(folder), [], Folder.write
+    monkeypatch.setattr(Folder, "write", lambda *arguments: written.append(arguments[1]) or real_write(*arguments))
+    for name, content in whole.items():
+        if name.startswith(("started", "shards/000000", "shards/000002", "shards/000001/validation")):
             continue
         if damage == "delete":
             (folder / name).unlink()
-        elif damage == "truncate":
-            write(folder / name, content[:-9])
         else:
-            write(folder / name, content[:12] + b"damaged!" + content[20:])
-        with pytest.raises(DataError):
+            write(folder / name, content[:-9] if damage == "truncate" else content[:12] + b"damaged!" + content[20:])
+        with pytest.raises(DataError, match="unfinished" if (name, damage) == ("manifest.json", "delete") else name):
             TokenizedCache(folder).verify()
-        write(folder / name, content)
-    TokenizedCache(folder).verify()
+        for lost in {name, "manifest.json"}:
+            (folder / lost).unlink(missing_ok=True)
+        tokenize(replace(config, cache_path=folder))
+        assert files_in(folder) == whole
+    assert {name.split("/")[1] for name in written if name.startswith("shards/")} == {"000001"}
 
 
 def test_verify_notices_another_caches_sound_file(tmp_path):

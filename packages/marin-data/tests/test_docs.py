@@ -1,12 +1,9 @@
 """The examples of the README and of the format's page."""
 
 import gzip
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -36,8 +33,10 @@ def after_first_example(tmp_path, monkeypatch):
     return names
 
 
-def test_the_readmes_examples_and_commands_run(after_first_example):
-    assert len(OTHERS) == 2
+def test_the_readmes_examples_and_commands_run(after_first_example, hub):
+    card = [{"config_name": "sample-10BT", "data_files": "sample/*"}]
+    hub.publish("HuggingFaceFW/fineweb-edu", {"sample/0.jsonl": jsonl(numbered("the words of a web page", 1500))}, card)
+    assert len(OTHERS) == 4
     exec("\n".join(OTHERS), after_first_example)
     _, commands = examples(TESTS.parent / "README.md", "sh")
     for command in commands.splitlines():
@@ -46,14 +45,8 @@ def test_the_readmes_examples_and_commands_run(after_first_example):
 
 
 @pytest.mark.full
-def test_the_readme_feeds_a_pytorch_data_loader(tmp_path, after_first_example):
-    if not (python := os.environ.get("TRANSFORMERS_PYTHON")):
-        pytest.skip("TRANSFORMERS_PYTHON does not name an interpreter that has PyTorch")
-    version = subprocess.check_output([python, "-c", "import sys; print(sys.implementation.cache_tag)"], text=True)
-    if version.strip() != sys.implementation.cache_tag:
-        pytest.skip("TRANSFORMERS_PYTHON is another version of Python, and cannot borrow this one's packages")
-    script = write(tmp_path / "train.py", f"import sys\nsys.path += {sys.path!r}\n{PYTORCH}".encode())
-    printed = subprocess.check_output([python, script], text=True, timeout=900)
+def test_the_readme_feeds_pytorch(after_first_example, run_with_torch):
+    printed = run_with_torch(PYTORCH)
     batches = [after_first_example["data"].rows(8 * step, 8 * step + 8) for step in range(100, 104)]
     assert printed.splitlines() == [f"torch.Size([8, 1024]) {batch.tokens.sum()}" for batch in batches]
 

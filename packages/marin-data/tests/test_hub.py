@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 from corpora import arrow, files_in, jsonl, parquet, texts_of, write
-from marin_data import DataError, HubDatasetConfig, TokenizeConfig, check_dataset, fetch_dataset, tokenize
+from marin_data import DataError, HubDatasetConfig, check_dataset, fetch_dataset
 from marin_data._compression import zstd
 
 NOISE = [random.Random(number).randbytes(500).hex() for number in range(1500)]
@@ -30,8 +30,8 @@ def config(tmp_path):
 
 
 @pytest.fixture
-def texts_in(tmp_path, tokenizer):
-    return lambda path: texts_of(tokenize(TokenizeConfig(path, tmp_path / "cache", tokenizer, validation_share=0)))
+def texts_in(read):
+    return lambda path: texts_of(read(path))
 
 
 @pytest.mark.parametrize(

@@ -11,21 +11,13 @@ import pytest
 from corpora import jsonl, numbered, texts_of, write
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from marin_data import DataError, TokenizeConfig, TokenizedCache, tokenize
+from marin_data import DataError, TextSource, TokenizeConfig, TokenizedCache, check_text, tokenize
 from marin_data._compression import zstd
 from marin_data._text import records
 
 TEXTS = ["first", "zweite Zeile ü\u2028と", "two\r\nlines\n", " "]
 CLEAN = jsonl(TEXTS)
 BOM = b"\xef\xbb\xbf"
-
-
-@pytest.fixture
-def read(tmp_path, tokenizer):
-    def read(*paths, **settings):
-        return tokenize(TokenizeConfig(paths, tmp_path / "cache", tokenizer, validation_share=0, **settings))
-
-    return read
 
 
 SAVED = {
@@ -40,6 +32,7 @@ SAVED = {
     "frames.jsonl.zst": zstd.compress(CLEAN[:20]) + zstd.compress(CLEAN[20:]),
     "a.json.zstd": zstd.compress(BOM + CLEAN),
     "a.jsonl.bz2": bz2.compress(CLEAN),
+    "padded.jsonl.xz": lzma.compress(CLEAN[:20]) + bytes(8) + lzma.compress(CLEAN[20:]) + bytes(4),
     "a.jsonl.XZ": lzma.compress(CLEAN),
 }
 
@@ -106,6 +99,10 @@ UNREADABLE = {
     "cut.jsonl.zst": (zstd.compress(LONG)[:-30], "cut short"),
     "cut.jsonl.bz2": (bz2.compress(LONG)[:-30], "cut short"),
     "cut.jsonl.xz": (lzma.compress(LONG)[:-30], "cut short"),
+    "later.jsonl.zst": (zstd.compress(LONG) + b"?" + zstd.compress(LONG)[1:], "damaged"),
+    "later.jsonl.gz": (gzip.compress(LONG) + b"?" + gzip.compress(LONG)[1:], "damaged"),
+    "later.jsonl.bz2": (bz2.compress(LONG) + b"?" + bz2.compress(LONG)[1:], "Cannot read"),
+    "later.jsonl.xz": (lzma.compress(LONG) + b"?" + lzma.compress(LONG)[1:], "damaged"),
     "utf16.txt": ("text".encode("utf-16"), "There is no document"),
     "utf16-unmarked.txt": ("text".encode("utf-16-le"), "There is no document"),
     "empty.jsonl": (b"", "There is no document"),
@@ -131,6 +128,36 @@ def test_a_folder_gives_its_files_by_name_without_the_clutter(tmp_path, read):
     cache = read(tmp_path / "in", tmp_path / "in/b.jsonl")
     assert texts_of(cache) == ["a/z.jsonl", "b.jsonl", "linked file", "linked folder"]
     assert cache.origin(3) == ("d/x.jsonl", 1)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*", "**/*.jsonl"])
+def test_what_spark_leaves_is_passed_over_and_named(tmp_path, read, caplog, pattern):
+    for name in ["part-0.jsonl", "_temporary/0/part-0.jsonl", "_started_12", "_committed_12", ".part-0.jsonl.crc"]:
+        write(tmp_path / "out[1]" / name, [name])
+    caplog.set_level("INFO")
+    assert texts_of(read(tmp_path / "out[1]" / pattern)) == ["part-0.jsonl"]
+    assert "_temporary" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        (["a.jsonl", "notes.txt"], "notes.txt.* is read as a document"),
+        (["a.jsonl", "a.json"], "If they are copies"),
+        (["train.jsonl", "test.jsonl"], "test.jsonl.* belongs to another split"),
+    ],
+)
+def test_files_that_may_not_be_meant_are_named_before_tokenizing(tmp_path, names, warning):
+    for name in names:
+        write(tmp_path / name, [name])
+    assert re.search(warning, *check_text(TextSource(tmp_path)).warnings)
+
+
+def test_dots_after_a_link_lead_where_the_system_says(tmp_path, read):
+    write(tmp_path / "a.jsonl", ["near"])
+    (tmp_path / "link").symlink_to(write(tmp_path / "far/below/x", b"").parent)
+    write(tmp_path / "far/a.jsonl", ["far"])
+    assert texts_of(read(f"{tmp_path}/link/../a.jsonl")) == ["far"]
 
 
 @pytest.mark.parametrize("pattern", ["*/*.jsonl", "**/*.jsonl", "[ab]", "?/x.json?"])

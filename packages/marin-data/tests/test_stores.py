@@ -1,17 +1,23 @@
-"""Caches in buckets: S3 on a local moto server, and the mapping of gs://, which is never contacted."""
+"""Caches in buckets: S3 on local moto and MinIO servers, and the mapping of gs://, which is never contacted."""
 
 import gzip
 import logging
 import multiprocessing
+import os
+import shutil
+import socket
+import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import fsspec
 import numpy as np
 import pytest
-from corpora import build, files_in, jsonl, numbered, texts_of
+from corpora import build, files_in, jsonl, numbered, texts_of, write
 from marin_data import (
     BlockShuffleConfig,
     DataError,
@@ -53,6 +59,59 @@ def s3():
         fs.call_s3("create_bucket", Bucket="bucket")
         yield fs
     server.stop()
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory):
+    """The address of a server that checks keys and regions, as moto does not."""
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on PATH")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    home, place = tmp_path_factory.mktemp("minio"), "{}:{}".format(*address)
+    settings = {"ROOT_USER": "user", "ROOT_PASSWORD": "password", "SITE_REGION": "eu-north-1"}
+    env = {f"MINIO_{name}": value for name, value in (settings | {"UPDATE": "off", "BROWSER": "off"}).items()}
+    command = ["minio", "server", "--quiet", "--certs-dir", home / "certs", "--address", place, home / "data"]
+    with subprocess.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError), socket.create_connection(address):
+                    break
+                time.sleep(0.1)
+            yield f"http://{place}"
+        finally:
+            server.kill()
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("keys", ["environment", "profile", "process"])
+def test_one_set_of_aws_settings_serves_writing_and_reading(tmp_path, monkeypatch, minio, keys):
+    s3fs = pytest.importorskip("s3fs")
+    for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+        monkeypatch.delenv(name)
+    helper = write(tmp_path / "keys", b'{"Version": 1, "AccessKeyId": "user", "SecretAccessKey": "password"}')
+    profile = {
+        "environment": "",
+        "profile": "aws_access_key_id = user\naws_secret_access_key = password",
+        "process": f"credential_process = cat {helper}",  # As with SSO, another program hands the keys over.
+    }[keys]
+    file = write(tmp_path / "config", f"[profile lab]\nendpoint_url = {minio}\nregion = eu-north-1\n{profile}".encode())
+    variables = {"CONFIG_FILE": file, "SHARED_CREDENTIALS_FILE": tmp_path / "none", "PROFILE": "lab"}
+    if keys == "environment":
+        variables |= {"ACCESS_KEY_ID": "user", "SECRET_ACCESS_KEY": "password"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AWS_{name}", str(value))
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cache", {})
+    s3fs.S3FileSystem().call_s3("create_bucket", Bucket=keys)
+
+    texts = numbered("a", 60)
+    local = TokenizeConfig(tmp_path / "corpus.jsonl", build(tmp_path, texts).path, tmp_path / "tokenizer")
+    remote = tokenize(replace(local, cache_path=f"s3://{keys}/cache", validation_share=0))
+    assert texts_of(remote) == texts
+    data = lm_mixture_data_config({"a": remote}, {"a": 1}).open(16, memory_bytes=0)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert np.array_equal(pool.submit(data.rows, 0, 4).result(120).tokens, data.rows(0, 4).tokens)
 
 
 @pytest.mark.full

@@ -1,12 +1,29 @@
 """Which ids a document gets, and when two tokenizers are the same."""
 
 import json
+import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
-from corpora import BYTE_LEVEL, EOS, added, build, byte_spec, ids_of, plain_ids, save_tokenizer, unigram_spec, write
+from corpora import (
+    BYTE_LEVEL,
+    EOS,
+    added,
+    build,
+    byte_spec,
+    files_in,
+    ids_of,
+    plain_ids,
+    save_tokenizer,
+    unigram_spec,
+    write,
+)
 from marin_data import DataError, TokenizeConfig, TokenizedCache, lm_mixture_data_config, tokenize, vocabulary_size
+from marin_data._build import shard
+from marin_data._text import documents
+from marin_data._tokenizer import windows
 from marin_data._tokenizer.files import Tokenizer
 
 MERGES = ["Ċ Ċ", "a b", "b c", "ab c", "a bc", "Ġ a"]
@@ -46,9 +63,22 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 def test_ids_are_the_librarys_and_a_quoted_marker_stays_text(tmp_path, style):
     spec, marker, eos = STYLES[style]
-    *documents, quoting = ids_of(build(tmp_path, [*TEXTS, f"{marker} a {marker} b{marker}"], spec))
-    assert documents == [[*plain_ids(spec, text), eos] for text in TEXTS]
+    *plain, quoting = ids_of(build(tmp_path, [*TEXTS, f"{marker} a {marker} b{marker}"], spec))
+    assert plain == [[*plain_ids(spec, text), eos] for text in TEXTS]
     assert quoting.index(eos) == len(quoting) - 1
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_long_document_is_encoded_in_windows_with_the_same_ids_and_split(tmp_path, monkeypatch, style):
+    spec, draw = STYLES[style][0], random.Random(0)
+    words = "".join(draw.choices(["abc", " a", "b", "\n\n", " ", "日", " the"], k=9000))
+    texts = ["short", words, "ab" * 9000, " " * 9000 + "x", "abc " * 3000 + "c" * 9000 + " x" * 3000, "end"]
+    whole = build(tmp_path / "whole", texts, spec, validation_share=0.5)
+    monkeypatch.setattr(shard, "_LONG_DOCUMENT_BYTES", 1000)
+    monkeypatch.setattr(documents, "BUFFER_BYTES", 1000)
+    monkeypatch.setattr(windows, "WINDOW", 4000)
+    monkeypatch.setattr(windows, "_OVERLAP", 500)
+    assert files_in(Path(build(tmp_path / "cut", texts, spec, validation_share=0.5).path)) == files_in(Path(whole.path))
 
 
 def test_a_separator_that_is_not_marked_special_stays_text_too(tmp_path):
@@ -108,8 +138,8 @@ def test_a_document_that_normalizes_to_nothing_is_kept(tmp_path):
 def test_a_document_larger_than_a_shard_gets_the_ids_of_encoding_it_whole(tmp_path, unit):
     # This pre-tokenizer treats the start of a text apart, so any cut would show.
     spec, text = byte_spec(MERGES, pre_tokenizer=split_then_bytes(r"\A\n\n")), "\n\n" + unit * 40_000
-    documents = ids_of(build(tmp_path, ["a", text, "b"], spec, shard_bytes=50_000))
-    assert documents == [[97, EOS], [*plain_ids(spec, text), EOS], [98, EOS]]
+    plain = ids_of(build(tmp_path, ["a", text, "b"], spec, shard_bytes=50_000))
+    assert plain == [[97, EOS], [*plain_ids(spec, text), EOS], [98, EOS]]
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,9 @@ _LOCK = threading.Lock()
 
 def s3_settings(fs: Any, bucket: str) -> dict[str, Any]:
     """The keys of a tensorstore spec for `bucket`. They change when the credentials are renewed, so ask anew."""
-    settings: dict[str, Any] = {"aws_credentials": _credentials(fs)}
+    settings = {"aws_credentials": _credentials(fs), "aws_region": _region(fs, bucket)}
     endpoint = fs.s3.meta.endpoint_url.rstrip("/")
-    if not _AWS_ENDPOINT.fullmatch(endpoint):  # At AWS, tensorstore finds the bucket's region if it is given none.
-        settings |= {"endpoint": endpoint, "aws_region": _region(fs, bucket)}
-    return settings
+    return settings if _AWS_ENDPOINT.fullmatch(endpoint) else settings | {"endpoint": endpoint}
 
 
 @cache
@@ -32,7 +30,8 @@ def _region(fs: Any, bucket: str) -> str:
     except OSError as error:  # A user who may not list the bucket is still told its region.
         response = getattr(error.__cause__, "response", {})
     headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
-    return str(headers.get("x-amz-bucket-region") or fs.s3.meta.region_name or "us-east-1")
+    region = headers.get("x-amz-bucket-region") or fs.s3.meta.region_name
+    return "us-east-1" if region in (None, "aws-global") else str(region)
 
 
 def _credentials(fs: Any) -> dict[str, str]:
@@ -40,6 +39,8 @@ def _credentials(fs: Any) -> dict[str, str]:
 
     if (renewable := fs.s3._get_credentials()) is None:
         return {"type": "anonymous"}
+    if renewable.method == "env":
+        return {"type": "environment"}
     keys = sync(fs.loop, renewable.get_frozen_credentials)
     profile = f"[default]\naws_access_key_id = {keys.access_key}\naws_secret_access_key = {keys.secret_key}\n"
     profile += f"aws_session_token = {keys.token}\n" if keys.token else ""

@@ -25,12 +25,13 @@ from marin_data._text.records import (
 )
 
 _MOST_TITLE_ROWS = 20
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _QUOTED_CELL = re.compile(r'(?m)(?<![^\t\n])"(?:[^"]++|"")*+(?:"(?=\t|$)|\Z)')
 
 
 @dataclass(frozen=True)
 class _Header:
-    cells: list[str]
+    names: list[str]
     row: int
     columns: dict[str, int]
     """Where each field is."""
@@ -39,7 +40,11 @@ class _Header:
 
 def delimited_records(piece: Piece, fields: Fields) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
-    header = _find_header(piece.file, fields)
+    with opened(piece.file) as stream:
+        head = _text_of(stream).read(BUFFER_BYTES)
+    if not head.strip():  # Spark writes such files for partitions with no rows.
+        return Records(iter(()), str, "line")
+    header = _find_header(piece.file, head, fields)
     return Records(_rows(piece.file, header), partial(_parse, fields, header), "line")
 
 
@@ -48,10 +53,8 @@ def _text_of(stream: Any) -> io.TextIOWrapper:
     return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
 
 
-def _find_header(file: InputFile, fields: Fields) -> _Header:
+def _find_header(file: InputFile, head: str, fields: Fields) -> _Header:
     """The delimiter is the one under which a row names the fields, in any letter case. Titles may stand above it."""
-    with opened(file) as stream:
-        head = _text_of(stream).read(BUFFER_BYTES)
     if "\0" in head[:4096]:
         raise DataError(f"{file.location} is not UTF-8 text. Save it as UTF-8.")
     headers, widest = [], list[str]()
@@ -64,14 +67,17 @@ def _find_header(file: InputFile, fields: Fields) -> _Header:
                 # A row as wide as those above it is data, in which a cell happens to equal a field's name.
                 is_on_top = max(above, default=0) < filled or (max(above, default=0) == 1 and not above[-1])
                 if is_on_top and (columns := _columns(file, names, fields)):
-                    headers.append(_Header(cells, len(above), columns, dialect))
+                    is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                    headers.append(_Header(names, len(above), columns, dialect | {"skipinitialspace": is_spaced}))
                     break
+                if filled == 1 and names[0].startswith(("#", "sep=")):
+                    filled = 0
                 if filled > len(widest) and not any(above):
                     widest = [name[:40] for name in names if name]
                 above.append(filled)
     if not headers:
         wanted = " and ".join(f'"{key}"' for key in fields.keys)
-        advice = f"{fields.advice(widest)}, or add a header that names the columns." if widest else "It is empty."
+        advice = f"{fields.advice(widest)}, or add a header that names the columns."
         raise DataError(f"{file.location} has no column {wanted}. {advice}")
     return min(headers, key=lambda header: header.row)
 
@@ -111,14 +117,19 @@ def _rows(file: InputFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
 
 
 def _parse(fields: Fields, header: _Header, cells: list[str]) -> str | None:
-    if not any(map(str.strip, cells)):
+    if all(not cell or cell.isspace() for cell in cells):
         return None
-    if [cells[0].removeprefix("\ufeff"), *cells[1:]] == header.cells and len(cells) > 1:  # Files that were joined.
+    if len(cells) > 1 and [cell[:256].strip(" \ufeff") for cell in cells] == header.names:  # Files that were joined.
         return None
-    width = max(place for place, name in enumerate(header.cells, 1) if name.strip())
-    if len(cells) < width or any(map(str.strip, cells[len(header.cells) :])):
+    width = max(place for place, name in enumerate(header.names, 1) if name)
+    if len(cells) < width or any(map(str.strip, cells[len(header.names) :])):
         raise BadRecord(
-            f"this row has {len(cells)} cells and the header has {len(header.cells)}; text that holds "
+            f"this row has {len(cells)} cells and the header has {len(header.names)}; text that holds "
             f"{header.dialect['delimiter']!r} or a line break must be in quotes"
         )
-    return fields.text({key: decode(cells[at].encode(errors="surrogateescape")) for key, at in header.columns.items()})
+    return fields.text({key: _checked(cells[place]) for key, place in header.columns.items()})
+
+
+def _checked(cell: str) -> str:
+    is_text = "\0" not in cell and (cell.isascii() or not _ESCAPED_BYTE.search(cell))
+    return cell if is_text else decode(cell.encode(errors="surrogateescape"))

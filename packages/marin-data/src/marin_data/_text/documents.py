@@ -1,5 +1,6 @@
 """Reads the documents of a piece of a file, in any format."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -66,6 +67,11 @@ class PieceReader:
             yield from self._documents(self._records())
         except BadFile as fault:
             raise DataError(f"{self.where(fault.number)}: {fault.reason}.") from None
+        except MemoryError:
+            raise DataError(
+                f"{self.piece.file.location} has a record that does not fit in memory. Reading one takes up to ten "
+                "times its size, so split it, or use a larger machine."
+            ) from None
 
     def where(self, line: int) -> str:
         """Names a line of this piece by its place in the whole file. That takes reading, so it is for errors only."""
@@ -131,15 +137,31 @@ def _any_is_good(records: Records) -> bool:
 
 
 def _split(text: str, separator: str, line: int) -> tuple[Document, ...]:
-    """The line breaks beside a separator belong to it."""
-    return tuple(_document(part.strip("\r\n"), line) for part in text.split(separator) if part.strip())
+    return tuple(_document(_without_blank_lines(part), line) for part in text.split(separator) if part.strip())
+
+
+def _without_blank_lines(text: str) -> str:
+    """Those before and after a document belong to the separator."""
+    first, last = len(text) - len(text.lstrip(" \t\r\n")), len(text.rstrip(" \t\r\n"))
+    indent, spaces = re.split(r"[\r\n]", text[:first])[-1], re.split(r"[\r\n]", text[last:])[0]
+    return text[first - len(indent) : last + len(spaces)]
 
 
 def _document(text: str, line: int) -> Document:
     try:
+        if len(text) > BUFFER_BYTES:
+            return _long_document(text, line)
         encoded = text.encode()
     except UnicodeEncodeError as error:
-        raise BadRecord(f"the text holds a lone surrogate, \\u{ord(text[error.start]):04x}") from None
-    if (size := len(encoded)) > BUFFER_BYTES:
-        check_size(size, line)
-    return Document(text, xxhash.xxh3_64_intdigest(encoded), size, line)
+        raise BadRecord(f"the text holds a lone surrogate, \\u{ord(error.object[error.start]):04x}") from None
+    return Document(text, xxhash.xxh3_64_intdigest(encoded), len(encoded), line)
+
+
+def _long_document(text: str, line: int) -> Document:
+    """Encodes a stretch at a time, since `encode` sets aside up to four bytes for each character."""
+    digest, size = xxhash.xxh3_64(), 0
+    for start in range(0, len(text), BUFFER_BYTES):
+        digest.update(encoded := text[start : start + BUFFER_BYTES].encode())
+        size += len(encoded)
+    check_size(size, line)
+    return Document(text, digest.intdigest(), size, line)

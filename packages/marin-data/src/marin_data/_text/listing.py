@@ -77,6 +77,8 @@ def doubts_about(files: Sequence[InputFile]) -> Iterator[str]:
     texts = [file.location for file in files if file.format == "text"]
     if 0 < len(texts) < len(files):
         yield f"Beside files of records, each of {quoted(texts, 3)} is read as a document."
+    if empty := [file.location for file in files if not file.size]:
+        yield f"There is nothing in {quoted(empty, 3)}."
     by_stem = defaultdict(list)
     for file in files:
         by_stem[_suffixes(file.location)[0]].append(file.location)
