@@ -90,7 +90,6 @@ def test_transformers_on_two_ranks_gets_marin_trains_loss_and_the_same_ids(tmp_p
     data = lm_mixture_data_config({"code": cache}, {"code": 1}).open(96)
     batch = SimpleNamespace(rows=lambda start, stop: data.rows(24 + start, 24 + stop), num_rows=8, num_bytes=1)
     expected = evaluate(model, {"batch": batch}, compute_dtype="float32").loss
-    print(loss, expected, loss_across_documents)
     assert loss == pytest.approx(expected, rel=1e-5)
     assert loss_across_documents != pytest.approx(expected, rel=1e-4)
     assert ids == [encoded.tolist() for encoded in TextEncoder(cache.tokenizer).encode(TEXTS)]
@@ -100,5 +99,4 @@ def test_transformers_on_two_ranks_gets_marin_trains_loss_and_the_same_ids(tmp_p
 def test_the_example_trains_transformers_models_and_forecasts(tmp_path, cache):
     example = Path(__file__).parents[1] / "experiments/examples/pytorch_sweep.py"
     printed = run_in("TRANSFORMERS_PYTHON", tmp_path, example.read_text(), cache.path)
-    print(printed)
     assert 2.5 < float(printed.partition("Expect ")[2].split()[0]) < 5
