@@ -1,5 +1,6 @@
 """The XLA kernels against their references."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,11 +9,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from marin_train import MoeConfig
+from marin_train._kernels import cross_entropy
+from marin_train._kernels.choice import Kernel
 from marin_train._kernels.experts import experts
 from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
 from marin_train._kernels.xla_attention import xla_attention
 from marin_train._kernels.xla_cross_entropy import xla_cross_entropy
+from marin_train._training import kernel_checks
+from marin_train._training.plan import make_plan
 from plain_decoder import assert_close, quick_jit
+from toy_data import CONFIG, MODEL
 
 DTYPES = [("float32", 2e-5), pytest.param("bfloat16", 0.03, marks=pytest.mark.full)]
 
@@ -86,3 +93,22 @@ def test_experts_drop_no_token_however_uneven_the_routing(platform, dtype, toler
         assert_same_results(ours(*inputs), reference(*inputs), tolerance)
 
     check()
+
+
+@pytest.mark.full
+def test_a_plans_kernels_pass_their_comparison():
+    plan = make_plan(replace(CONFIG, model=MoeConfig(**vars(MODEL))), 300, jax.devices())
+    checks = kernel_checks.compare_kernels(plan)
+    assert [check.name for check in checks[:3]] == ["attention", "experts", "cross_entropy"]
+    assert all(check.passed for check in checks)
+
+
+@pytest.mark.full
+def test_the_comparison_finds_a_kernel_whose_values_are_right_and_whose_gradient_is_not(monkeypatch):
+    def faulty(hidden, head, *others):
+        return cross_entropy.cross_entropy(hidden, jax.lax.stop_gradient(head), *others, "cpu")
+
+    monkeypatch.setattr(kernel_checks, "choose_cross_entropy", lambda platform: Kernel("faulty", faulty))
+    check = kernel_checks.compare_kernels(make_plan(CONFIG, 16, jax.devices()))[1]
+    assert check.value_error < check.tolerance < check.gradient_error
+    assert not check.passed

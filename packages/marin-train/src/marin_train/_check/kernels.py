@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from marin_train._kernels.attention import choose_attention
-from marin_train._kernels.cpu.library import fits
+from marin_train._kernels.attention import attention, choose_attention
 from marin_train._kernels.cross_entropy import choose_cross_entropy, cross_entropy
 from marin_train._kernels.experts import experts
 from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
-from marin_train._kernels.rows import rms_norm, rotate, swiglu
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
 from marin_train._model.protocol import width_of
-from marin_train._model.rope import Rope
 from marin_train._training.plan import Plan
 
 _TOLERANCE = {"float32": 1e-4, "bfloat16": 3e-2}
@@ -61,8 +58,6 @@ def trials(plan: Plan) -> Iterator[Trial]:
     random = np.random.default_rng(0)
     yield _attention(plan, random)
     yield _cross_entropy(plan, random)
-    if plan.compute.in_c and fits(width_of(plan.model)):
-        yield _rows(width_of(plan.model), random)
     if isinstance(plan.model, MoeConfig):
         yield _experts(plan, plan.model, random)
 
@@ -77,8 +72,8 @@ def _attention(plan: Plan, random: np.random.Generator) -> Trial:
     # One row is a single document. The other has many, and ends in padding.
     segments = np.cumsum(random.random((2, seq)) < np.array([[0], [8 / seq]]), axis=1, dtype=np.int32)
     segments[1, seq - seq // 8 :] = -1
-    kernel = choose_attention(seq, group, head_dim, plan.compute.dtype, platform, plan.compute.in_c)
-    fast = partial(kernel.run, segment_ids=segments)
+    kernel = choose_attention(seq, group, head_dim, plan.compute.dtype, platform)
+    fast = partial(attention, segment_ids=segments, platform=platform)
     reference = partial(reference_attention, segment_ids=segments)
     return Trial("attention", kernel.name, fast, reference, (q, k, v), kernel.fallback)
 
@@ -98,16 +93,6 @@ def _cross_entropy(plan: Plan, random: np.random.Generator) -> Trial:
         partial(objective, reference_cross_entropy),
         (_normal(random, (tokens, width), plan), _normal(random, (vocab, width), plan, width**-0.5)),
     )
-
-
-def _rows(width: int, random: np.random.Generator) -> Trial:
-    def all_three(in_c: bool, x: jax.Array, weight: jax.Array, up: jax.Array) -> jax.Array:
-        turned = rotate(rms_norm(x, weight, 1e-5, in_c), *Rope().rotation(np.arange(x.shape[1])[None], width), in_c)
-        return swiglu(turned, up, in_c)
-
-    x, up = random.standard_normal((2, 2, 32, 2, width), np.float32)
-    arguments = x, random.standard_normal(width, np.float32), up
-    return Trial("norm, RoPE, SwiGLU", "C", partial(all_three, True), partial(all_three, False), arguments)
 
 
 def _experts(plan: Plan, model: MoeConfig, random: np.random.Generator) -> Trial:
