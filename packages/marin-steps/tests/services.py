@@ -7,8 +7,11 @@ Ray's workers inherit its variables. To run a command beside both, with $RAY_ADD
 """
 
 import contextlib
+import json
 import logging
 import os
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -96,6 +99,34 @@ def ray_cluster(nodes=2, cpus=1):
         for _ in range(nodes):
             cluster.add_node()
         yield cluster
+
+
+@contextlib.contextmanager
+def autoscaling_ray_cluster(node_types, max_workers):
+    """Gives the address of a head without CPUs, whose autoscaler starts the other nodes as processes."""
+    with ray_on_loopback(), socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port, head = probe.getsockname()[1], "f" * 51 + "00000"
+        probe.close()
+        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        provider |= {"disable_launch_config_check": True, "gcs_address": f"127.0.0.1:{port}", "head_node_id": head}
+        types = {name: {"node_config": {}, "max_workers": max_workers, **each} for name, each in node_types.items()}
+        types["ray.head.default"] = {"node_config": {}, "max_workers": 0, "resources": {"CPU": 0}}
+        config = {"cluster_name": "test", "provider": provider, "auth": {}, "available_node_types": types}
+        config |= {"head_node_type": "ray.head.default", "max_workers": max_workers, "idle_timeout_minutes": 0.05}
+        (path := Path(os.environ["HOME"], "autoscaling.yaml")).write_text(json.dumps(config))
+        env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        env |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head, "PYTHONUNBUFFERED": "1"}
+        env |= {"RAY_NODE_TYPE_NAME": "ray.head.default"}
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={port}"]
+        command += ["--num-cpus=0", "--include-dashboard=false", f"--autoscaling-config={path}"]
+        options = {"env": os.environ | env, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+        with subprocess.Popen(command, **options) as process:
+            try:
+                assert any("Ray runtime started" in line for line in process.stdout)
+                yield f"127.0.0.1:{port}"
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pytest
 import services
 from marin_steps import ArtifactStep, Ray, Resources, StepError, StepRunner, current_step, step
 from marin_steps._backends.checkout import Checkout
+from marin_steps._backends.tpu import PLACE_IN_SLICE, SLICE, SLICE_TYPE
 from marin_steps._code.modules import Module
 from stoppable import newest_process, saving_source, saving_step, tally
 from test_workers import complain, die, gpu_and_memory
@@ -210,6 +211,54 @@ def test_steps_share_a_gpu(cluster, on_cluster, signals):
     finally:
         cluster.kill_node()
     assert set(map(on_cluster.result, thirds)) == {("0", "0.267")}
+
+
+def place_in_slice(*_):
+    import ray
+
+    labels = ray.get_runtime_context().get_node_labels()
+    assert labels[PLACE_IN_SLICE] == str(current_step().rank)
+    return labels[SLICE]
+
+
+def tpu_host(name, kind, place=0):
+    """As Ray describes it on a TPU VM."""
+    head = {f"TPU-{kind}-head": 1} if place == 0 else {}
+    return {"resources": {"TPU": 4, **head}, "labels": {SLICE: name, SLICE_TYPE: kind, PLACE_IN_SLICE: str(place)}}
+
+
+@on_ray
+def test_a_slice_is_asked_for_by_its_head_and_used_once_all_its_hosts_have_joined(cluster, tmp_path):
+    import ray
+
+    def pending():
+        groups = ray.util.placement_group_table().values() if ray.is_initialized() else []
+        return [group["bundles"] for group in groups if group["state"] == "PENDING"]
+
+    wide = step(place_in_slice, resources=Resources(tpu_chips=4, hosts=2, accelerator="v4-16"))()
+    with Ray(cluster.address, autoscaling=True, wait_seconds=200) as backend, ThreadPoolExecutor(1) as background:
+        runner = StepRunner(tmp_path / "store", backend)
+        runner.check([wide])
+        run = background.submit(runner.run, [wide])
+        assert wait_until(pending) == [{0: {"TPU-v4-16-head": 1.0}}]
+        for place in 0, 1:
+            cluster.add_node(**tpu_host("rented", "v4-16", place))
+        run.result()
+    cluster.kill_node(), cluster.kill_node()
+    assert runner.result(wide) == "rented"
+
+
+@on_ray
+def test_an_autoscaler_that_may_rent_one_slice_at_a_time_serves_steps_of_two_types(tmp_path):
+    need_ray()
+    types = {kind: tpu_host(f"the-{kind}", kind) for kind in ("v4-8", "v6e-4")}
+    for each in types.values():
+        each["resources"]["CPU"] = 1
+    steps = [step(place_in_slice, resources=Resources(tpu_chips=4, accelerator=kind))(kind) for kind in types]
+    with services.autoscaling_ray_cluster(types, max_workers=1) as address, Ray(address, wait_seconds=200) as backend:
+        runner = StepRunner(tmp_path / "store", backend)
+        runner.run(steps)
+    assert list(map(runner.result, steps)) == ["the-v4-8", "the-v6e-4"]
 
 
 @on_ray

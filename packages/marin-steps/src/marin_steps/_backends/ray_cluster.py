@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import re
+import signal
 import socket
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
@@ -65,12 +66,15 @@ class Ray(WorkerPool):
                 # Under `uv run` Ray would upload the working folder, data and all, and give each worker a new
                 # environment without the extras. It has read the variable already, on import.
                 ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             try:
                 _knock(self._address)
                 ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:
                 raise StepError(f"Cannot use Ray at {self._address or 'this machine'}: {describe(error)}") from error
             self._connection.callback(ray.shutdown)
+            if on_sigterm not in (None, signal.getsignal(signal.SIGTERM)):  # Ray replaces the program's handler.
+                signal.signal(signal.SIGTERM, on_sigterm)
         if self._can_scale is None:
             self._can_scale = _has_autoscaler(ray)
         return ray
