@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Self
 
 from marin_scaling import CandidateConfig, ScalingError, choose_tpu_slice, tpu_slice
-from marin_steps import LocalWorkers, Ray, Resources
+from marin_steps import LocalWorkers, Ray, Resources, StepError
 from marin_steps import Slurm as SlurmBackend
 from pydantic import AfterValidator, Field, model_validator
 
@@ -13,8 +13,6 @@ from experiments.tables import Count, Positive, Table, Text, matching
 
 # What `delphi plan` assumes of one core or chip: about 40% of the peak of an H100 and of each TPU.
 _FLOPS_PER_SECOND = {"cpu": 2e10, "gpu": 4e14, "v4": 1.1e14, "v5p": 1.8e14, "v5e": 8e13, "v6e": 3.7e14}
-# Of a GPU that runs share. Each process also needs some for CUDA itself.
-_SHARED_MEMORY = 0.8
 
 
 def _existing(name: str) -> str:
@@ -33,14 +31,35 @@ Slice = Annotated[
 
 class Slurm(Table):
     partition: Text | None = None
+    cpu_partition: Text | None = None
     account: Text | None = None
     qos: Text | None = None
-    time: Text | None = None
+    time: Text | Count | None = None
     constraint: Text | None = None
     memory: Text | None = None
     options: list[Text] = []
     setup: list[Text] = []
     max_jobs: Count | None = None
+    retries: Annotated[int, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _can_be_asked(self) -> Self:
+        try:
+            self.backend()
+            SlurmBackend(options=self.options)
+        except StepError as error:
+            raise ValueError(str(error).rstrip(".")) from error
+        return self
+
+    def backend(self) -> SlurmBackend:
+        settings = self.model_dump(exclude_none=True, exclude={"cpu_partition", "options"})
+        return SlurmBackend(**settings, options=self._options_for, env=environment)
+
+    def _options_for(self, resources: Resources) -> list[str]:
+        """`constraint` describes the nodes of `partition`, so it is lifted for the other."""
+        if self.cpu_partition and not resources.gpus:
+            return [*self.options, f"--partition={self.cpu_partition}", "--constraint="]
+        return self.options
 
 
 class Hardware(Table):
@@ -51,6 +70,8 @@ class Hardware(Table):
     hosts: Count = 1
     tpu: Slice | None = None
     ray: Text | None = None
+    autoscaling: bool | None = None
+    wait_minutes: Positive = 30
     slurm: Slurm | None = None
     flops_per_second: Positive | None = None
 
@@ -60,15 +81,18 @@ class Hardware(Table):
             raise ValueError("a TPU slice fixes its own hosts and chips, so remove `gpus` and `hosts`")
         if sum(map(bool, (self.ray, self.slurm, self.workers))) > 1:
             raise ValueError("give one of `workers`, which counts local processes, `ray` and `slurm`")
+        if not self.ray and (keys := sorted(self.model_fields_set & {"autoscaling", "wait_minutes"})):
+            raise ValueError(f"`{keys[0]}` is only for a Ray cluster, which `ray` names")
         if self.runs_per_gpu > 1 and (self.gpus != 1 or self.hosts > 1 or self.slurm):
             raise ValueError("`runs_per_gpu` needs `gpus = 1` and one host, and Slurm gives a job whole GPUs")
         return self
 
     def backend(self) -> Any:
         if self.slurm:
-            return SlurmBackend(**self.slurm.model_dump(exclude_unset=True), env=environment)
+            return self.slurm.backend()
         if self.ray:
-            return Ray(None if self.ray == "local" else self.ray, env=environment)
+            address = None if self.ray == "local" else self.ray
+            return Ray(address, env=environment, wait_seconds=60 * self.wait_minutes, autoscaling=self.autoscaling)
         return LocalWorkers(self.workers, pin=not (self.gpus or self.tpu), env=environment)
 
     @property
@@ -104,10 +128,7 @@ def environment(resources: Resources) -> dict[str, str]:
     """
     if resources.tpu_chips:
         return {"JAX_PLATFORMS": "tpu,cpu"}
-    if not resources.gpus:
-        return {"JAX_PLATFORMS": "cpu"}
-    memory = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{_SHARED_MEMORY * resources.gpus:.3f}"} if resources.gpus < 1 else {}
-    return {"JAX_PLATFORMS": "cuda,cpu"} | memory
+    return {"JAX_PLATFORMS": "cuda,cpu" if resources.gpus else "cpu"}
 
 
 def slice_name(resources: Resources) -> str | None:

@@ -108,12 +108,16 @@ def autoscaling_ray_cluster(node_types, max_workers):
         probe.bind(("127.0.0.1", 0))
         port, head = probe.getsockname()[1], "f" * 51 + "00000"
         probe.close()
-        provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+        os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()  # Child processes get it, and with it the cluster.
+        # Named as a provider from elsewhere, since Ray's wheel lacks the defaults for its type "fake_multinode".
+        module = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+        provider = {"type": "external", "module": module, "use_node_id_as_ip": True, "disable_node_updaters": True}
         provider |= {"disable_launch_config_check": True, "gcs_address": f"127.0.0.1:{port}", "head_node_id": head}
         types = {name: {"node_config": {}, "max_workers": max_workers, **each} for name, each in node_types.items()}
         types["ray.head.default"] = {"node_config": {}, "max_workers": 0, "resources": {"CPU": 0}}
         config = {"cluster_name": "test", "provider": provider, "auth": {}, "available_node_types": types}
         config |= {"head_node_type": "ray.head.default", "max_workers": max_workers, "idle_timeout_minutes": 0.05}
+        config |= {"file_mounts": {}, "setup_commands": [], "head_setup_commands": [], "worker_setup_commands": []}
         (path := Path(os.environ["HOME"], "autoscaling.yaml")).write_text(json.dumps(config))
         env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
         env |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head, "PYTHONUNBUFFERED": "1"}

@@ -17,7 +17,7 @@ from marin_steps._backends.tpu import PLACE_IN_SLICE, SLICE, SLICE_TYPE
 from marin_steps._code.modules import Module
 from stoppable import newest_process, saving_source, saving_step, tally
 from test_workers import complain, die, gpu_and_memory
-from toys import Signals, held_step, is_running, names, read, start_runner, wait_until, write
+from toys import Signals, finish, held_step, is_running, names, read, start_runner, wait_until, write
 
 SPOT = {"ray.io/accelerator-type": "spot"}
 on_ray = pytest.mark.full
@@ -221,6 +221,10 @@ def place_in_slice(*_):
     return labels[SLICE]
 
 
+def on_slice(kind, hosts=1):
+    return step(place_in_slice, resources=Resources(tpu_chips=4, hosts=hosts, accelerator=kind))(kind)
+
+
 def tpu_host(name, kind, place=0):
     """As Ray describes it on a TPU VM."""
     head = {f"TPU-{kind}-head": 1} if place == 0 else {}
@@ -235,7 +239,7 @@ def test_a_slice_is_asked_for_by_its_head_and_used_once_all_its_hosts_have_joine
         groups = ray.util.placement_group_table().values() if ray.is_initialized() else []
         return [group["bundles"] for group in groups if group["state"] == "PENDING"]
 
-    wide = step(place_in_slice, resources=Resources(tpu_chips=4, hosts=2, accelerator="v4-16"))()
+    wide = on_slice("v4-16", hosts=2)
     with Ray(cluster.address, autoscaling=True, wait_seconds=200) as backend, ThreadPoolExecutor(1) as background:
         runner = StepRunner(tmp_path / "store", backend)
         runner.check([wide])
@@ -254,11 +258,10 @@ def test_an_autoscaler_that_may_rent_one_slice_at_a_time_serves_steps_of_two_typ
     types = {kind: tpu_host(f"the-{kind}", kind) for kind in ("v4-8", "v6e-4")}
     for each in types.values():
         each["resources"]["CPU"] = 1
-    steps = [step(place_in_slice, resources=Resources(tpu_chips=4, accelerator=kind))(kind) for kind in types]
-    with services.autoscaling_ray_cluster(types, max_workers=1) as address, Ray(address, wait_seconds=200) as backend:
-        runner = StepRunner(tmp_path / "store", backend)
-        runner.run(steps)
-    assert list(map(runner.result, steps)) == ["the-v4-8", "the-v6e-4"]
+    source = f"list(map(__import__('test_ray').on_slice, {list(types)}))"
+    with services.autoscaling_ray_cluster(types, max_workers=1) as address:
+        finish(start_runner(tmp_path / "store", f"Ray({address!r}, wait_seconds=200)", source))
+    assert [StepRunner(tmp_path / "store").result(on_slice(kind)) for kind in types] == ["the-v4-8", "the-v6e-4"]
 
 
 @on_ray
