@@ -117,7 +117,8 @@ def autoscaling_ray_cluster(node_types, max_workers):
         types["ray.head.default"] = {"node_config": {}, "max_workers": 0, "resources": {"CPU": 0}}
         config = {"cluster_name": "test", "provider": provider, "auth": {}, "available_node_types": types}
         config |= {"head_node_type": "ray.head.default", "max_workers": max_workers, "idle_timeout_minutes": 0.05}
-        config |= {"file_mounts": {}, "setup_commands": [], "head_setup_commands": [], "worker_setup_commands": []}
+        config |= {"file_mounts": {}, "cluster_synced_files": [], "initialization_commands": [], "setup_commands": []}
+        config |= {f"{role}_{kind}_commands": [] for role in ("head", "worker") for kind in ("setup", "start_ray")}
         (path := Path(os.environ["HOME"], "autoscaling.yaml")).write_text(json.dumps(config))
         env = {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
         env |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head, "PYTHONUNBUFFERED": "1"}

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 
 from marin_steps._backends.machine import Machine
 from marin_steps._engine.backend import Backend
-from marin_steps._engine.current import Report, RunningStep
+from marin_steps._engine.current import RunningStep
 from marin_steps._engine.fence import LeaseLost
 from marin_steps._engine.job import Failed, Job, Lost, Outcome, execute
 from marin_steps._planning.graph import Node
+from marin_steps._report import Report
 from marin_steps._resources import Resources
 from marin_steps._store.logs import capture_thread
 

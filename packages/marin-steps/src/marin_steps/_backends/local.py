@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from marin_steps._backends.machine import Machine, claim_cores
 from marin_steps._engine.backend import Environment, Worker, WorkerPool, variables
-from marin_steps._engine.current import Report, RunningStep
+from marin_steps._engine.current import RunningStep
 from marin_steps._engine.job import Job, Lost, Outcome, execute
 from marin_steps._engine.stopping import TERMINATED, stop_on_sigterm
 from marin_steps._errors import StepError
 from marin_steps._identity.step import ArtifactStep
+from marin_steps._report import Report
 from marin_steps._resources import ROUNDING, Resources
 from marin_steps._store.lease import every, presence
 from marin_steps._store.logs import capture_process

@@ -17,10 +17,10 @@ from marin_steps._backends.checkout import Checkout
 from marin_steps._backends.ray_host import Host
 from marin_steps._backends.ray_reservation import Reservation
 from marin_steps._engine.backend import Worker
-from marin_steps._engine.current import Report, merged
 from marin_steps._engine.job import Failed, Interrupted, Job, Lost, Outcome
 from marin_steps._engine.stopping import SAVE_SECONDS
 from marin_steps._errors import StepError
+from marin_steps._report import Report, merged
 from marin_steps._resources import Resources
 
 _POLL_SECONDS = 1.0

@@ -13,10 +13,11 @@ from marin_steps._backends import tpu
 from marin_steps._backends.checkout import Checkout
 from marin_steps._backends.machine import free_address
 from marin_steps._backends.ray_executor import ClusterExecutor
-from marin_steps._engine.current import Report, RunningStep
+from marin_steps._engine.current import RunningStep
 from marin_steps._engine.job import Failed, Lost, Outcome, Produced, execute
 from marin_steps._engine.stopping import stop_on_sigterm
 from marin_steps._errors import StepError, describe
+from marin_steps._report import Report
 from marin_steps._resources import Resources
 from marin_steps._store.logs import capture_process
 

@@ -12,8 +12,8 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from marin_steps._backends import tpu
 from marin_steps._backends.ray_placement import Cluster, Selectors, bundle, kind_selector, takes_slice
 from marin_steps._display.progress import duration
-from marin_steps._engine.current import Report
 from marin_steps._errors import StepError
+from marin_steps._report import Report
 from marin_steps._resources import Resources
 
 _POLL_SECONDS = 1.0

@@ -13,9 +13,9 @@ from marin_steps._backends.slurm_mailbox import Mailbox, Status
 from marin_steps._backends.slurm_rank import Work
 from marin_steps._backends.slurm_script import batch_script, output_options
 from marin_steps._engine.backend import Worker
-from marin_steps._engine.current import Report, merged
 from marin_steps._engine.job import Cancelled, Failed, Interrupted, Job, Lost, Outcome, Produced
 from marin_steps._errors import StepError, is_storage_error
+from marin_steps._report import Report, merged
 from marin_steps._resources import Resources
 
 _LOOK_SECONDS = 0.25

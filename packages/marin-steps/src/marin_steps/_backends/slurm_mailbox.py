@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from marin_steps._engine.current import Report
 from marin_steps._engine.job import Failed, Interrupted, Lost, Outcome, Produced
 from marin_steps._errors import StepError
+from marin_steps._report import Report
 from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import Store
 

@@ -6,8 +6,8 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from marin_steps._engine.current import Report
 from marin_steps._planning.graph import Node
+from marin_steps._report import Report
 from marin_steps._store.lease import every
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 from marin_steps._code.modules import Module
-from marin_steps._engine.current import Report
 from marin_steps._engine.job import Failed, Job, Lost, Outcome
 from marin_steps._errors import StepError, describe
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import Node
+from marin_steps._report import Report
 from marin_steps._resources import Resources
 
 _LOOKAHEAD = 256

@@ -12,13 +12,13 @@ from collections import Counter, defaultdict
 from marin_steps._display.progress import Silent, duration
 from marin_steps._engine.attempt import Attempt
 from marin_steps._engine.backend import Backend
-from marin_steps._engine.current import Report
 from marin_steps._engine.fence import LeaseLost
 from marin_steps._engine.job import Cancelled, Failed, Job, Lost, Outcome, Produced
 from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
 from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._planning.graph import Node
+from marin_steps._report import Report
 from marin_steps._store.lease import Leases
 from marin_steps._store.manifest import Difference
 from marin_steps._summary import Failure
