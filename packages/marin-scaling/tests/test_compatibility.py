@@ -49,7 +49,8 @@ def needs_plots():
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs.csv").write_text(blocks("csv")[0])
+    for name, text in zip(re.findall(r"Save this.*? as `(.*?)`", README), blocks("csv"), strict=True):
+        (tmp_path / name).write_text(text)
     return tmp_path
 
 
@@ -64,8 +65,10 @@ def test_the_reports_names_and_signatures():
 
 @pytest.mark.parametrize("plots", [False, True])
 def test_the_readmes_python_runs(folder, plots):
-    first, *others, drawing = blocks("python")
-    examples = [drawing] if plots and needs_plots() else others
+    if plots:
+        needs_plots()
+    first, *others = blocks("python")
+    examples = [block for block in others if ("marin_scaling.report" in block) == plots]
     with pytest.warns(marin_scaling.ScalingWarning, match="6ND"):
         exec("\n".join([first, *examples]), {})
     assert (folder / "law.pdf").exists() == plots
@@ -77,3 +80,9 @@ def test_the_readmes_commands_run(folder, plots):
     result = CliRunner().invoke(main, drawing if plots and needs_plots() else plain)
     assert (result.exit_code, result.stdout.count("Warning")) == (0, 1)
     assert (folder / "report.html").exists() == plots
+
+
+@pytest.mark.parametrize("line", "".join(blocks("sh")[2:]).splitlines())
+def test_the_readmes_other_commands_run(folder, line):
+    result = CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False)
+    assert result.exit_code == 0, result.output

@@ -70,13 +70,17 @@ def test_tune_gives_the_librarys_numbers_from_a_batch_in_tokens_or_in_sequences(
     assert call("tune --model 1e9:2e10", rows)["runs"]["models"] == expected
 
 
+def test_tune_refuses_a_batch_whose_thousands_look_like_decimals(call):
+    assert "Line 2: '32.768' in column 'batch_tokens'" in call("tune", [TUNED[0] | {"batch_tokens": "32.768"}])
+
+
 def test_tune_names_a_second_setting_that_was_searched(call):
     rows = [row | {"beta2": beta} for beta in (0.95, 0.99) for row in TUNED]
     assert any("Column 'beta2'" in note for note in call("tune", rows)["runs"]["warnings"])
 
 
 def test_mix_gives_the_librarys_numbers_and_a_prediction_for_each_row(call):
-    write("new.csv", [{"W_S1": "25%", "w_s0": "75%"}, {"W_S1": "", "w_s0": "1"}])
+    write("new.csv", [{"W S1": "25%", "w_s0": "75%"}, {"W S1": "", "w_s0": "1"}])
     found = call("mix --weights w_* --losses loss_* --predict new.csv", MIXED)
     law = fit_mixture_law(read_mixture_runs("runs.csv"))
     assert found["weights"] == pytest.approx(law.propose().weights, abs=1e-4)
@@ -112,6 +116,7 @@ def test_mix_keeps_to_its_limits(call):
         ("--weights w_s0,w_s1", MIXED, "Add --weights w_s2"),
         ("--losses *", MIXED, "both as a weight and as a loss"),
         ("", [*MIXED, MIXED[0] | {"w_s1": -0.2}], "Line 16: A run gives 'w_s1' a weight of -0.2"),
+        ("--losses acc_*", [row | {"acc_arc": 0.4} for row in MIXED], "'acc_arc' is an accuracy"),
         ("", MIXED[:2], "too few"),
         ("", MIXED * 358, "1 to 5,000 runs"),
     ],

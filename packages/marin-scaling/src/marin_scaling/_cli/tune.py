@@ -83,9 +83,5 @@ def _as_json(law: TuningLaw | str, tuned: list[Tuned], runs: list[TuningRun], no
 def _blocks(label: str, law: TuningLaw | str, tuned: Sequence[Tuned]) -> list[str]:
     if isinstance(law, str):
         return [output.heading(label), output.warnings([law])]
-    summary = (
-        "The best rate goes as params^{rate_params:.2f} × tokens^{rate_tokens:.2f}, "
-        "and the batch as params^{batch_params:.2f} × tokens^{batch_tokens:.2f}."
-    ).format(**law.exponents)
     table = output.aligned([one.cells() for one in tuned]) or "Give --model PARAMS:TOKENS for a model's own values."
-    return [f"{output.heading(label)}\n{output.paragraph(summary)}", table, output.warnings(law.warnings)]
+    return [f"{output.heading(label)}\n{output.paragraph(law.summary)}", table, output.warnings(law.warnings)]

@@ -40,7 +40,7 @@ class Fits:
 
     @classmethod
     def of(cls, points: Points, values: Floats) -> "Fits":
-        trend = np.linalg.lstsq(points.terms, values)[0]
+        trend = np.asarray(np.linalg.lstsq(points.terms, values)[0], np.float64)
         rest = values - points.terms @ trend
         spread = max(float(rest.std()), _LEAST_SPREAD)
         return cls(trend, spread, [fit(points, rest / spread) for fit in METHODS.values()])

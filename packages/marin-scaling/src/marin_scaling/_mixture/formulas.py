@@ -100,7 +100,7 @@ def _fit(summary: Summary, own: int, points: Points, values: Floats) -> Formula:
         # The usual noise counts as one more run.
         variance = (np.sum((fitted - values) ** 2) + _USUAL_NOISE**2) / (max(len(values) - spent, 0) + 1)
         noise = max(math.sqrt(variance), _LEAST_NOISE)
-    return Formula(summary, parameters, doubt, noise)
+    return Formula(summary, parameters, np.asarray(doubt, np.float64), noise)
 
 
 def _likeliest(summary: Summary, start: Floats, points: Points, values: Floats, noise: float) -> Floats:

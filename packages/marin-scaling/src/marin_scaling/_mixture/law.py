@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, pe
 from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.proposal import SHIFT, MixtureProposal, MixtureSkill
 from marin_scaling._mixture.runs import MixtureRun, Points, tabulate
-from marin_scaling._records import positive
 
 _FEWEST_TO_TRUST, _LEAST_RANK_TO_TRUST = 8, 0.7
 # Shares that differ by less than this may differ only by their rounding.
@@ -23,23 +22,23 @@ _ROUNDING = 0.0005
 _FAR_OUTSIDE = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MixtureLaw:
     """From `fit_mixture_law`. Unless it is told a size, it speaks of the largest that was run."""
 
     sources: tuple[str, ...]
-    runs: Points
-    blends: dict[str, Blend]
-    notes: tuple[str, ...]
+    _runs: Points = field(repr=False)
+    _blends: dict[str, Blend] = field(repr=False)
+    _notes: tuple[str, ...] = field(repr=False)
 
     @property
     def mean_mixture(self) -> dict[str, float]:
-        return self._named(self.runs.shares.mean(axis=0))
+        return self._named(self._runs.shares.mean(axis=0))
 
     @property
     def methods(self) -> dict[str, dict[str, float]]:
         """For each loss, the weight that cross-validation gave each method."""
-        return {name: dict(zip(METHODS, blend.weights.tolist(), strict=True)) for name, blend in self.blends.items()}
+        return {name: dict(zip(METHODS, blend.weights.tolist(), strict=True)) for name, blend in self._blends.items()}
 
     def predict(
         self, weights: Mapping[str, float], params: float | None = None, tokens: float | None = None
@@ -47,12 +46,12 @@ class MixtureLaw:
         """Each loss of a mixture, at the nearest size that was run: the law does not forecast across sizes."""
         check_known([name for name, weight in weights.items() if weight], self.sources, "source")
         mixture = shares(weights, self.sources, "The mixture")
-        point = self.runs.at_size_of(self._nearest_run(params, tokens), mixture[None])
-        return {name: math.exp(blend.mean(point)[0]) for name, blend in self.blends.items()}
+        point = self._runs.at_size_of(self._runs.nearest(params, tokens), mixture[None])
+        return {name: math.exp(blend.mean(point)[0]) for name, blend in self._blends.items()}
 
     def skill(self, objective: Mapping[str, float] | None = None) -> MixtureSkill:
         """At a weighted mean of the losses, by default an even one."""
-        weighted = self.objective(objective)
+        weighted = Objective.of(self._runs, self._blends, objective)
         values = np.array([blend.values for blend in weighted.blends])
         misses = np.array([blend.misses for blend in weighted.blends])
         rows = np.isfinite(misses).any(axis=0)
@@ -61,7 +60,7 @@ class MixtureLaw:
         true, guessed = (
             np.log(weighted.weights @ np.exp(values + miss)) for miss in (0, np.nan_to_num(misses[:, rows]))
         )
-        rest = self.runs[rows].less_size(true)
+        rest = self._runs[rows].less_size(true)
         rank = float(np.corrcoef(_ranks(rest), _ranks(rest + guessed - true))[0, 1]) if np.ptp(rest) > 1e-9 else None
         return MixtureSkill(rank, float(np.mean(np.abs(np.expm1(guessed - true)))), int(rows.sum()))
 
@@ -77,7 +76,7 @@ class MixtureLaw:
 
         if not 0 <= pull < math.inf:
             raise ScalingError(f"The pull must be a number, zero or above, not {pull!r}.")
-        limits, weighted = limits or MixtureLimits(self.mean_mixture), self.objective(objective)
+        limits, weighted = limits or MixtureLimits(self.mean_mixture), Objective.of(self._runs, self._blends, objective)
         check_known([name for name, weight in limits.given.items() if weight], self.sources, "source of the runs")
         given = shares(limits.given, self.sources, "The given mixture")
         best = weighted.lowest(self._region(limits, given), given, pull)
@@ -85,7 +84,7 @@ class MixtureLaw:
         skill = self.skill(objective)
         margin = stdtrit(max(skill.runs - 2, 1), 0.975) * doubt
         gain, low, high = (1 - math.exp(min(change + side * margin, 10)) for side in (0, 1, -1))
-        warnings = [*self.notes, *self._distrust(skill), *self._untried(best, given)]
+        warnings = [*self._notes, *self._distrust(skill), *self._untried(best, given)]
         if low < 0 < high:
             warnings.append("The gain is within its own uncertainty, so the given mixture may be as good.")
         return MixtureProposal(
@@ -98,31 +97,16 @@ class MixtureLaw:
             given_losses=self.predict(self._named(given)),
             effects=self._effects(),
             skill=skill,
-            skill_by_loss={name: self.skill({name: 1}) for name in self.blends},
+            skill_by_loss={name: self.skill({name: 1}) for name in self._blends},
             warnings=tuple(warnings),
         )
-
-    def objective(self, weights: Mapping[str, float] | None) -> Objective:
-        weights = weights or dict.fromkeys(self.blends, 1.0)
-        check_known(weights, list(self.blends), "loss")
-        names = [name for name in self.blends if weights.get(name)]
-        blends = [self.blends[name] for name in names]
-        return Objective(self.runs, self._nearest_run(None, None), blends, shares(weights, names, "The objective"))
 
     def _named(self, mixture: Floats) -> dict[str, float]:
         return dict(zip(self.sources, mixture.tolist(), strict=True))
 
-    def _nearest_run(self, params: float | None, tokens: float | None) -> int:
-        """The largest of the nearest."""
-        apart = np.zeros(len(self.runs.shares))
-        for name, size, column in zip(("params", "tokens"), (params, tokens), self.runs.log_sizes.T, strict=True):
-            if size is not None:
-                apart += (column - math.log(positive(name, size))) ** 2
-        return int(np.lexsort((-self.runs.log_sizes.sum(axis=1), apart))[0])
-
     @property
     def _is_unvaried(self) -> NDArray[np.bool_]:
-        return np.asarray(np.ptp(self.runs.shares, axis=0) < _ROUNDING)
+        return np.asarray(np.ptp(self._runs.shares, axis=0) < _ROUNDING)
 
     def _region(self, limits: MixtureLimits, given: Floats) -> Region:
         """Where the limits allow, no more than about twice a share that was run, and no change to one never varied."""
@@ -132,25 +116,25 @@ class MixtureLaw:
         if not region.has_room or any(floor and name not in self.sources for name, floor in limits.floors.items()):
             unknown = ", ".join(repr(name) for name in limits.given if name not in self.sources)
             raise ScalingError(f"The limits cannot be met without {unknown}, which no run has.")
-        most = np.maximum(2 * self.runs.shares.max(axis=0) + _FAR_OUTSIDE + _ROUNDING, given)
+        most = np.maximum(2 * self._runs.shares.max(axis=0) + _FAR_OUTSIDE + _ROUNDING, given)
         wanted = [np.where(self._is_unvaried, given, limit) for limit in (0, most)]
         known = Region(*np.clip(wanted, region.floors, region.caps))
         return known if known.has_room else region
 
     def _effects(self) -> dict[str, dict[str, float]]:
-        mean = self.runs.shares.mean(axis=0)
+        mean = self._runs.shares.mean(axis=0)
         mixtures = np.vstack([mean, (1 - SHIFT) * mean + SHIFT * np.eye(len(mean))])
-        points = self.runs.at_size_of(self._nearest_run(None, None), mixtures)
-        logs = np.array([blend.mean(points) for blend in self.blends.values()])
+        points = self._runs.at_size_of(self._runs.nearest(), mixtures)
+        logs = np.array([blend.mean(points) for blend in self._blends.values()])
         saved = 1 - np.exp(logs[:, 1:] - logs[:, :1])
         return {
-            source: dict(zip(self.blends, saved[:, index].tolist(), strict=True))
+            source: dict(zip(self._blends, saved[:, index].tolist(), strict=True))
             for index, source in enumerate(self.sources)
             if not self._is_unvaried[index]
         }
 
     def _distrust(self, skill: MixtureSkill) -> Iterator[str]:
-        mixtures, varied = self.runs.mixture_numbers.max() + 1, int(np.sum(~self._is_unvaried))
+        mixtures, varied = self._runs.mixture_numbers.max() + 1, int(np.sum(~self._is_unvaried))
         if mixtures < (enough := max(_FEWEST_TO_TRUST, math.ceil(1.5 * varied))):
             yield f"{mixtures} mixtures are too few to trust a law of {varied} sources. Run at least {enough}."
         if skill.rank_correlation is None:
@@ -164,7 +148,7 @@ class MixtureLaw:
     def _untried(self, best: Floats, given: Floats) -> Iterator[str]:
         if unvaried := [repr(name) for name, same in zip(self.sources, self._is_unvaried, strict=True) if same]:
             yield f"No run varies the share of {', '.join(unvaried)}, so the law cannot say what more or less would do."
-        least, most = self.runs.shares.min(axis=0), self.runs.shares.max(axis=0)
+        least, most = self._runs.shares.min(axis=0), self._runs.shares.max(axis=0)
         for kind, mixture in (("proposed", best), ("given", given)):
             for name, share, low, high in zip(self.sources, mixture, least, most, strict=True):
                 if not low - _FAR_OUTSIDE <= share <= high + _FAR_OUTSIDE:

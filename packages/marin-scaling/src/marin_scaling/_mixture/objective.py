@@ -1,17 +1,17 @@
 """A weighted mean of fitted losses, and the mixture at which it is lowest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from marin_scaling._arrays import Floats
 from marin_scaling._mixture.blend import Blend
-from marin_scaling._mixture.limits import Region, distance
+from marin_scaling._mixture.limits import Region, check_known, distance, shares
 from marin_scaling._mixture.runs import Points
 
 _BEST_RUNS_TRIED = 2
-_STEP = 1e-6
+_STEP, _LEAST_SHARE = 1e-6, 5e-5
 # In log loss.
 _NEGLIGIBLE = 1e-5
 
@@ -24,6 +24,14 @@ class Objective:
     row: int
     blends: Sequence[Blend]
     weights: Floats
+
+    @classmethod
+    def of(cls, runs: Points, blends: Mapping[str, Blend], weights: Mapping[str, float] | None) -> "Objective":
+        """At the largest size. Without `weights`, the losses count alike."""
+        weights = weights or dict.fromkeys(blends, 1.0)
+        check_known(weights, list(blends), "loss")
+        names = [name for name in blends if weights.get(name)]
+        return cls(runs, runs.nearest(), [blends[name] for name in names], shares(weights, names, "The objective"))
 
     def parts(self, mixtures: Floats) -> Floats:
         """Each loss times its weight, in a row of its own."""
@@ -76,7 +84,7 @@ class Objective:
             constraints={"type": "eq", "fun": lambda roots: roots @ roots - 1, "jac": lambda roots: 2 * roots},
             options={"maxiter": 100, "ftol": 1e-7},
         )
-        return region.nearest(found.x**2)
+        return region.nearest(np.where(found.x**2 < _LEAST_SHARE, 0, found.x**2))
 
     def _correlation(self) -> Floats:
         """Of the losses' errors, as the backtests show it. Errors are never counted on to cancel."""

@@ -59,6 +59,14 @@ class Points:
         """Rows of one mixture share a number."""
         return codes(row.tobytes() for row in self.shares.round(4))
 
+    def nearest(self, params: float | None = None, tokens: float | None = None) -> int:
+        """The row of the largest of the runs that are nearest to a size."""
+        apart = np.zeros(len(self.shares))
+        for name, size, column in zip(("params", "tokens"), (params, tokens), self.log_sizes.T, strict=True):
+            if size is not None:
+                apart += (column - math.log(positive(name, size))) ** 2
+        return int(np.lexsort((-self.log_sizes.sum(axis=1), apart))[0])
+
     def at_size_of(self, row: int, mixtures: Floats) -> "Points":
         rows = np.full(len(mixtures), row)
         return Points(mixtures, self.log_sizes[rows], self.terms[rows])
@@ -79,7 +87,7 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[
     if not len(scored):
         raise ScalingError("No run has a loss.")
     notes = [f"{len(runs) - len(scored)} of the runs have no loss, and are left out."] * (len(scored) < len(runs))
-    points, logs = points_of([runs[index] for index in scored], sources), logs[scored]
+    points, logs = points_of([runs[index] for index in scored.tolist()], sources), logs[scored]
 
     kept = np.flatnonzero(~_diverged(points, logs))
     if len(kept) < len(logs):

@@ -7,9 +7,10 @@ import numpy as np
 
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.law import fit_mixture_law
+from marin_scaling._mixture.blend import fit_blends
 from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, distance, shares
-from marin_scaling._mixture.runs import FEWEST_MIXTURES, MixtureRun
+from marin_scaling._mixture.objective import Objective
+from marin_scaling._mixture.runs import FEWEST_MIXTURES, MixtureRun, tabulate
 
 _DRAWS_FOR_A_DESIGN, _DRAWS_FOR_A_ROUND = 6, 256
 # In nats: mixtures nearer than the first are one, and a round keeps the second between its own where it can.
@@ -46,7 +47,8 @@ def next_mixtures(
     if len(np.unique(tried, axis=0)) < FEWEST_MIXTURES:
         return [_named(limits, mixture) for mixture in _spread(region, given, tried, count, random)]
 
-    weighted = fit_mixture_law(runs).objective(objective)
+    _, points, log_losses, _ = tabulate(runs)
+    weighted = Objective.of(points, fit_blends(points, log_losses), objective)
     best = weighted.lowest(region, given, 0.0)
     # A source that the law has written off keeps a chance.
     centre = 0.95 * best + 0.05 / len(best)

@@ -21,6 +21,7 @@ from marin_scaling._table.pooling import deciding_column
 from marin_scaling._table.reader import records_of, warn
 from marin_scaling._table.roles import MIXING, for_study
 from marin_scaling._table.sheet import Sheet, listed, matches, naming
+from marin_scaling._table.tasks import ACCURACY
 
 Patterns = str | Sequence[str]
 
@@ -68,6 +69,11 @@ def read_mixture_table(
         sources, scores = sheet.matching(weights), sheet.matching(losses)
         if both := [name for name in sources if name in scores]:
             raise ScalingError(f"Column {both[0]!r} is matched both as a weight and as a loss.")
+        if rising := [name for name in scores if ACCURACY.search(name) and not is_loss(name)]:
+            raise ScalingError(
+                f"Column {rising[0]!r} is an accuracy, and a loss is better when lower. Use the task's bits per byte, "
+                "or a column of its error rate."
+            )
         if len(sources) < 2:
             raise ScalingError(f"A mixture needs two sources, and the only column of weights is {sources[0]!r}.")
         sheet, skipped = sheet.where(where).without_remarks([*sources, *scores])

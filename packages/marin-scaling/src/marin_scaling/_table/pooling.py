@@ -127,7 +127,7 @@ def _overlap(values: Indices, flops: Floats) -> bool:
 
 
 def _varies_within(values: Indices, groups: Indices) -> bool:
-    return len(set(zip(values.tolist(), groups.tolist(), strict=True))) >= groups.max() + 4
+    return len(set(zip(values.tolist(), groups.tolist(), strict=True))) >= int(groups.max()) + 4
 
 
 def _is_numeric(texts: Sequence[str]) -> bool:

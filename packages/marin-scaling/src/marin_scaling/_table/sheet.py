@@ -113,9 +113,12 @@ def listed(patterns: str | Iterable[str], header: Sequence[str] = ()) -> list[st
 
 
 def matches(header: Sequence[str], pattern: str) -> list[str]:
-    """Only * and ? are special, since brackets are common in columns' names."""
-    literal = pattern.casefold().replace("[", "[[]")
-    return [name for name in header if name and fnmatch.fnmatchcase(name.casefold(), literal)]
+    """Only * and ? are special, since brackets are common in columns' names. A space stands for an underscore."""
+
+    def plain(text: str) -> str:
+        return text.casefold().replace(" ", "_")
+
+    return [name for name in header if name and fnmatch.fnmatchcase(plain(name), plain(pattern).replace("[", "[[]"))]
 
 
 def _same(cell: str, wanted: str) -> bool:

@@ -9,12 +9,12 @@ from marin_scaling._records import TaskScore
 from marin_scaling._table.columns import match
 from marin_scaling._table.sheet import Sheet
 
-_ACCURACY = re.compile(r"(?<![a-z])acc(?:uracy)?(?![a-z])", re.IGNORECASE)
+ACCURACY = re.compile(r"(?<![a-z])acc(?:uracy)?(?![a-z])", re.IGNORECASE)
 
 
 def bits_column(header: Sequence[str], accuracy_column: str) -> str | None:
     """bpb_TASK for acc_TASK, and likewise TASK/bpb for TASK/acc."""
-    twin, replaced = _ACCURACY.subn("bpb", accuracy_column, count=1)
+    twin, replaced = ACCURACY.subn("bpb", accuracy_column, count=1)
     return match(header, twin) if replaced else None
 
 

@@ -72,6 +72,12 @@ def _batches(table: RunTable) -> tuple[list[float] | list[None], list[str]]:
     if column is None:
         return [None] * len(table.runs), [f"There is no column for the batch. {how_to_name('batch_tokens')}"]
     batches = [batch * unit(column) for batch in table.sheet.numbers(column)]
+    for row, batch in zip(table.sheet.rows, batches, strict=True):
+        if batch < 1000 and abs(batch - round(batch)) > 1e-6:
+            raise ScalingError(
+                f"{row.place}: {row.cells[column]!r} in column {column!r} is read as a batch of {batch:g}. Write it in "
+                "full, with no separator of thousands."
+            )
     typical = statistics.median([batch for batch in batches if not math.isnan(batch)] or [math.inf])
     if "token" in key(column) or typical >= _FEWEST_BATCH_TOKENS:
         return batches, []

@@ -100,6 +100,15 @@ class TuningLaw:
     _cells: list[Cell] = field(repr=False, compare=False)
     _has_batch: bool = field(repr=False)
 
+    @property
+    def summary(self) -> str:
+        return " ".join(
+            f"The best {name} goes as params^{self.exponents[f'{name}_params']:.2f} × "
+            f"tokens^{self.exponents[f'{name}_tokens']:.2f}."
+            for axis, name in enumerate(("rate", "batch"))
+            if _tuned(self._cells, axis)
+        )
+
     def predict(self, params: float, tokens: float) -> Tuned:
         params, tokens = positive("params", params), positive("tokens", tokens)
         first, last = (math.log(cell.params * cell.tokens) for cell in (self._cells[0], self._cells[-1]))
@@ -174,7 +183,8 @@ def _power_law(
     if not (tuned := _tuned(cells, axis)):
         # The other setting is best for these values only, so they are continued as they are.
         design = np.column_stack([np.ones(len(cells)), sizes - sizes.mean(0)])
-        return _PowerLaw(sizes.mean(0), np.linalg.lstsq(design, optima, rcond=1e-2)[0], np.zeros((3, 3)), 0.0)
+        continued = np.asarray(np.linalg.lstsq(design, optima, rcond=1e-2)[0], np.float64)
+        return _PowerLaw(sizes.mean(0), continued, np.zeros((3, 3)), 0.0)
 
     cells, sizes, optima = [cells[index] for index in tuned], sizes[tuned], optima[tuned]
     centre = sizes.mean(0)
