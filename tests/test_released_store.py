@@ -37,9 +37,9 @@ def test_it_trains_nothing_and_gives_the_same_result(released):
 
 
 def test_its_runs_give_each_sources_score_and_serve_other_validation(released):
-    before, target = weights(released), released.run()["target"]
+    before, target = weights(released), run(released)["target"]
     assert sum(target["sources"].values()) / 2 == pytest.approx(target["observed"])
-    released.edit("validation_rows = 128", 'validation_rows = 128\nvalidation = ["prose"]')
+    released.edit("validation_rows = 64", 'validation = ["prose"]')
     outcome = run(released, until="forecast")
     assert (outcome["trained"], weights(released)) == (0, before)
 

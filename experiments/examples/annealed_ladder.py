@@ -11,7 +11,8 @@ from experiments.runs import Corpus, Lab, Mixture, Run, Scoring, Source
 BUDGETS, WIDTHS, TARGET, SEQ_LEN = (1e9, 3e9, 9e9), (4, 12, 48), 3e10, 32
 
 # For your own text: Source(path="corpus/wiki", version="2026.01").
-corpus = Corpus({kind: Source(installed=f"numpy/{kind}", validation_share=0.05) for kind in ("docs", "code")})
+docs, code = Source(installed="numpy/docs", validation_share=0.05), Source(installed="numpy/code")
+corpus = Corpus({"docs": docs, "code": code})
 data = Mixture(corpus, {"docs": 1, "code": 1}, stages={0.8: {"docs": 9, "code": 1}})
 
 

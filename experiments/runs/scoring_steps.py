@@ -39,7 +39,8 @@ def load_trained(folder: str, model: Any) -> Any:
     """The weights that the run ended with, and never those of an earlier checkpoint."""
     from marin_train import load_model
 
-    return load_model(folder, config=None if isinstance(model, ModelShape) else model, finished=True, sharded=True)
+    config = None if isinstance(model, ModelShape) else model
+    return load_model(folder, config=config, finished=True, sharded=True, accept_edits=True)
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,7 @@ def train_run(run: TrainingRun) -> RunResult:
                 continue_from=run.trunk,
                 should_stop=lambda: here.stopping,
                 until=run.until,
+                accept_edits=True,  # The fingerprint and the runner watch the code.
             )
             scores = Scores.of(trained.evaluation) if trained.evaluation else scores
         except Diverged as error:

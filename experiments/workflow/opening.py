@@ -33,9 +33,10 @@ def steps_of(file: str, store: str) -> list[ArtifactStep[Any]]:
     trials = [trial for round_ in recalled.rounds for trial in round_.trials]
     if not recalled.is_whole:
         trials += [lab.trial(run, arm.scoring) for arm, run in workflow.expected_runs()]
+    if_finished: list[ArtifactStep[Any]] = [report_step(workflow), *check_steps(workflow)]
     return [
         *(step for round_ in recalled.rounds for step in round_.steps),
         *(stretch.step for stretch in lab.stretches(trials)),
         *(step for trial in trials for step in trial.scoring_steps),
-        *(step for step in [report_step(workflow), *check_steps(workflow)] if lab.is_finished(step)),
+        *filter(lab.is_finished, if_finished),
     ]

@@ -1,15 +1,14 @@
 """Following a workflow as far as its store reaches, without writing anything."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from marin_steps import ArtifactStep, Entry, StepContext
+from marin_steps import Entry, StepContext
 
 from experiments.files import exists
 from experiments.runs import Lab, Round
 from experiments.workflow.order import Workflow
 
-T = TypeVar("T")
 
 
 @dataclass
@@ -27,10 +26,10 @@ class _Reading(StepContext):
     def __init__(self, lab: Lab) -> None:
         self._lab = lab
 
-    def artifact_path(self, step: ArtifactStep[Any]) -> str:
-        return step.path(self._lab.runner.prefix)
+    def artifact_path(self, step: Any) -> str:
+        return str(step.path(self._lab.runner.prefix))
 
-    def resolved(self, step: ArtifactStep[T]) -> T:
+    def resolved(self, step: Any) -> Any:
         return self._lab.result(step)
 
 

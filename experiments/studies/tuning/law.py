@@ -57,4 +57,5 @@ def _fit(runs: tuple[TuningRun, ...]) -> PowerLaw:
     law = fit_tuning(runs, prior=_NO_TREND)
     here, larger, longer = law.predict(params, tokens), law.predict(2 * params, tokens), law.predict(params, 2 * tokens)
     exponents = (math.log2(there.learning_rate / here.learning_rate) for there in (larger, longer))
+    assert here.learning_rate_low and here.learning_rate_high, "The rate was varied."
     return PowerLaw(here.learning_rate, here.learning_rate_low, here.learning_rate_high, params, tokens, *exponents)

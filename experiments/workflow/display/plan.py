@@ -14,8 +14,8 @@ def plan_text(plan: Plan, arm_heading: str) -> Iterator[str]:
     yield from table((arm_heading, *header), map(_run_row, plan.runs))
     if any(each.is_provisional for each in plan.runs):
         yield "* The run that the recipe expects. Results that are still to come decide the real one.\n"
-    header = arm_heading, "Source", "Share", "Tokens in the longest run", "Epochs"
-    yield from table(header, map(_source_row, plan.sources))
+    source_header = arm_heading, "Source", "Share", "Tokens in the longest run", "Epochs"
+    yield from table(source_header, map(_source_row, plan.sources))
     yield from table(("Other step", "State"), [(f"{e.name}@{e.version}", e.state) for e in plan.other_steps])
     yield from _reasons(plan)
     if plan.missing:

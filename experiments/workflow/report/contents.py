@@ -9,7 +9,7 @@ from experiments.runs import Arm, Measured, Part
 from experiments.runs.staleness import stale_notes
 from experiments.studies.ladder.study import LadderStudy
 from experiments.workflow.order import Workflow
-from experiments.workflow.outcome import findings_of
+from experiments.workflow.outcome import ArmOutcome, findings_of
 from experiments.workflow.report.figures import Curve
 from experiments.workflow.report.page import ArmPage, ReportConfig, write_ladder_report
 from experiments.workflow.report.run_table import run_rows
@@ -19,7 +19,7 @@ def report_step(workflow: Workflow) -> ArtifactStep[None]:
     ladder, findings = workflow.ladder, findings_of(workflow)
     mixtures = {arm.name: workflow.makers.mixture_of(arm.name) for arm in workflow.arms}
     rows = tuple(tuple(row.items()) for row in run_rows(workflow.measured, mixtures, ladder.metric))
-    arms = tuple(_arm_page(workflow, study) for study in workflow.studies)
+    arms = tuple(_arm_page(workflow, study, findings.mixtures[study.arm.name]) for study in workflow.studies)
     stale = tuple(stale_notes(entry for entry in workflow.lab.stale.values() if entry.name != "report"))
     chance = dict(sorted((name, task.chance) for each in workflow.measured for name, task in each.tasks.items()))
     artifacts = tuple((step.name, step.version, step.fingerprint()) for step in dict.fromkeys(_artifacts(workflow)))
@@ -30,13 +30,14 @@ def report_step(workflow: Workflow) -> ArtifactStep[None]:
     return ArtifactStep("report", "1", write_ladder_report, build_config)
 
 
-def _arm_page(workflow: Workflow, study: LadderStudy) -> ArmPage:
+def _arm_page(workflow: Workflow, study: LadderStudy, outcome: ArmOutcome) -> ArmPage:
     metric, measured = workflow.ladder.metric, study.measured
     by_law = [aim for aim in study.aims if aim.optimal_params]
     longest = max(measured, key=lambda each: each.run.tokens, default=None)
     return ArmPage(
         name=study.arm.name,
         recipe=_recipe_text(workflow, study.arm),
+        notes=tuple(note for note in outcome.warnings if not study.analysis or note not in study.analysis.warnings),
         records=tuple(study.records) if study.analysis else (),
         budgets=tuple(aim.target.flops for aim in by_law if aim.target.flops),
         models=tuple(aim.question for aim in study.aims if aim.question),

@@ -29,6 +29,8 @@ _NEAR = 0.02
 class ArmPage:
     name: str
     recipe: str
+    notes: tuple[str, ...]
+    """Beside those that marin-scaling gives of its law."""
     records: tuple[IsoFlopRecord, ...]
     """Those that its forecasts rest on. Empty where it has no law."""
     budgets: tuple[float, ...]
@@ -113,7 +115,9 @@ def _arm_sections(config: ReportConfig, arm: ArmPage, rows: Sequence[Row]) -> It
     for target in outcome.targets:
         text = "\n\n".join(_target_text(target, metric.replace("_", " ")))
         yield Section(f"Target of {target.flops:.3g} FLOPs{suffix}", text, table=phrases.task_rows(target))
-    yield Section(f"Recipe{suffix}", "\n\n".join([arm.recipe, *outcome.warnings]))
+    if arm.notes:
+        yield Section(f"Notes{suffix}", "\n\n".join(arm.notes))
+    yield Section(f"Recipe{suffix}", arm.recipe)
     if not rows:
         return
     caption = "Training loss, averaged over short windows. The rate decays at the end of each run, hence the last drop."
