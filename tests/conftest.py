@@ -8,6 +8,7 @@ from miniature import Miniature
 
 # Left to themselves, libtpu and the AWS clients look for a cloud's metadata server.
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ.pop("MARIN_PREFIX", None)
 # A shell makes its background jobs ignore Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import inspect
 from pathlib import Path
 
+from experiments import runs
 from experiments.cli import main
 from experiments.references import completed_adamh, reference_scaling_suite
 from experiments.tables import Table
@@ -15,6 +16,11 @@ def interface():
         yield f"delphi {name} {' '.join(flag for parameter in command.params for flag in parameter.opts)}"
     for table in sorted(Table.__subclasses__(), key=lambda table: table.__name__):
         yield f"{table.__name__}: {' '.join(table.model_fields)}"
+    for name in runs.__all__:
+        if inspect.isfunction(value := getattr(runs, name)) or (
+            inspect.isclass(value) and not issubclass(value, Table)
+        ):
+            yield f"runs.{name}: {' '.join(inspect.signature(value).parameters)}"
     yield f"reference_scaling_suite: {' '.join(reference_scaling_suite.__all__)}"
     yield f"build: {' '.join(inspect.signature(reference_scaling_suite.build).parameters)}"
     yield f"SEQ_LEN = {completed_adamh.SEQ_LEN}"

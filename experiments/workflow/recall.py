@@ -10,7 +10,6 @@ from experiments.runs import Lab, Round
 from experiments.workflow.order import Workflow
 
 
-
 @dataclass
 class Recalled:
     rounds: list[Round] = field(default_factory=list)
