@@ -101,7 +101,7 @@ def search(folder):
     real = [f"{package}-{kind}" for package in ("numpy", "scipy", "jax") for kind in ("docs", "code")]
     edits = [
         ("budgets = [2e10, 5e10, 1.2e11, 3e11]", f"validation = {json.dumps(real)}"),
-        ("targets = [3e12]", "targets = [{ width = 32, tokens = 1.07e6, seeds = [0, 1, 2] }]"),
+        ("targets = [3e12]", "targets = [{ width = 32, tokens = 1.14e6, seeds = [0, 1, 2] }]"),
         ("[sources]\n", '[sources]\nscrambled = { path = "scrambled.jsonl", weight = 8 }\n'),
         ("[sweep]\nsizes = 4", "[sweep]\n"),
         ("extra_sizes = 3", ""),

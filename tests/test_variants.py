@@ -41,7 +41,9 @@ def test_other_tokenizers_are_scored_on_the_same_documents(fresh):
     with_variants(fresh, bytes="", learnt="tokenizer = { train = 400 }")
     fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
     fresh.edit("[5e9]", "[{ width = 8, tokens = 2e4 }]")
-    first, second = run(fresh)["rows"]
+    outcome = run(fresh)
+    first, second = outcome["rows"]
+    assert all(ratio > 1.2 for ratio in outcome["bytes_per_token"]["tokenizers/learnt-400"].values())
     assert int(second["params"]) - int(first["params"]) == 2 * 8 * (400 - 267)
     assert float(second["bits_per_byte"]) == pytest.approx(float(first["bits_per_byte"]), rel=0.25)
 

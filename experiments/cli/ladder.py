@@ -50,7 +50,7 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
     """List a ladder's runs, their cost and what is cached, and its forecast if that is known. Nothing is trained."""
     workflow = _workflow(file, store)
     planned = plan_ladder(workflow)
-    click.echo("\n".join(plan_text(planned, "Variant" if workflow.ladder.variants else "Mixture")))
+    click.echo("\n".join(plan_text(planned)))
     if found := "\n".join(findings_text(findings_of(workflow))).strip():
         click.echo(f"\n{found}")
     for line in memory_text(planned) if compile_ else ():

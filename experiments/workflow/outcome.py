@@ -68,12 +68,15 @@ class Findings:
     variants: dict[str, VariantComparison]
     search: Searched | None
     tuning: dict[str, TunedRates]
+    bytes_per_token: dict[str, dict[str, float]]
+    """In each source, for each tokenizer that was learnt."""
     warnings: tuple[str, ...]
 
 
 def findings_of(workflow: Workflow) -> Findings:
     """Of the studies that have been followed so far."""
-    searched, verdicts = workflow.searched, workflow.verdicts
+    lab, searched, verdicts = workflow.lab, workflow.searched, workflow.verdicts
+    learnt = [corpus.tokenizer for settings, corpus in workflow.makers.corpora.items() if settings.train]
     notes = [*workflow.overlaps, *(f"{each.arm.name}: {note}" for each in workflow.tunings for note in each.notes)]
     return Findings(
         workflow.ladder.metric,
@@ -83,6 +86,7 @@ def findings_of(workflow: Workflow) -> Findings:
         verdicts.variants,
         searched,
         {each.arm.name: each.rates for each in workflow.tunings},
+        {step.name: lab.result(step).bytes_per_token for step in learnt if lab.is_finished(step)},
         tuple(notes),
     )
 

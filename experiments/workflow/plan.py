@@ -43,6 +43,8 @@ class Plan:
     scoring_steps: list[Entry]
     other_steps: list[Entry]
     sources: list[PlannedSource]
+    mixtures: dict[str, str]
+    """Each variant's, where the file has variants."""
     missing: list[str]
     notes: list[str]
     seconds: float
@@ -88,6 +90,7 @@ def plan_ladder(workflow: Workflow) -> Plan:
         [entry for entry in entries.values() if entry.fingerprint in scoring],
         [entry for entry in entries.values() if entry.fingerprint not in listed],
         [source for arm in workflow.arms for source in _sources(workflow, arm, runs)],
+        {name: workflow.makers.mixture_of(name) for name in workflow.ladder.variants},
         missing_inputs(workflow),
         [*notes, *_runs_to_come(workflow, to_train)],
         sum(each.seconds * _share_of_machine(workflow, each.resources) for each in to_train),

@@ -10,6 +10,7 @@ from experiments.workflow.outcome import ArmOutcome, Findings, TargetOutcome
 
 
 def findings_text(findings: Findings) -> Iterator[str]:
+    yield from table_of(phrases.tokenizer_rows(findings.bytes_per_token))
     if searched := findings.search:
         yield from table_of(searched.found.source_rows)
         yield from (searched.found.summary, searched.remarks)

@@ -42,6 +42,14 @@ def task_rows(target: TargetOutcome) -> list[Row]:
     return [row(name, task) for name, task in (target.tasks | mean).items()]
 
 
+def tokenizer_rows(bytes_per_token: dict[str, dict[str, float]]) -> list[Row]:
+    return [
+        {"Tokenizer": name, "Source": source, "Bytes for each token": f"{ratio:.2f}"}
+        for name, ratios in sorted(bytes_per_token.items())
+        for source, ratio in sorted(ratios.items())
+    ]
+
+
 def tuning_rows(tuning: dict[str, TunedRates]) -> list[Row]:
     def multiple(law: PowerLaw) -> str:
         return f"{law.value:.2g}x ({law.low:.2g} to {law.high:.2g})"

@@ -9,13 +9,17 @@ from experiments.workflow.display.columns import table
 from experiments.workflow.plan import Plan, PlannedRun, PlannedSource
 
 
-def plan_text(plan: Plan, arm_heading: str) -> Iterator[str]:
+def plan_text(plan: Plan) -> Iterator[str]:
+    def arm(label: str) -> str:
+        return f"{label} ({plan.mixtures[label]})" if label in plan.mixtures else label
+
+    arm_heading = "Variant (mixture)" if plan.mixtures else "Mixture"
     header = "Run", "Width", "Layers", "Parameters", "Tokens", "Batch", "Rate", "Hardware", "Time", "State"
-    yield from table((arm_heading, *header), map(_run_row, plan.runs))
+    yield from table((arm_heading, *header), [(arm(each.run.label), *_run_row(each)) for each in plan.runs])
     if any(each.is_provisional for each in plan.runs):
         yield "* The run that the recipe expects. Results that are still to come decide the real one.\n"
     source_header = arm_heading, "Source", "Share", "Tokens in the longest run", "Epochs"
-    yield from table(source_header, map(_source_row, plan.sources))
+    yield from table(source_header, [(arm(each.arm), *_source_row(each)) for each in plan.sources])
     yield from table(("Other step", "State"), [(f"{e.name}@{e.version}", e.state) for e in plan.other_steps])
     yield from _reasons(plan)
     if plan.missing:
@@ -49,7 +53,6 @@ def _reasons(plan: Plan) -> Iterator[str]:
 def _run_row(planned: PlannedRun) -> Sequence[str]:
     run = planned.run
     return (
-        run.label,
         run.name + f" ({planned.role})" * (planned.role != "sweep") + "*" * planned.is_provisional,
         str(run.width),
         str(run.model.num_layers),
@@ -65,7 +68,7 @@ def _run_row(planned: PlannedRun) -> Sequence[str]:
 
 def _source_row(source: PlannedSource) -> Sequence[str]:
     epochs = f"{source.tokens / source.available_tokens:.3g}" if source.available_tokens else "not tokenized yet"
-    return source.arm, source.name, f"{source.share:.1%}", f"{source.tokens:,.0f}", epochs
+    return source.name, f"{source.share:.1%}", f"{source.tokens:,.0f}", epochs
 
 
 def _duration(seconds: float) -> str:

@@ -97,6 +97,8 @@ def _sections(config: ReportConfig, rows: Sequence[Row]) -> Iterator["Section"]:
     if findings.tuning:
         text = "The best rates and batch, as multiples of the recipe's, with 95% intervals. runs.csv has the runs."
         yield Section("Tuning", text, table=phrases.tuning_rows(findings.tuning))
+    if findings.bytes_per_token:
+        yield Section("Learnt tokenizers", table=phrases.tokenizer_rows(findings.bytes_per_token))
     for arm in config.arms:
         yield from _arm_sections(config, arm, [row for row in rows if row["label"] == arm.name])
     yield Section(
