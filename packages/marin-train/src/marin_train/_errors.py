@@ -50,7 +50,7 @@ def require_frozen_dataclass(value: object, what: str) -> None:
     if not dataclasses.is_dataclass(value):
         raise TrainError(f"The {what} must be a frozen dataclass, and {value!r} is not a dataclass.")
     name = type(value).__name__
-    if not value.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+    if not value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         raise TrainError(f"The {what} {name} is not frozen. Declare it with @dataclass(frozen=True).")
     for field in dataclasses.fields(value):
         try:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import jax
 
 from marin_train._check import speed
-from marin_train._check.kernels import KernelReport, trials
 from marin_train._check.store import store_seconds
 from marin_train._errors import Diverged, TrainError
 from marin_train._parallel.hardware import all_devices, peak_flops
 from marin_train._storage import Location
 from marin_train._training.config import TrainConfig
+from marin_train._training.kernel_checks import KernelCheck, compare_kernels
 from marin_train._training.plan import Plan, make_plan
 
 _OTHER_KERNELS = 'Upgrade JAX and the driver, or set compute_dtype to "float32", which takes other kernels.'
@@ -28,7 +28,7 @@ class HardwareReport:
     hosts: int
     execution: dict[str, str | int] = dataclasses.field(default_factory=dict)
     """As in `TrainResult`."""
-    kernels: tuple[KernelReport, ...] = ()
+    kernels: tuple[KernelCheck, ...] = ()
     tokens_per_second: float | None = None
     flops_per_device: float | None = None
     """Model FLOP/s on each device that the mesh uses."""
@@ -48,8 +48,9 @@ def check_hardware(config: TrainConfig, seq_len: int, scratch: Location) -> Hard
     try:
         devices = all_devices()
     except (AssertionError, RuntimeError) as error:  # JAX only asserts, where it has no plugin for the platform.
+        wanted = jax.config.values["jax_platforms"] or "this machine"
         problem = (
-            f"JAX cannot start on {jax.config.jax_platforms or 'this machine'}. {error} Install marin-train with the "
+            f"JAX cannot start on {wanted}. {error} Install marin-train with the "
             "extra for these devices: cuda13 for NVIDIA's drivers from 580 on, cuda12 for older ones, or tpu."
         )
         return HardwareReport("none", "no device", 0, 1, problems=(problem,))
@@ -66,19 +67,17 @@ def check_hardware(config: TrainConfig, seq_len: int, scratch: Location) -> Hard
 
 
 def _with_kernels(report: HardwareReport, plan: Plan) -> HardwareReport:
-    for trial in trials(plan):
-        which = f"The {trial.name} kernel ({trial.kernel})"
-        try:
-            result = trial.run()
-        except (RuntimeError, ValueError) as error:
-            report = _with_problem(report, f"{which} does not run: {_first_line(error)} {_OTHER_KERNELS}")
-            continue
-        report = dataclasses.replace(report, kernels=(*report.kernels, result))
-        if not result.agrees:
-            errors = f"values by {result.value_error:.1e} and gradients by {result.gradient_error:.1e}"
-            report = _with_problem(report, f"{which} differs from its reference: {errors}. {_OTHER_KERNELS}")
-        if result.fallback:
-            report = _with_warning(report, result.fallback)
+    try:
+        report = dataclasses.replace(report, kernels=tuple(compare_kernels(plan)))
+    except (RuntimeError, ValueError) as error:
+        return _with_problem(report, f"A kernel does not run: {_first_line(error)} {_OTHER_KERNELS}")
+    for check in report.kernels:
+        if not check.passed:
+            errors = f"values by {check.value_error:.1e} and gradients by {check.gradient_error:.1e}"
+            wrong = f"The {check.name} kernel ({check.kernel}) differs from its reference: {errors}."
+            report = _with_problem(report, f"{wrong} {_OTHER_KERNELS}")
+        if check.fallback:
+            report = _with_warning(report, check.fallback)
     return report
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -48,7 +48,7 @@ class ClassRule:
         return bool(dict(self.constants).get("stacked", getattr(self.kind, "stacked", False)))
 
 
-Rule = ClassRule | optax.GradientTransformation
+Rule: TypeAlias = ClassRule | optax.GradientTransformation
 
 
 def rule_of(optimizer: Optimizer | optax.GradientTransformation) -> Rule:

@@ -82,6 +82,8 @@ def train(
     folder, run = os.fspath(output_path), _describe(config, data, initial_model, until, accept_edits)
     plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer)
     logger.info("Training with %s", plan.summary())
+    if fallback := plan.summary().get("fallback"):
+        logger.warning("%s", fallback)
     every, watch = config.eval_every or config.steps, DivergenceWatch(config.model.vocab_size, config.steps)
 
     with (
@@ -165,7 +167,7 @@ def _describe(
     optimizer: Any = config.optimizer
     recorded = {"kind": type(optimizer).__name__}
     code = {"model": code_digest(config.model)}
-    if dataclasses.is_dataclass(optimizer):
+    if not isinstance(optimizer, optax.GradientTransformation):
         code["optimizer"] = code_digest(optimizer)
         recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
     settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
