@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -13,16 +13,31 @@ from marin_scaling._display.analysis import Analysis, Question, analyse, compari
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.compare import Comparison
 from marin_scaling._table.reader import read_run_table
-from marin_scaling._text import printable
 
 _OPTIMUM_FIELDS = ("optimal_tokens", "optimal_params", "optimal_loss")
 _BUDGET_FIELDS = ("flops", "bracketed", *_OPTIMUM_FIELDS, "reason", "extend", "next_params", "next_tokens")
+
+
+def _shares(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, float]:
+    texts = options.pairs(context, parameter, values)
+    return {name: click.FloatRange(0, 1).convert(text, parameter, context) for name, text in texts.items()}
 
 
 @click.command(cls=options.TakesBudgets)
 @options.runs
 @options.metric
 @options.predict
+@click.option(
+    "--model",
+    metavar="PARAMS:TOKENS[:UNIQUE_TOKENS]",
+    multiple=True,
+    callback=options.sizes,
+    help="A model to forecast, such as 7B:2T. Repeatable.",
+)
+@click.option("--unique-tokens", type=options.COUNT, help="The corpus's size, so that repeats are counted.")
+@click.option("--accuracy", metavar="COLUMNS", multiple=True, help="Tasks to forecast, such as 'acc_*'. Repeatable.")
+@click.option("--chance", metavar="COLUMN=SHARE", multiple=True, callback=_shares, help="A task's score by guessing.")
+@click.option("--smaller", is_flag=True, help="Show what smaller models need to reach the optimal one's loss.")
 @options.column
 @options.where
 @click.option("--report", metavar="FILE.html", type=click.Path(dir_okay=False, path_type=Path), help="Write a report.")
@@ -34,6 +49,11 @@ def fit(
     runs: Path,
     metric: str | None,
     predict: Sequence[float],
+    model: list[tuple[float, ...]],
+    unique_tokens: float | None,
+    accuracy: Sequence[str],
+    chance: dict[str, float],
+    smaller: bool,
     column: dict[str, str],
     where: dict[str, str],
     report: Path | None,
@@ -41,12 +61,19 @@ def fit(
     as_json: bool,
 ) -> None:
     """Fit a law to each label of RUNS, a CSV, TSV, JSON or JSONL file."""
+    for flag, given in (("--accuracy", accuracy), ("--smaller", smaller), ("--unique-tokens", unique_tokens)):
+        if given and not (predict or model):
+            raise click.UsageError(f"{flag} needs something to forecast. Add --predict or --model.")
+    if chance and not accuracy:
+        raise click.UsageError("--chance is for the tasks that --accuracy names.")
+    # A model's own corpus comes first.
+    models = [(*each, unique_tokens)[:3] if unique_tokens else each for each in model]
     with output.one_message():
         if report and report.exists() and runs.exists() and report.samefile(runs):
             raise ScalingError(f"The report would overwrite the runs in {runs}. Give it another name.")
-        table = read_run_table(runs, metric, column, where)
+        table = read_run_table(runs, metric, column, where, accuracy)
         records, notes = table.runs, table.notes
-        analyses = analyse(records, Question(predict))
+        analyses = analyse(records, Question(predict, models, unique_tokens, chance, smaller or bool(report)))
         compared = comparisons(analyses, predict)
         if report or figures:
             _draw(analyses, compared, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
@@ -80,6 +107,9 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
     def finite(fields: dict[str, object]) -> dict[str, object]:
         return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
 
+    forecasts = [{k: v for k, v in asdict(each).items() if k != "warnings"} for each in analysis.every_forecast]
+    for fields, accuracy in zip(forecasts, map(asdict, analysis.accuracies), strict=False):
+        fields |= {"accuracy": accuracy["tasks"], "mean_accuracy": accuracy["mean"]}
     forecaster = analysis.forecaster
     errors = forecaster.ensemble.backtest_errors() if forecaster else {}
     weights = forecaster.ensemble.weights if forecaster else {}
@@ -87,12 +117,18 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
         "alpha": analysis.law.alpha if analysis.law else None,
         "A": analysis.law.A if analysis.law else None,
         "warnings": [*notes, *analysis.warnings],
-        "predictions": [{k: v for k, v in asdict(f).items() if k != "warnings"} for f in analysis.forecasts],
+        "design": analysis.sweep.design,
+        "predictions": forecasts[: len(analysis.forecasts)],
+        "models": forecasts[len(analysis.forecasts) :],
+        "smaller_models": [asdict(model) for model in analysis.smaller],
         "surface_law": forecaster.surface_law._asdict() if forecaster and forecaster.surface_law else None,
         "methods": {name: {"weight": weights[name], "backtest_error": errors[name]} for name in weights},
         "budgets": [{field: getattr(budget, field) for field in _BUDGET_FIELDS} for budget in analysis.sweep.budgets],
-        "next_run": run._asdict() if (run := analysis.next_run) else None,
-        "left_out": [{**finite(asdict(left.record)), "reason": left.reason} for left in analysis.sweep.left_out],
+        "next_run": run._asdict() if (run := analysis.next_run()) else None,
+        "left_out": [
+            {**finite(asdict(replace(left.record, tasks=()))), "reason": left.reason}
+            for left in analysis.sweep.left_out
+        ],
         "comparisons": [asdict(row) for row in compared if row.worse == analysis.label],
     }
 
@@ -100,9 +136,12 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
 def _blocks(analyses: list[Analysis], compared: list[Comparison], notes: list[str]) -> list[str]:
     blocks = [output.warnings(notes)]
     for analysis in analyses:
-        blocks.append(f"{click.style(printable(analysis.label), bold=True)}\n{tables.summary(analysis)}")
-        for rows in (tables.budget_rows, tables.method_rows, tables.forecast_rows):
+        blocks.append(f"{output.heading(analysis.label)}\n{output.paragraph(tables.summary(analysis))}")
+        blocks += [output.aligned(tables.budget_rows(analysis)), tables.BRACKETED * bool(analysis.sweep.budgets)]
+        for rows in (tables.method_rows, tables.forecast_rows, tables.model_rows, tables.accuracy_rows):
             blocks.append(output.aligned(rows(analysis)))
+        if analysis.smaller:
+            blocks.append(f"{tables.TRADE}:\n{output.aligned(tables.trade_rows(analysis))}")
         blocks += [tables.advice(analysis), output.warnings(analysis.warnings)]
     blocks.append(output.aligned(tables.comparison_rows(compared)))
     return blocks

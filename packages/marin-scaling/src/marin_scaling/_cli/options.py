@@ -66,6 +66,16 @@ def sizes(_: click.Context, parameter: click.Parameter, values: Sequence[str]) -
     return models
 
 
+class _Count(click.ParamType):
+    name = "count"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not 1 <= (count := number(str(value))) < math.inf:
+            self.fail(f"{value!r} is not a count, such as 2e12 or 2T.", param, ctx)
+        return count
+
+
+COUNT = _Count()
 runs = click.argument("runs", type=click.Path(path_type=Path))
 metric = click.option("--metric", metavar="COLUMN", help="The loss column, if it is not called loss.")
 predict = click.option(

@@ -1,5 +1,6 @@
 """All that the command and the report say about one label."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,13 +10,17 @@ from marin_scaling._forecast.accuracy import AccuracyForecast, predict_accuracy
 from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.budgets import SmallerModel, trade, within_corpus
 from marin_scaling._forecast.compare import Comparison, compare, usual_budgets
-from marin_scaling._forecast.models import AnyModel, ModelForecast, predict_models
+from marin_scaling._forecast.models import AnyModel, ChosenModel, ModelForecast, predict_models
 from marin_scaling._forecast.optimal import Forecast, Forecaster, fit_forecaster
+from marin_scaling._isoflop.budget import has_failed_next
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, sweep_warnings
-from marin_scaling._planning.design import is_same_run
+from marin_scaling._planning.design import same_runs
 from marin_scaling._records import IsoFlopRecord, by_label
 
-_NEXT_BUDGET = 3
+# Multiples of the largest run's compute: for the next test of a forecast, and the least that counts as one.
+_NEXT_BUDGET, _TELLING_TEST = 3, 1.5
+# A multiple of the optimal tokens.
+_FAR_FROM_OPTIMAL = 3
 
 
 class NextRun(NamedTuple):
@@ -41,7 +46,7 @@ class Question:
 
 @dataclass(frozen=True)
 class Analysis:
-    """A warning explains each part that the runs do not allow. `accuracies` are of `forecasts`, then of `models`."""
+    """A warning explains each part that the runs do not allow. `accuracies` are of `every_forecast`."""
 
     label: str
     sweep: Sweep
@@ -54,36 +59,53 @@ class Analysis:
     smaller: Sequence[SmallerModel] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def every_forecast(self) -> list[Forecast | ModelForecast]:
+        return [*self.forecasts, *self.models]
+
+    @property
+    def has_tasks(self) -> bool:
+        return any(run.tasks for run in self.sweep.usable)
+
     def noting(self, *notes: str) -> "Analysis":
         return replace(self, warnings=tuple(dict.fromkeys([*self.warnings, *notes])))
 
     def forecast_of(self, run: IsoFlopRecord) -> Forecast | ModelForecast | None:
-        """A chosen model's, if the run is one, or else that of the optimal run at its compute."""
+        """That of the optimal run at its compute, unless the run is a chosen model or far from optimal."""
         for model in self.models:
-            if is_same_run(run, replace(run, params=model.params, tokens=model.tokens)):
+            if same_runs([replace(run, params=model.params, tokens=model.tokens)], [run])[0]:
                 return model
         if self.forecaster is None:
             return None
-        forecasts = self.forecaster.predict([run.budget or run.flops])
-        return (within_corpus(self.blend, forecasts, self.question.unique_tokens) if self.blend else forecasts)[0]
+        (optimal,) = self.forecaster.predict([run.budget or run.flops])
+        if self.blend:
+            (optimal,) = within_corpus(self.blend, [optimal], self.question.unique_tokens)
+        if not 1 / _FAR_FROM_OPTIMAL < run.tokens / optimal.tokens < _FAR_FROM_OPTIMAL:
+            with contextlib.suppress(ScalingError):
+                chosen = ChosenModel(run.params, run.tokens, run.unique_tokens, run.flops)
+                return predict_models(self.blend or fit_blend(self.sweep), [chosen])[0]
+        return optimal
 
     def has_fitted(self, run: IsoFlopRecord) -> bool:
-        return any(is_same_run(run, own) and run.metric == own.metric for own in self.sweep.usable)
+        return bool(same_runs([run], [own for own in self.sweep.usable if own.metric == run.metric])[0])
 
     @property
     def law(self) -> ScalingFit | None:
         return self.forecaster.law if self.forecaster else self.sweep.law
 
-    @property
-    def next_run(self) -> NextRun | None:
-        """The cheapest step towards bracketing a budget that was swept, or else a test of the forecast."""
-        for budget in self.sweep.budgets:
+    def next_run(self, observed: Sequence[IsoFlopRecord] = ()) -> NextRun | None:
+        """The cheapest step towards bracketing a budget that was swept, or else a test that the forecast lacks."""
+        for budget in self.sweep.to_bracket if self.sweep.usable else ():
             swept = self.sweep.law is None or len({run.params for run in budget.tried}) > 1
-            if swept and budget.next_params and budget.next_tokens:
+            if swept and budget.next_params and budget.next_tokens and not has_failed_next(budget):
                 return NextRun(budget.flops, budget.next_params, budget.next_tokens, "to bracket that budget")
         if self.forecaster is None:
             return None
-        (forecast,) = self.forecaster.predict([float(f"{_NEXT_BUDGET * self.forecaster.flops_range[1]:.0e}")])
+        largest = max(run.budget or run.flops for run in self.sweep.usable)
+        beyond = [*observed, *(left.record for left in self.sweep.left_out)]
+        if any((run.budget or run.flops) > _TELLING_TEST * largest for run in beyond):
+            return None
+        (forecast,) = self.forecaster.predict([float(f"{_NEXT_BUDGET * largest:.0e}")])
         return NextRun(forecast.flops, forecast.params, forecast.tokens, "to test the forecast")
 
 
@@ -93,37 +115,53 @@ def analyse(records: Iterable[IsoFlopRecord], question: Question) -> list[Analys
 
 def _analyse(label: str, sweep: Sweep, question: Question) -> Analysis:
     analysis = Analysis(label, sweep, question, warnings=sweep_warnings(sweep))
+    if sweep.diverged and not sweep.usable:
+        return analysis
     try:
         forecaster = fit_forecaster(sweep)
     except ScalingError as error:
-        analysis = analysis.noting(f"There is no forecast of optimal runs. {error}")
+        analysis = analysis.noting(f"There is no forecast{' of optimal runs' * bool(question.chosen)}. {error}")
     else:
         analysis = replace(analysis, forecaster=forecaster, forecasts=forecaster.predict(question.budgets))
         analysis = analysis.noting(*forecaster.doubts())
-    if question.models(label) or (question.budgets and analysis.forecaster):
-        analysis = _beyond_the_frontier(analysis)
-    return analysis.noting(*(note for each in (*analysis.forecasts, *analysis.models) for note in each.warnings))
+    analysis = _with_trade(_with_tasks(_with_models(analysis)))
+    return analysis.noting(*(note for each in analysis.every_forecast for note in each.warnings))
 
 
-def _beyond_the_frontier(analysis: Analysis) -> Analysis:
-    """Chosen models, a corpus that runs out, and tasks."""
+def _with_models(analysis: Analysis) -> Analysis:
+    """Chosen models, and a corpus that runs out."""
     question, models = analysis.question, analysis.question.models(analysis.label)
-    has_tasks = any(run.tasks for run in analysis.sweep.usable)
-    if not (models or has_tasks or question.unique_tokens or question.wants_trade):
+    needed = models or (analysis.forecasts and (question.unique_tokens or analysis.has_tasks))
+    if not needed and not (analysis.forecasts and question.wants_trade):
         return analysis
     try:
         blend = fit_blend(analysis.sweep)
     except ScalingError as error:
-        return analysis.noting(f"There is no forecast of other models, or of tasks. {error}")
+        note = f"Chosen models, repeated text and tasks have no forecast. {error}"
+        return analysis.noting(note) if needed else analysis
     forecasts = within_corpus(blend, analysis.forecasts, question.unique_tokens)
-    analysis = replace(analysis, blend=blend, forecasts=forecasts, models=predict_models(blend, models))
-    if has_tasks:
-        analysis = replace(analysis, accuracies=predict_accuracy(blend, [*forecasts, *models], question.chance))
-    if question.wants_trade and forecasts:
-        analysis = replace(
-            analysis, smaller=trade(blend, max(forecasts, key=lambda each: each.flops), question.unique_tokens)
-        )
-    return analysis
+    return replace(analysis, blend=blend, forecasts=forecasts, models=predict_models(blend, models))
+
+
+def _with_tasks(analysis: Analysis) -> Analysis:
+    if not analysis.blend or not analysis.has_tasks:
+        return analysis
+    wanted = [*analysis.forecasts, *analysis.question.models(analysis.label)]
+    accuracies = predict_accuracy(analysis.blend, wanted, analysis.question.chance)
+    reasons = {name: each.reason for name, each in accuracies[0].tasks.items() if each.reason}
+    notes = [f"The task {name!r} is not yet forecastable: {reason}." for name, reason in reasons.items()]
+    return replace(analysis, accuracies=accuracies).noting(*notes)
+
+
+def _with_trade(analysis: Analysis) -> Analysis:
+    """At the largest budget that was asked for, or else at the dearest chosen model's."""
+    if not (analysis.question.wants_trade and analysis.blend and analysis.forecaster):
+        return analysis
+    flops = max(each.flops for each in analysis.forecasts or analysis.models)
+    corpus = analysis.question.unique_tokens
+    (optimal,) = within_corpus(analysis.blend, analysis.forecaster.predict([flops]), corpus)
+    itself = SmallerModel(optimal.params, optimal.tokens, optimal.flops, 1.0)
+    return replace(analysis, smaller=[itself, *trade(analysis.blend, optimal, corpus)])
 
 
 def comparisons(analyses: Sequence[Analysis], predict: Sequence[float]) -> list[Comparison]:

@@ -8,6 +8,7 @@ from marin_scaling._forecast.budgets import LARGEST_TRADE
 from marin_scaling._forecast.compare import LARGEST_MULTIPLE, Comparison
 from marin_scaling._forecast.models import ModelForecast
 from marin_scaling._forecast.optimal import Forecast
+from marin_scaling._isoflop.budget import Budget, has_failed_next
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._text import count, printable, scientific
 
@@ -18,20 +19,28 @@ METHOD_NAMES = {
     "coupled": "Coupled surface",
     "additive": "Additive surface",
 }
+_DESIGNS = {
+    "isoflop": " of an IsoFLOP sweep, which tries several model sizes at each budget of compute",
+    "climb": " of a climbing sweep, which tries several model sizes only at its smallest budgets",
+    "grid": " of a grid of sizes by tokens",
+    "scatter": "",
+}
+TRADE = "The optimal model, and smaller ones that reach its loss"
+BRACKETED = "A budget is bracketed when its best model lies between a smaller and a larger one that both did worse."
 
 
 def summary(analysis: Analysis) -> str:
     runs = f"{len(analysis.sweep.usable)} usable run{'s' * (len(analysis.sweep.usable) != 1)}"
     if analysis.law is None:
         return f"{runs}, which give no law."
-    text = f"{runs}. Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
+    text = f"{runs}{_DESIGNS[analysis.sweep.design]}. Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
     if analysis.sweep.law and analysis.forecaster and (surface := analysis.forecaster.surface_law):
         text += f" The loss surface gives {surface.A:.4g} × FLOPs^{surface.alpha:.4f}."
     return text
 
 
-def advice(analysis: Analysis) -> str:
-    if (run := analysis.next_run) is None:
+def advice(analysis: Analysis, observed: Sequence[IsoFlopRecord] = ()) -> str:
+    if (run := analysis.next_run(observed)) is None:
         return ""
     size = f"{count(run.params)} parameters on {count(run.tokens)} tokens"
     return f"The run to add next: {size}, at {scientific(run.flops)} FLOPs, {run.purpose}."
@@ -80,10 +89,9 @@ def accuracy_rows(analysis: Analysis) -> Rows:
     """A row for each task, and a column for each model."""
     if not analysis.accuracies:
         return []
-    forecasts: list[Forecast | ModelForecast] = [*analysis.forecasts, *analysis.models]
     names = list(analysis.accuracies[0].tasks)
     rows = [{"Task": name} for name in (*names, *["Mean of all"] * (len(names) > 1))]
-    for forecast, accuracy in zip(forecasts, analysis.accuracies, strict=True):
+    for forecast, accuracy in zip(analysis.every_forecast, analysis.accuracies, strict=True):
         heading = f"{count(forecast.params)} on {count(forecast.tokens)} tokens"
         heading += f", {_epochs(forecast)} epochs" * (_epochs(forecast) != "1")
         for row, each in zip(rows, [*accuracy.tasks.values(), accuracy.mean], strict=False):
@@ -141,10 +149,16 @@ def budget_rows(analysis: Analysis) -> Rows:
             "Optimal parameters": count(budget.optimal_params) if budget.optimal_params else "",
             "Optimal tokens": count(budget.optimal_tokens) if budget.optimal_tokens else "",
             "Minimum": f"{budget.optimal_loss:#.4g}" if budget.optimal_loss else "",
-            "Bracketed": "yes" if budget.bracketed else f"no: add {budget.extend} models",
+            "Bracketed": _bracketed(analysis, budget),
         }
         for budget in analysis.sweep.budgets
     ]
+
+
+def _bracketed(analysis: Analysis, budget: Budget) -> str:
+    if budget not in analysis.sweep.to_bracket:
+        return "yes" if budget.bracketed else "not needed in a climb"
+    return f"no: add {budget.extend} models" if budget.runs and not has_failed_next(budget) else "no"
 
 
 def method_rows(analysis: Analysis) -> Rows:

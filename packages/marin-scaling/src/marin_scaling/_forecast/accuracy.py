@@ -1,21 +1,27 @@
-"""A model's accuracy on tasks, from the forecast of its loss."""
+"""A model's accuracy on tasks, by two routes: through its loss, and through each task's own bits per byte."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, log_column
+from marin_scaling._arrays import Floats, Indices, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.anywhere import Blend, fit_blend
-from marin_scaling._forecast.models import AnyModel, predict_models
+from marin_scaling._forecast.anywhere import FEWEST_SETTINGS, Blend, Estimate, cuts, fit_blend, mixed
+from marin_scaling._forecast.models import AnyModel, as_points, priced, shows_repeats
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._laws.link import fit_link
-from marin_scaling._records import IsoFlopRecord, only_label
+from marin_scaling._laws.points import Points
+from marin_scaling._laws.posterior import fit_posterior
+from marin_scaling._records import IsoFlopRecord, TaskScore, only_label
 
-_FEWEST_RUNS = 5
+# The best runs must beat chance, or else the worst runs, by this much.
+_LEAST_RISE = 0.03
+# Misses below this are the luck of a task's items, and give no route any credit.
+_GOOD_MISS = 0.01
+_MOST_RUNS = 100
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,28 @@ class AccuracyForecast:
     mean: Accuracy
 
 
+@dataclass(frozen=True)
+class _Task:
+    """The runs that have a score. `routes` holds their log losses, and the logs of the task's bits per byte."""
+
+    points: Points
+    accuracy: Floats
+    routes: dict[str, Floats]
+    chance: float | None
+
+    def only(self, runs: Indices) -> "_Task":
+        routes = {name: values[runs] for name, values in self.routes.items()}
+        return _Task(self.points[runs], self.accuracy[runs], routes, self.chance)
+
+    def predict(self, points: Points, loss: Estimate | None = None) -> dict[str, Estimate]:
+        """The accuracy by each route. `loss` is a better forecast of the log loss than one surface gives."""
+        estimates = {}
+        for name, values in self.routes.items():
+            driver = loss if loss and name == "loss" else _by_surface(self.points, values, points)
+            estimates[name] = Estimate(*fit_link(values, self.accuracy, self.chance).predict(*driver))
+        return estimates
+
+
 def forecast_accuracy(
     records: Iterable[IsoFlopRecord], models: Iterable[AnyModel], *, chance: Mapping[str, float] | None = None
 ) -> list[AccuracyForecast]:
@@ -44,37 +72,108 @@ def forecast_accuracy(
 
 
 def predict_accuracy(blend: Blend, models: Sequence[AnyModel], chance: Mapping[str, float]) -> list[AccuracyForecast]:
-    names = list(dict.fromkeys(score.task for run in blend.runs for score in run.tasks))
+    scores = [{score.task: score for score in run.tasks} for run in blend.runs]
+    names = list(dict.fromkeys(name for own in scores for name in own))
+    _check(names, scores, chance)
+    if not models:
+        return []
+    points = as_points(priced(models, blend.runs))
+    points = points if shows_repeats(blend.runs) else points.fresh()
+    loss = blend.predict(points)
+
+    columns = {name: [own.get(name, TaskScore(name, math.nan)) for own in scores] for name in names}
+    tasks = {name: _forecast(_task(blend, column, chance.get(name)), points, loss) for name, column in columns.items()}
+    averages = np.mean([[score.accuracy for score in column] for column in columns.values()], axis=0)
+    guess = float(np.mean([chance[name] for name in names])) if chance.keys() == set(names) else None
+    means = _forecast(_task(blend, [TaskScore("mean", average) for average in averages], guess), points, loss)
+    by_model = [{name: tasks[name][index] for name in names} for index in range(len(models))]
+    return [
+        AccuracyForecast(own, _agreeing(mean, list(own.values()))) for own, mean in zip(by_model, means, strict=True)
+    ]
+
+
+def _check(names: Sequence[str], scores: Sequence[Mapping[str, TaskScore]], chance: Mapping[str, float]) -> None:
     if not names:
         raise ScalingError("No usable run has a task's score, so there is no accuracy to forecast.")
-    scores = [{score.task: score.accuracy for score in run.tasks} for run in blend.runs]
-    table = np.array([[own.get(name, math.nan) for own in scores] for name in names])
-    loss = log_column(blend.runs, "metric")
-    losses = [(math.log(f.loss), (math.log(f.high / f.loss) / Z_95) ** 2) for f in predict_models(blend, models)]
-
-    def forecasts(accuracy: Floats, guess: float | None) -> list[Accuracy]:
-        known = np.isfinite(accuracy)
-        if reason := _why_not(loss[known], accuracy[known], guess):
-            return [Accuracy(None, None, None, reason)] * len(models)
-        link = fit_link(loss[known], accuracy[known], guess)
-        return [_bounded(*link.predict(*each)) for each in losses]
-
-    tasks = {name: forecasts(row, chance.get(name)) for name, row in zip(names, table, strict=True)}
-    guess = float(np.mean([chance[name] for name in names])) if chance.keys() >= set(names) else None
-    means = forecasts(table.mean(axis=0), guess)
-    return [AccuracyForecast({name: tasks[name][index] for name in names}, mean) for index, mean in enumerate(means)]
+    if strays := chance.keys() - set(names):
+        raise ScalingError(f"There is a chance for {min(strays)!r}, which is none of the tasks: {', '.join(names)}.")
+    accuracies = ((name, score.accuracy) for own in scores for name, score in own.items())
+    for name, share in (*chance.items(), *accuracies):
+        if share < 0 or share > 1:
+            raise ScalingError(f"Accuracies are shares from 0 to 1, and {name!r} has {share:g}.")
 
 
-def _why_not(loss: Floats, accuracy: Floats, chance: float | None) -> str | None:
-    if len(loss) < _FEWEST_RUNS:
-        return f"only {len(loss)} usable runs have a score, and it takes {_FEWEST_RUNS}"
-    if np.ptp(accuracy) == 0 or np.corrcoef(loss, accuracy)[0, 1] > -3 / math.sqrt(len(loss) + 7):
-        return "the runs answer it by chance: better runs do not score higher"
-    if chance is not None and accuracy[loss.argsort()[:3]].mean() < chance + 0.02:
+def _task(blend: Blend, scores: Sequence[TaskScore], chance: float | None) -> _Task:
+    accuracy = np.array([score.accuracy for score in scores], dtype=np.float64)
+    bits = np.array([score.bits_per_byte for score in scores], dtype=np.float64)
+    routes, scored = {"loss": log_column(blend.runs, "metric")}, np.isfinite(accuracy)
+    has_bits = scored & (bits > 0) & (bits < math.inf)
+    if has_bits.sum() >= max(FEWEST_SETTINGS, 0.75 * scored.sum()):
+        routes["bits"], scored = np.log(np.where(has_bits, bits, 1)), has_bits
+    runs = np.flatnonzero(scored)
+    return _Task(blend.points, accuracy, routes, chance).only(runs[evenly_spread(len(runs), _MOST_RUNS)])
+
+
+def _forecast(task: _Task, points: Points, loss: Estimate) -> list[Accuracy]:
+    if reason := _why_not(task):
+        return [Accuracy(None, None, None, reason)] * len(points)
+    if "bits" in task.routes and not _rises_as_it_falls(task.accuracy, task.routes["bits"]):
+        task = replace(task, routes={"loss": task.routes["loss"]})
+    weights, widening = _backtest(task)
+    mean, variance = mixed(weights, task.predict(points, loss))
+    reach = Z_95 * np.sqrt(widening * variance)
+    return [Accuracy(*row) for row in np.clip([mean, mean - reach, mean + reach], 0, 1).T.tolist()]
+
+
+def _backtest(task: _Task) -> tuple[dict[str, Floats], float]:
+    """Each route's weight, and the factor on the variance, from forecasts of the larger runs by the smaller."""
+    trials = [
+        (task.accuracy[above], task.only(below).predict(task.points[above]))
+        for below, above in cuts(task.points.flops)
+        if len(below) >= FEWEST_SETTINGS
+    ]
+    weights = {}
+    for name in task.routes:
+        misses = [np.log1p(np.mean((estimates[name].mean - seen) ** 2) / _GOOD_MISS**2) for seen, estimates in trials]
+        # As for the loss: the likelihood of errors of unknown scale, where n trials count as sqrt(n).
+        weights[name] = np.exp(-np.sum(misses) / (2 * math.sqrt(len(trials) or 1)))
+    surprises = [1.0]
+    for seen, estimates in trials:
+        mean, variance = mixed(weights, estimates)
+        surprises.append(np.mean((mean - seen) ** 2 / variance))
+    return weights, max(1.0, float(np.mean(surprises)))
+
+
+def _by_surface(seen: Points, values: Floats, points: Points) -> Estimate:
+    posterior = fit_posterior(seen, values, "coupled")
+    return Estimate(posterior.mean(points), posterior.variance(points))
+
+
+def _why_not(task: _Task) -> str | None:
+    runs, loss = len(task.accuracy), task.routes["loss"]
+    if runs < FEWEST_SETTINGS:
+        return f"it takes {FEWEST_SETTINGS} usable runs with a score, and there are {runs}"
+    ranked, few = task.accuracy[loss.argsort(kind="stable")], max(2, runs // 6)
+    best, worst = ranked[:few].mean(), ranked[-few:].mean()
+    if task.chance is not None and best < task.chance + _LEAST_RISE:
         return "even the best runs answer it by chance"
+    if not _rises_as_it_falls(task.accuracy, loss) or (task.chance is None and best < worst + _LEAST_RISE):
+        return "better runs hardly score higher, as when all answer by chance"
     return None
 
 
-def _bounded(mean: float, variance: float) -> Accuracy:
-    reach = Z_95 * math.sqrt(variance)
-    return Accuracy(mean, max(0.0, mean - reach), min(1.0, mean + reach))
+def _rises_as_it_falls(accuracy: Floats, loss: Floats) -> bool:
+    """Whether their correlation is below zero by a t statistic of 3."""
+    varies = np.ptp(accuracy) > 0 and np.ptp(loss) > 0
+    return bool(varies and np.corrcoef(loss, accuracy)[0, 1] < -3 / math.sqrt(len(loss) + 7))
+
+
+def _agreeing(mean: Accuracy, tasks: Sequence[Accuracy]) -> Accuracy:
+    """The mean's own forecast, moved to the mean of the tasks' where each has one."""
+    values = [task.value for task in tasks if task.value is not None]
+    if len(tasks) == 1:
+        return tasks[0]
+    if len(values) < len(tasks) or mean.value is None or mean.low is None or mean.high is None:
+        return mean
+    shift = float(np.mean(values)) - mean.value
+    return Accuracy(mean.value + shift, max(0.0, mean.low + shift), min(1.0, mean.high + shift))

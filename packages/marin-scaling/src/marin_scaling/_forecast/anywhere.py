@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, evenly_spread
+from marin_scaling._arrays import Floats, Indices, evenly_spread
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.optimal import Forecaster, fit_forecaster
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
@@ -84,15 +85,19 @@ class Blend:
     methods: Methods
     _trials: dict[str, list[Trial]] = field(default_factory=dict)
 
+    @cached_property
+    def points(self) -> Points:
+        return Points.of(self.runs)
+
     def predict(self, points: Points) -> Estimate:
         estimates, weights = self.methods.predict(points), self.weights(points)
-        mean, variance = _blend(weights, estimates)
+        mean, variance = mixed(weights, estimates)
         widening = sum(share * self._widening(direction) for direction, share in self.leanings(points).items())
         return Estimate(mean, variance * np.maximum(widening, 1))
 
     def leanings(self, points: Points) -> dict[str, Floats]:
         """Each direction's share of the way from the median run to each point."""
-        seen = Points.of(self.runs)
+        seen = self.points
         ways = {name: np.maximum(along(points) - np.median(along(seen)), 0) for name, along in DIRECTIONS.items()}
         total = np.maximum(np.sum(list(ways.values()), axis=0), 1e-9)
         return {name: way / total for name, way in ways.items() if way.any()}
@@ -128,7 +133,7 @@ class Blend:
         weights = {name: _PRIOR[name] * likelihood for name, likelihood in self._likelihoods(direction).items()}
         surprises = [1.0]
         for observed, estimates in self.trials(direction):
-            mean, variance = _blend({name: np.array(weight) for name, weight in weights.items()}, estimates)
+            mean, variance = mixed({name: np.array(weight) for name, weight in weights.items()}, estimates)
             surprises.append(np.minimum((mean - observed) ** 2 / variance, _WORST_SURPRISE**2).mean())
         return float(np.mean(surprises))
 
@@ -137,7 +142,7 @@ def fit_blend(sweep: Sweep) -> Blend:
     return Blend([*sweep.usable, *sweep.cut_down], _fit_methods(sweep, backtest=True))
 
 
-def _blend(weights: dict[str, Floats], estimates: dict[str, Estimate]) -> Estimate:
+def mixed(weights: dict[str, Floats], estimates: dict[str, Estimate]) -> Estimate:
     """The weighted forecast, whose variance holds the methods' own and their disagreement."""
     total = sum(weights.values())
     mean = sum(weight * estimates[name].mean for name, weight in weights.items()) / total
@@ -165,14 +170,19 @@ def _fit_methods(sweep: Sweep, backtest: bool, with_frontier: bool = True) -> Me
     return Methods({form: fit_posterior(points, loss, form) for form in FORMS}, optimal, corpus)
 
 
+def cuts(position: Floats) -> Iterator[tuple[Indices, Indices]]:
+    """The runs that a backtest fits, and those further along that it forecasts."""
+    limits = np.quantile(position, _CUTS, method="lower") + _TIED
+    for count in sorted({int(np.sum(position <= limit)) for limit in limits} - {len(position)}):
+        below, above = np.split(position.argsort(kind="stable"), [count])
+        yield np.sort(below), above
+
+
 def _backtest(runs: Sequence[IsoFlopRecord], along: Callable[[Points], Floats], whole: Methods) -> list[Trial]:
-    position = along(Points.of(runs))
-    counts = {int(np.sum(position <= np.quantile(position, cut, method="lower") + _TIED)) for cut in _CUTS}
-    order = position.argsort(kind="stable")
     trials = []
-    for count in sorted(counts - {len(runs)}):
-        seen = [runs[index] for index in np.sort(order[:count])]
-        points, observed = settings_of([runs[index] for index in order[count:]])
+    for below, above in cuts(along(Points.of(runs))):
+        seen = [runs[index] for index in below]
+        points, observed = settings_of([runs[index] for index in above])
         sample = evenly_spread(len(points), _MOST_HELD_OUT)
         try:
             methods = _fit_methods(fit_sweep(seen), backtest=False, with_frontier=whole.optimal is not None)

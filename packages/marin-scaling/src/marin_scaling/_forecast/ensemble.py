@@ -104,6 +104,9 @@ def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], backt
         mean, variance = blend(weights, trial.forecasts, trial.variance)
         surprise.append(np.mean((mean - trial.observed) ** 2 / variance))
     calibration = math.sqrt((_NOTIONAL_TRIALS + sum(surprise)) / (_NOTIONAL_TRIALS + len(trials)))
+    if calibration < 1 and climbs(budgets):
+        # One surface chose these runs and moved them to the optimum, so they are smoother than new runs will be.
+        calibration = math.sqrt(calibration)
     return Ensemble(methods, trials, weights, calibration)
 
 

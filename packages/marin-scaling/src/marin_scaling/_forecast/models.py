@@ -1,12 +1,14 @@
 """The loss of a model of a chosen size, length and corpus."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 
+from marin_scaling._arrays import Floats, column
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.optimal import FARTHEST_CHECKED, TOO_FAR_TO_CHECK, Forecast
@@ -18,7 +20,7 @@ from marin_scaling._text import count
 
 # Below two epochs a repeat costs less than runs differ by.
 _TELLING_EPOCHS = 1.95
-# The multiple of the runs' range, in length or in epochs, beyond which a forecast says so.
+# The multiple of the runs' range, in size, length or epochs, beyond which a forecast says so.
 _NOTABLY_BEYOND = 2.0
 # Beyond these multiples of the runs' sizes and tokens, a number was surely typed in other units.
 _LEAST, _MOST = 1e-3, 1e8
@@ -35,6 +37,13 @@ class ChosenModel(NamedTuple):
     tokens: float
     unique_tokens: float | None = None
     flops: float | None = None
+
+
+class PricedModel(NamedTuple):
+    params: float
+    tokens: float
+    unique_tokens: float | None
+    flops: float
 
 
 AnyModel = ChosenModel | Forecast | Sequence[float]
@@ -67,17 +76,21 @@ def forecast_models(records: Iterable[IsoFlopRecord], models: Iterable[AnyModel]
 
 
 def predict_models(blend: Blend, models: Iterable[AnyModel]) -> list[ModelForecast]:
+    checked = priced(models, blend.runs)
+    if not checked:
+        return []
+    points = as_points(checked)
+    assumes_fresh_text = (points.epochs > 0) & (not shows_repeats(blend.runs))
+    points = points if shows_repeats(blend.runs) else points.fresh()
+    mean, variance = blend.predict(points)
+    reach = Z_95 * np.sqrt(variance)
+    losses = np.exp(np.clip([mean, mean - reach, mean + reach], -700, 700)).T.tolist()
     forecasts = []
-    for model in (priced(model, blend.runs) for model in models):
-        point = as_point(model, blend.runs)
-        assumes_fresh_text = bool(point.epochs[0] > 0) and not shows_repeats(blend.runs)
-        point = point.fresh() if assumes_fresh_text else point
-        mean, variance = (float(array[0]) for array in blend.predict(point))
-        reach = Z_95 * math.sqrt(variance)
-        loss, low, high = np.exp(np.clip([mean, mean - reach, mean + reach], -700, 700)).tolist()
-        doubts = _doubts(blend, point) + (FRESH_TEXT,) * assumes_fresh_text
-        flops = model.flops or math.nan
-        forecasts.append(ModelForecast(*model[:3], flops, loss, low, high, assumes_fresh_text, doubts))
+    for index, (params, tokens, unique_tokens, flops) in enumerate(checked):
+        assumes = bool(assumes_fresh_text[index])
+        doubts = _doubts(blend, points[np.array([index])]) + (FRESH_TEXT,) * assumes
+        loss, low, high = losses[index]
+        forecasts.append(ModelForecast(params, tokens, unique_tokens, flops, loss, low, high, assumes, doubts))
     return forecasts
 
 
@@ -85,41 +98,61 @@ def shows_repeats(runs: Sequence[IsoFlopRecord]) -> bool:
     return any(epochs(run) >= _TELLING_EPOCHS for run in runs)
 
 
-def priced(model: AnyModel, runs: Sequence[IsoFlopRecord]) -> ChosenModel:
-    """The model, checked against the runs, with its FLOPs filled in."""
+def priced(models: Iterable[AnyModel], runs: Sequence[IsoFlopRecord]) -> list[PricedModel]:
+    """The models, checked against the runs, with their FLOPs filled in."""
+    costs = Costs.of(runs)
+    seen = {kind: column(runs, kind) for kind in ("params", "tokens", "flops")}
+    found = []
+    for model in map(_as_chosen, models):
+        for name, value in model._asdict().items():
+            if value is not None:
+                _check_units(name, value, seen[name.removeprefix("unique_")])
+        per_token = math.exp(costs.per_token_for(np.log([model.params]))[0])
+        found.append(PricedModel(*model[:3], model.flops or per_token * model.tokens))
+    return found
+
+
+def as_points(models: Sequence[PricedModel]) -> Points:
+    flops, tokens, unique = np.log([(m.flops, m.tokens, m.unique_tokens or math.inf) for m in models]).T
+    return Points.at(flops, tokens, unique)
+
+
+def _as_chosen(model: AnyModel) -> ChosenModel:
     if isinstance(model, Forecast):
-        model = ChosenModel(model.params, model.tokens, model.unique_tokens)
-    if not isinstance(model, Sequence) or isinstance(model, str) or not 2 <= len(model) <= 4:
+        return ChosenModel(model.params, model.tokens, model.unique_tokens)
+    counts = list(model) if isinstance(model, Iterable) and not isinstance(model, str) else []
+    if not 2 <= len(counts) <= 4 or not all(isinstance(n, Real) for n in (*counts[:2], *filter(None, counts[2:]))):
         raise ScalingError(f"A model is (params, tokens) or (params, tokens, unique_tokens), not {model!r}.")
-    given = {
-        name: positive(f"A model's {name}", value)
-        for name, value in zip(ChosenModel._fields, model, strict=False)
-        if value is not None
-    }
-    for name, kind in (("params", "params"), ("tokens", "tokens"), ("unique_tokens", "tokens"), ("flops", "flops")):
-        least, most = (extreme(getattr(run, kind) for run in runs) for extreme in (min, max))
-        allowed = (least * _LEAST**2, most * _MOST**2) if name == "flops" else (least * _LEAST, most * _MOST)
-        if name in given and not allowed[0] <= given[name] <= allowed[1]:
-            raise ScalingError(
-                f"A model's {name} of {given[name]:g} is too far from the runs' {kind} ({count(least)} to "
-                f"{count(most)}) to forecast. Write whole counts, such as 7e9."
-            )
-    per_token = math.exp(Costs.of(runs).per_token_for(np.log([given["params"]]))[0])
-    return ChosenModel(**{"flops": per_token * given["tokens"], **given})
+    given = zip(ChosenModel._fields, counts, strict=False)
+    return ChosenModel(**{name: positive(f"A model's {name}", value) for name, value in given if value is not None})
 
 
-def as_point(model: AnyModel, runs: Sequence[IsoFlopRecord]) -> Points:
-    _, tokens, unique_tokens, flops = priced(model, runs)
-    return Points.at(math.log(flops or math.nan), np.log([tokens]), math.log(unique_tokens or math.inf))
+def _check_units(name: str, value: float, seen: Floats) -> None:
+    power = 2 if name == "flops" else 1
+    if not seen.min() * _LEAST**power <= value <= seen.max() * _MOST**power:
+        raise ScalingError(
+            f"A model's {name} of {value:g} is too far from the runs' ({count(seen.min())} to {count(seen.max())}) "
+            "to forecast. Write whole counts, such as 7e9."
+        )
 
 
-def _doubts(blend: Blend, point: Points) -> tuple[str, ...]:
-    seen, notes = Points.of(blend.runs), []
+def _unlike_the_runs(seen: Points, point: Points) -> Iterator[str]:
     if (longer := math.exp(point.length[0] - seen.length.max())) > _NOTABLY_BEYOND:
-        notes.append(
+        yield (
             f"A model has {count(longer)} times the tokens for each parameter of the longest run. "
             "A few long runs of small models would narrow its interval."
         )
+    if (shorter := math.exp(seen.length.min() - point.length[0])) > _NOTABLY_BEYOND:
+        yield (
+            f"The shortest run has {count(shorter)} times a model's tokens for each parameter. "
+            "Very short runs do worse than a surface expects."
+        )
+    if (smaller := math.exp(seen.size.min() - point.size[0])) > _NOTABLY_BEYOND:
+        yield f"The smallest run's model is {count(smaller)} times the size of a chosen one. Add runs of that size."
+
+
+def _doubts(blend: Blend, point: Points) -> tuple[str, ...]:
+    seen, notes = blend.points, list(_unlike_the_runs(blend.points, point))
     if math.exp(point.epochs[0] - seen.epochs.max()) > _NOTABLY_BEYOND:
         epochs_wanted, epochs_seen = math.exp(point.epochs[0]), math.exp(seen.epochs.max())
         notes.append(f"A model has {count(epochs_wanted)} epochs, and no run has more than {count(epochs_seen)}.")

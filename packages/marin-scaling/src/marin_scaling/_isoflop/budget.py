@@ -61,6 +61,12 @@ def is_thin(budget: Budget) -> bool:
     return len({run.params for run in budget.tried}) < 3
 
 
+def has_failed_next(budget: Budget) -> bool:
+    """Whether the run that the budget lacks has been trained already, and was of no use."""
+    unused = set(budget.tried) - set(budget.runs)
+    return any(abs(math.log(run.params / (budget.next_params or math.nan))) < _SMALLEST_STEP / 2 for run in unused)
+
+
 def fit_budget(
     flops: float, tried: Sequence[IsoFlopRecord], usable: Sequence[IsoFlopRecord], expected_tokens: float | None = None
 ) -> Budget:

@@ -2,20 +2,22 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from marin_scaling._errors import ScalingError, ScalingWarning
-from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget, is_thin
+from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget, has_failed_next, is_thin
 from marin_scaling._isoflop.screening import screen
 from marin_scaling._recipes.candidate import CandidateConfig, ScalingHeuristic
 from marin_scaling._records import IsoFlopRecord, LeftOut, by_label, describe, positive
 from marin_scaling._text import count, scientific
 
 _MOST_LISTED = 10
+_LOWER_THE_RATE = "If they diverged, the learning rate is probably too high: lower it, and train them again."
 
 
 class ScalingFit(NamedTuple):
@@ -69,6 +71,23 @@ class Sweep:
     @property
     def is_climb(self) -> bool:
         return climbs(self.budgets)
+
+    @property
+    def design(self) -> Literal["isoflop", "climb", "grid", "scatter"]:
+        """In a grid, most runs share their size with a longer or a shorter one."""
+        if self.is_isoflop:
+            return "climb" if self.is_climb else "isoflop"
+        lengths = Counter(params for params, _ in {(run.params, run.tokens) for run in self.usable})
+        return "grid" if sum(n for n in lengths.values() if n > 1) > lengths.total() / 2 else "scatter"
+
+    @property
+    def diverged(self) -> int:
+        return sum(not math.isfinite(left.record.metric) for left in self.left_out)
+
+    @property
+    def to_bracket(self) -> list[Budget]:
+        """The budgets that lack an optimum and were meant to have one."""
+        return [b for b in self.budgets if not b.bracketed and not (self.is_climb and is_thin(b) and b.runs)]
 
     @property
     def flops_match_budgets(self) -> bool:
@@ -128,17 +147,17 @@ def line_through(optima: Sequence[tuple[float, float]]) -> ScalingFit | None:
 
 
 def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
+    if sweep.diverged and not sweep.usable:
+        return (f"No run is usable: {sweep.diverged} diverged or did not finish. {_LOWER_THE_RATE}",)
     notes = _first_few([f"Left out {describe(left.record)}: {left.reason}." for left in sweep.left_out], "runs")
+    if sweep.diverged > len(sweep.usable):
+        notes.append(f"Most of the runs diverged or did not finish. {_LOWER_THE_RATE}")
+    if sweep.design == "grid":
+        return (*notes, "The runs are a grid of sizes by tokens and not an IsoFLOP sweep, so they have no parabolas.")
     if not sweep.is_isoflop:
         return (*notes, "The runs are not an IsoFLOP sweep: few share a budget. If they do, add a budget column.")
 
-    unbracketed = [
-        f"Budget {scientific(b.flops)} is left out of the law: {b.reason}. Extend it to {b.extend} models: "
-        f"next, about {count(b.next_params)} parameters on {count(b.next_tokens)} tokens."
-        for b in sweep.budgets
-        if b.next_params and b.next_tokens and not (sweep.is_climb and is_thin(b) and b.runs)
-    ]
-    notes += _first_few(unbracketed, "budgets")
+    notes += _first_few([_how_to_bracket(budget) for budget in sweep.to_bracket], "budgets")
     usable = set(sweep.usable)
     grouped = sum(run in usable for budget in sweep.budgets for run in budget.tried)
     if walls := grouped - sum(len(budget.runs) for budget in sweep.budgets):
@@ -160,6 +179,14 @@ def sweep_warnings(sweep: Sweep) -> tuple[str, ...]:
     elif bracketed == 2:
         notes.append("The law rests on 2 budgets, so nothing checks it. Add a third.")
     return tuple(notes)
+
+
+def _how_to_bracket(budget: Budget) -> str:
+    note = f"Budget {scientific(budget.flops)} is left out of the law: {budget.reason}."
+    if has_failed_next(budget) or not (budget.next_params and budget.next_tokens):
+        return f"{note} The next size was tried, and is left out. If it diverged, it needs a lower learning rate."
+    size = f"{count(budget.next_params)} parameters on {count(budget.next_tokens)} tokens"
+    return f"{note} Extend it to {budget.extend} models: next, about {size}."
 
 
 def _undeclared(sweep: Sweep) -> int:

@@ -33,17 +33,17 @@ class Link:
     best: float
     noise: float
 
-    def predict(self, log_loss: float, variance: float) -> tuple[float, float]:
-        """The mean and the variance of one run's accuracy, from those of its log loss."""
-        accuracy = self._accuracy(log_loss + _NODES * variance**0.5)
-        mean = float(_NODE_WEIGHTS @ accuracy @ self.weight)
-        spread = float(_NODE_WEIGHTS @ (accuracy - mean) ** 2 @ self.weight)
-        rise = max(0.0, mean - float(self._accuracy(np.array([self.best]))[0] @ self.weight))
+    def predict(self, log_loss: Floats, variance: Floats) -> tuple[Floats, Floats]:
+        """The mean and the variance of each run's accuracy, from those of its log loss."""
+        accuracy = self._accuracy(log_loss[:, None] + np.sqrt(variance)[:, None] * _NODES)
+        mean = accuracy @ self.weight @ _NODE_WEIGHTS
+        spread = (accuracy - mean[:, None, None]) ** 2 @ self.weight @ _NODE_WEIGHTS
+        rise = np.maximum(mean - self._accuracy(np.array(self.best)) @ self.weight, 0)
         return mean, spread + self.noise**2 + (_RISE_DOUBT * rise) ** 2
 
     def _accuracy(self, log_loss: Floats) -> Floats:
         steepness, logit, floor, ceiling = self.curves
-        return np.asarray(floor + (ceiling - floor) * _sigmoid(logit + steepness * (self.best - log_loss[:, None])))
+        return np.asarray(floor + (ceiling - floor) * _sigmoid(logit + steepness * (self.best - log_loss[..., None])))
 
 
 def fit_link(log_loss: Floats, accuracy: Floats, chance: float | None) -> Link:
@@ -58,7 +58,7 @@ def fit_link(log_loss: Floats, accuracy: Floats, chance: float | None) -> Link:
 
     log_posterior = log_prior - min(len(accuracy), _MOST_INDEPENDENT) / 2 * np.log(variance)
     weight = np.exp(log_posterior - log_posterior.max())
-    shape, end = np.nonzero(weight > 1e-4)
+    shape, end = np.nonzero(weight > 1e-3)
     weight = weight[shape, end] / weight[shape, end].sum()
     curves = np.hstack([shapes[shape], ends[end]]).T
     return Link(curves, weight, float(log_loss.min()), float(weight @ variance[shape, end]) ** 0.5)

@@ -27,7 +27,7 @@ class Points:
         return cls(log_column(runs, "flops") - tokens - LOG_6, tokens, np.log([epochs(run) for run in runs]))
 
     @classmethod
-    def at(cls, flops: Floats | float, tokens: Floats, unique: float = math.inf) -> "Points":
+    def at(cls, flops: Floats | float, tokens: Floats, unique: Floats | float = math.inf) -> "Points":
         """From the logarithms of compute, tokens and the corpus's unique tokens."""
         return cls(flops - tokens - LOG_6, tokens, np.maximum(tokens - unique, 0))
 

@@ -93,8 +93,10 @@ def solve_surface(
 
     starts = np.clip(_starts(data, form, quick)[:, own], *bounds)
     sample = _Misfit(data[:, evenly_spread(data.shape[1], _RUNS_IN_SEARCH)], free, objective, delta)
-    rough = min((sample.minimise(start, bounds, 1e-4) for start in starts), key=lambda fit: fit.cost)
-    best = _Misfit(data, free, objective, delta).minimise(rough.x, bounds, 1e-7 if quick else 1e-14)
+    rough = min((sample.minimise(start, bounds, 1e-4, most_steps=25) for start in starts), key=lambda fit: fit.cost)
+    best = _Misfit(data, free, objective, delta).minimise(
+        rough.x, bounds, 1e-7 if quick else 1e-14, most_steps=100 if quick else 500
+    )
 
     # The solver only ever approaches a bound.
     at_lower, at_upper = (np.isclose(best.x, bound, rtol=0, atol=1e-6) for bound in bounds)
@@ -153,7 +155,9 @@ class _Misfit:
     objective: Objective
     delta: float
 
-    def minimise(self, start: Floats, bounds: tuple[Floats, Floats], tolerance: float) -> "OptimizeResult":
+    def minimise(
+        self, start: Floats, bounds: tuple[Floats, Floats], tolerance: float, most_steps: int
+    ) -> "OptimizeResult":
         # SciPy takes half a second to import, which a caller that only fits parabolas should not pay.
         from scipy.optimize import least_squares
 
@@ -167,6 +171,7 @@ class _Misfit:
             ftol=tolerance,
             xtol=1e-14,
             gtol=1e-14,
+            max_nfev=most_steps,
         )
 
     def _residuals_and_slopes(self, point: Floats) -> tuple[Floats, Floats]:

@@ -1,5 +1,6 @@
 """A sweep that climbs: many sizes where runs are cheap, and only the likely best where they are dear."""
 
+import functools
 import math
 import statistics
 import warnings
@@ -16,7 +17,7 @@ from marin_scaling._isoflop.grouping import group_by_budget
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._isoflop.screening import bad_size
 from marin_scaling._laws.points import Points
-from marin_scaling._planning.design import Design, checked_options, is_same_run, not_yet_run
+from marin_scaling._planning.design import Design, checked_options, not_yet_run, same_runs
 from marin_scaling._records import IsoFlopRecord, only_label, positive
 
 Grid = dict[float, list[IsoFlopRecord]]
@@ -28,6 +29,8 @@ _USUAL_SHARE = 0.1
 _NEAREST = 5
 # The share of the forecast's variance that a run must remove to be worth training.
 _LEAST_GAIN = 0.002
+# The sizes of one budget differ a little in cost, and a later round may prefer another.
+_RESERVE = 0.04
 # In log tokens. The target's neighbours are forecast too, since the climb must also find the best size.
 _NEIGHBOURS = np.array([-0.5, 0.0, 0.5])
 
@@ -50,7 +53,7 @@ def next_runs(
 
     Call it with no finished runs, and again after each round until it gives none. It stops when the 95% interval is
     within `interval` (0.02 is ±2%), or before all the runs together would cost over `max_flops`. With neither, it
-    spends a tenth of the options' FLOPs, or what reaching their largest budget needs. A round has `min_runs` runs where
+    spends a tenth of the options' FLOPs, or what a run at every budget needs. A round has `min_runs` runs where
     the plan has so many. The options' metrics are not read, and the order of neither list matters.
     """
     positive("target_flops", target_flops)
@@ -68,7 +71,8 @@ def next_runs(
         return _affordable(untried, left, finished)
 
     sweep = fit_sweep(done)
-    open_ = {budget: [run for run in runs if run in untried] for budget, runs in grid.items()}
+    still_open = set(untried)
+    open_ = {budget: [run for run in runs if run in still_open] for budget, runs in grid.items()}
     if opening := _opening(sweep, grid, open_, min_runs):
         return _affordable(opening, left, finished)
     if not sweep.usable or (interval and _half_width(sweep, target_flops) <= interval):
@@ -79,7 +83,7 @@ def next_runs(
     # A wanted interval may come cheaply, so its allowance doubles only as each is used up.
     stages = [usual * 2**step for step in range(math.ceil(math.log2(whole / usual)) + 1)] if interval else []
     for allowance in stages or [max_flops or usual]:
-        if plan := _plan(sweep, open_, target_flops, min(allowance - spent, left)):
+        if plan := _plan(sweep, grid, open_, target_flops, min(allowance - spent, left)):
             return _first_round(plan, open_, min_runs)
     return []
 
@@ -88,11 +92,8 @@ def _on_one_grid(
     untried: Sequence[IsoFlopRecord], finished: Sequence[IsoFlopRecord], options: Sequence[IsoFlopRecord]
 ) -> tuple[Grid, list[IsoFlopRecord]]:
     """Every run by budget, and the finished ones with their budgets. The options need not list the finished."""
-
-    def with_budget(run: IsoFlopRecord) -> IsoFlopRecord:
-        return next((replace(run, budget=option.budget) for option in options if is_same_run(option, run)), run)
-
-    done = [with_budget(run) for run in finished]
+    twins = same_runs(finished, options)
+    done = [replace(run, budget=twin.budget) if twin else run for run, twin in zip(finished, twins, strict=True)]
     grid = group_by_budget([*untried, *(run for run in done if not bad_size(run))])
     budgets = {run: budget for budget, runs in grid.items() for run in runs}
     if strays := sum(run not in budgets for run in untried):
@@ -106,9 +107,9 @@ def _climbable(grid: Grid) -> bool:
 
 
 def _least_climb(grid: Grid) -> float:
-    """The opening, one more size, and one run at each further budget."""
-    costs = [statistics.median(run.flops for run in runs) for runs in grid.values()]
-    return 1.02 * (_OPENING_SIZES * costs[0] + 3 * costs[1] + costs[-1] + (costs[-2] if len(costs) > 3 else 0))
+    """The opening with two more sizes, two sizes at the second budget, and one at each further budget."""
+    first, second, *others = (statistics.median(run.flops for run in runs) for runs in grid.values())
+    return (1 + _RESERVE) * ((_OPENING_SIZES + 2) * first + 2 * second + sum(others))
 
 
 def _opening(sweep: Sweep, grid: Grid, untried: Grid, min_runs: int) -> list[IsoFlopRecord]:
@@ -132,25 +133,33 @@ def _opening(sweep: Sweep, grid: Grid, untried: Grid, min_runs: int) -> list[Iso
     return []
 
 
-def _plan(sweep: Sweep, untried: Grid, target_flops: float, allowance: float) -> list[IsoFlopRecord]:
-    """How best to spend all that is left. Taking the cheapest gains first would leave nothing for a large budget."""
+def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowance: float) -> list[IsoFlopRecord]:
+    """How best to spend all that is left: the likeliest size at each new budget, and then the best gains for their cost.
+
+    Gains alone would skip budgets, since they take the surface's form on trust and only a backtest can check it.
+    """
     posterior = near_posterior(sweep.usable, "coupled")
     surface = posterior.law.on_fresh_text()
+    reached = {run.budget for run in sweep.usable}
     options: list[IsoFlopRecord] = []
-    likeliest: list[int] = []
-    for budget, runs in untried.items():
+    stairs: list[int] = []
+    for budget in reversed(grid):
         optimum = surface.optimal_split(budget)[1]
-        near = sorted(runs, key=lambda run: abs(math.log(run.tokens / optimum)))[:_NEAREST]
-        near = [run for run in near if run.flops <= allowance]
-        likeliest += [len(options)] * bool(near)
+        near = sorted(grid[budget], key=lambda run: abs(math.log(run.tokens / optimum)))[:_NEAREST]
+        near = [run for run in near if run in untried[budget]]
+        if (
+            near
+            and budget not in reached
+            and sum(options[index].flops for index in stairs) + near[0].flops <= allowance
+        ):
+            stairs.append(len(options))
         options += near
     if not options:
         return []
     tokens = math.log(surface.optimal_split(target_flops)[1]) + _NEIGHBOURS
-    empty = Design.of(posterior, options, Points.of(options).fresh(), Points.at(math.log(target_flops), tokens))
-    starts = [empty, *(empty.adding(option) for option in likeliest)]
-    best = min((start.filled(allowance, _LEAST_GAIN) for start in starts), key=lambda design: design.doubt)
-    return [options[index] for index in best.chosen]
+    design = Design.of(posterior, options, Points.of(options).fresh(), Points.at(math.log(target_flops), tokens))
+    design = functools.reduce(Design.adding, stairs, design)
+    return [options[index] for index in design.filled(allowance - _RESERVE * design.cost, _LEAST_GAIN).chosen]
 
 
 def _first_round(plan: list[IsoFlopRecord], untried: Grid, min_runs: int) -> list[IsoFlopRecord]:

@@ -17,7 +17,7 @@ from marin_scaling._laws.posterior import Posterior
 from marin_scaling._records import IsoFlopRecord, describe
 
 # A trainer rounds a run to whole steps, and a table its numbers.
-_SAME = 0.01
+_SAME = 0.02
 MOST_OPTIONS = 2000
 
 
@@ -73,14 +73,25 @@ class Design:
         return design
 
 
-def is_same_run(a: IsoFlopRecord, b: IsoFlopRecord) -> bool:
-    return all(math.isclose(x, y, rel_tol=_SAME) for x, y in zip(_setting(a), _setting(b), strict=True))
+def same_runs(runs: Sequence[IsoFlopRecord], others: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord | None]:
+    """For each of `runs`, the one of `others` that has its size, length and corpus."""
+    from scipy.spatial import KDTree
+
+    others = [other for other in others if not bad_size(other)]
+    if not others:
+        return [None] * len(runs)
+    tree = KDTree(np.log([_setting(other) for other in others]))
+    found = [(math.inf, 0) if bad_size(run) else tree.query(np.log(_setting(run)), p=math.inf) for run in runs]
+    return [others[index] if distance <= _SAME else None for distance, index in found]
 
 
-def not_yet_run(options: Iterable[IsoFlopRecord], finished: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:
+def not_yet_run(options: Sequence[IsoFlopRecord], finished: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:
     """Each setting once, whatever its seeds."""
-    distinct = {_setting(option): option for option in reversed(list(options))}
-    return [option for option in reversed(distinct.values()) if not any(is_same_run(option, run) for run in finished)]
+    distinct: dict[tuple[float, ...], IsoFlopRecord] = {}
+    for option, twin in zip(options, same_runs(options, finished), strict=True):
+        if twin is None:
+            distinct.setdefault(_setting(option), option)
+    return list(distinct.values())
 
 
 def _setting(run: IsoFlopRecord) -> tuple[float, float, float]:

@@ -1,11 +1,9 @@
 """The few further runs that the forecast of a chosen model needs."""
 
-import functools
-import operator
 from collections.abc import Iterable
 
 from marin_scaling._forecast.anywhere import fit_blend
-from marin_scaling._forecast.models import AnyModel, as_point, priced
+from marin_scaling._forecast.models import AnyModel, as_points, priced
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._laws.points import Points
 from marin_scaling._planning.design import Design, checked_options, not_yet_run
@@ -34,8 +32,8 @@ def long_runs(
     if not untried or not models:
         return []
     blend = fit_blend(fit_sweep(runs))
-    questions = functools.reduce(operator.add, (as_point(model, blend.runs) for model in models))
-    allowance = positive("share", share) * max(priced(model, blend.runs).flops or 0.0 for model in models)
-    empty = Design.of(blend.methods.posteriors["coupled"], untried, Points.of(untried), questions)
+    wanted = priced(models, blend.runs)
+    allowance = positive("share", share) * max(model.flops for model in wanted)
+    empty = Design.of(blend.methods.posteriors["coupled"], untried, Points.of(untried), as_points(wanted))
     best = min((empty.filled(allowance, _LEAST_GAIN, most, thrift) for thrift in _THRIFTS), key=lambda d: d.doubt)
     return [untried[index] for index in sorted(best.chosen)]

@@ -94,7 +94,7 @@ def render(
             "Chosen models": tables.model_rows(analysis),
             "Runs that were forecast": tables.observed_rows(analysis, own),
             "Accuracy, with its 95% interval": tables.accuracy_rows(analysis),
-            "Smaller models that reach the largest forecast's loss": tables.trade_rows(analysis),
+            tables.TRADE: tables.trade_rows(analysis),
             "Budgets": tables.budget_rows(analysis),
             "Forecasting methods": tables.method_rows(analysis),
         }
@@ -104,7 +104,7 @@ def render(
             {
                 "name": printable(analysis.label) if len(analyses) > 1 else "Scaling law",
                 "summary": re.sub(r"\^(-?\d+\.\d+)", r"<sup>\1</sup>", escape(tables.summary(analysis))),
-                "advice": tables.advice(analysis),
+                "advice": tables.advice(analysis, own),
                 "figures": [(as_svg(figure, next(salts)), captions[name]) for name, figure in figures.items()],
                 "tables": [(caption, _grid(rows)) for caption, rows in rows_by_title.items()],
                 "warnings": [printable(note) for note in analysis.warnings],
@@ -118,6 +118,7 @@ def render(
         title=title,
         notes=notes,
         labels=labels,
+        bracketed=tables.BRACKETED,
         runs=[] if analyses else _grid(tables.run_rows(observed)),
         overview=overview and as_svg(overview, next(salts)),
         comparison=_grid(tables.comparison_rows(compared)),
