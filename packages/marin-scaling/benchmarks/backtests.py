@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from marin_scaling import Forecast, IsoFlopRecord, ScalingError, fit_scaling_laws, forecast_loss
+from marin_scaling import Forecast, IsoFlopRecord, ModelForecast, ScalingError, fit_scaling_laws, forecast_loss
 
 Runs = Sequence[IsoFlopRecord]
 _FEWEST_BUDGETS = 3
@@ -14,7 +14,7 @@ _FEWEST_BUDGETS = 3
 class Outcome:
     """`distance` is the forecast's budget over the largest that was fitted."""
 
-    forecast: Forecast
+    forecast: Forecast | ModelForecast
     observed: float
     distance: float
 

@@ -62,6 +62,22 @@ def labelled(path: Path, **where: str) -> dict[str, Runs]:
     return dict(labels)
 
 
+def sweeps_in(folder: Path) -> tuple[dict[str, Runs], dict[str, Runs]]:
+    """The IsoFLOP sweeps of four or more budgets: the five that their authors tuned, and all others."""
+    headline, others = {}, {}
+    for path in sorted(folder.glob("*.csv")):
+        try:
+            labels = labelled(path)
+        except ScalingError as error:
+            print(f"Passing over {path.name}. {error}", file=sys.stderr)
+            continue
+        for label, runs in labels.items():
+            if len(best_losses(runs)) >= 4 and label in fit_scaling_laws(runs).scaling_fits:
+                group = headline if path.stem in HEADLINE_TABLES or label in PORIAN_EXPONENTS else others
+                group[path.stem if len(labels) == 1 else f"{path.stem} {label}"] = runs
+    return headline, others
+
+
 def delphi(path: Path) -> None:
     ((label, runs),) = labelled(path).items()
     recipe, fits = CompletedAdamH(), fit_scaling_laws(runs).scaling_fits
@@ -209,22 +225,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ladders", type=int, default=100, help="simulated ladders of each law (default 100)")
     arguments = parser.parse_args()
-    if not (tables := sorted(arguments.folder.glob("*.csv"))):
+    if not any(arguments.folder.glob("*.csv")):
         parser.error(f"There is no CSV file in {arguments.folder}.")
     warnings.simplefilter("ignore", ScalingWarning)
 
-    published = {check.__name__: check for check in (delphi, llama3, chinchilla_epoch, gadre, porian)}
-    headline, others = {}, {}
-    for path in tables:
-        if path.stem in published:
+    for check in (delphi, llama3, chinchilla_epoch, gadre, porian):
+        if (path := arguments.folder / f"{check.__name__}.csv").exists():
             print(f"{path.name}: measured, published")
-            published[path.stem](path)
-        labels = labelled(path)
-        for label, runs in labels.items():
-            if len(best_losses(runs)) >= 4 and label in fit_scaling_laws(runs).scaling_fits:
-                group = headline if path.stem in HEADLINE_TABLES or label in PORIAN_EXPONENTS else others
-                group[path.stem if len(labels) == 1 else f"{path.stem} {label}"] = runs
-
+            check(path)
+    headline, others = sweeps_in(arguments.folder)
     print("Ten times out: error (interval), and the error of parabolas with a power law above a floor")
     ten_times(headline, (0.005, 0.012))
     print("Ten times out, other sweeps")

@@ -64,6 +64,8 @@ class Ladder:
     target: float
     loss: float
     tokens: float
+    law: Law
+    noise: float
 
 
 def simulate(family: Callable[[np.random.Generator], Law], seed: int, shape: tuple[int, int] | None = None) -> Ladder:
@@ -93,4 +95,15 @@ def simulate(family: Callable[[np.random.Generator], Law], seed: int, shape: tup
             runs.append(IsoFlopRecord(tokens, loss, FIRST_BUDGET * growth, params, family.__name__))
     growth = growths[-1] * (10 if family is stepped else rng.choice([3, 10, 30, 100]))
     size, loss = optimum(growth)
-    return Ladder(runs, FIRST_BUDGET * growth, loss * math.exp(rng.normal(0, noise)), BALANCED_TOKENS * growth / size)
+    loss *= math.exp(rng.normal(0, noise))
+    return Ladder(runs, FIRST_BUDGET * growth, loss, BALANCED_TOKENS * growth / size, law, noise)
+
+
+def over_trained(family: Callable[[np.random.Generator], Law], seed: int) -> tuple[list[IsoFlopRecord], IsoFlopRecord]:
+    """A ladder's runs, and a new run at its target with ten times the optimal tokens for each parameter."""
+    ladder = simulate(family, seed)
+    tokens = ladder.tokens * math.sqrt(10)
+    params = ladder.target / (6 * tokens)
+    loss = 3.5 * ladder.law(np.array(params / BALANCED_PARAMS), np.array(tokens / BALANCED_TOKENS))
+    loss *= math.exp(np.random.default_rng([seed, 1]).normal(0, ladder.noise))
+    return ladder.runs, IsoFlopRecord(tokens, loss, ladder.target, params, family.__name__)

@@ -5,9 +5,10 @@ import click
 from marin_scaling._cli.compare import compare
 from marin_scaling._cli.fit import fit
 from marin_scaling._cli.mix import mix
+from marin_scaling._cli.next_runs import next_
 from marin_scaling._cli.tune import tune
 
 
-@click.group(commands=[fit, compare, tune, mix])
+@click.group(commands=[fit, next_, compare, tune, mix])
 def main() -> None:
     """Scaling laws, forecasts, comparisons, tuned rates and mixtures from a table of runs."""

@@ -33,7 +33,8 @@ def summary(analysis: Analysis) -> str:
     runs = f"{len(analysis.sweep.usable)} usable run{'s' * (len(analysis.sweep.usable) != 1)}"
     if analysis.law is None:
         return f"{runs}, which give no law."
-    text = f"{runs}{_DESIGNS[analysis.sweep.design]}. Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
+    text = f"{runs}{_DESIGNS[analysis.sweep.design]}."
+    text += f" Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
     if analysis.sweep.law and analysis.forecaster and (surface := analysis.forecaster.surface_law):
         text += f" The loss surface gives {surface.A:.4g} × FLOPs^{surface.alpha:.4f}."
     return text

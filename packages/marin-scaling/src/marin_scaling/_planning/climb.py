@@ -134,7 +134,7 @@ def _opening(sweep: Sweep, grid: Grid, untried: Grid, min_runs: int) -> list[Iso
 
 
 def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowance: float) -> list[IsoFlopRecord]:
-    """How best to spend all that is left: the likeliest size at each new budget, and then the best gains for their cost.
+    """How best to spend all that is left: the likeliest size at each new budget, then the best gains for their cost.
 
     Gains alone would skip budgets, since they take the surface's form on trust and only a backtest can check it.
     """
