@@ -18,9 +18,18 @@ def run(flops, params, law=LAW, label="runs", **fields):
 
 def sweep(budgets=BUDGETS, sizes=SIZES, law=LAW, label="runs", noise=0.0, seed=0):
     """`sizes` are multiples of each budget's optimal size."""
-    rng = np.random.default_rng(seed)
     exact = [run(flops, size * law.optimal_split(flops)[0], law) for flops in budgets for size in sizes]
-    return [IsoFlopRecord(r.tokens, r.metric * math.exp(rng.normal(0, noise)), r.flops, r.params, label) for r in exact]
+    return _noisy(exact, label, noise, seed)
+
+
+def grid(sizes=(5e7, 1.1e8, 2.5e8, 6e8), lengths=(10, 20, 50, 100), law=LAW, noise=0.0):
+    """`lengths` are tokens for each parameter."""
+    return _noisy([run(6 * length * size**2, size, law) for size in sizes for length in lengths], "runs", noise, 0)
+
+
+def _noisy(runs, label, noise, seed):
+    rng = np.random.default_rng(seed)
+    return [IsoFlopRecord(r.tokens, r.metric * math.exp(rng.normal(0, noise)), r.flops, r.params, label) for r in runs]
 
 
 def lowest(flops, law=LAW):

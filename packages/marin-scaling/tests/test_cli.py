@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
-from marin_scaling import fit_scaling_laws, forecast_loss
+from marin_scaling import fit_scaling_laws, forecast_loss, forecast_models
 from marin_scaling._cli import main
-from sweeps import BUDGETS, sweep, table
+from sweeps import BUDGETS, grid, sweep, table
 
 RUNS = sweep(BUDGETS[:3], noise=0.001)
 
@@ -33,7 +33,7 @@ def test_json_holds_the_librarys_numbers(fit):
     assert result["warnings"] == []
     assert (result["next_run"]["flops"], result["next_run"]["purpose"]) == (3e19, "to test the forecast")
     assert list(result) == [
-        *("alpha", "A", "warnings", "predictions", "surface_law", "methods"),
+        *("alpha", "A", "warnings", "design", "predictions", "models", "smaller_models", "surface_law", "methods"),
         *("budgets", "next_run", "left_out", "comparisons"),
     ]
 
@@ -96,3 +96,45 @@ def test_only_a_report_needs_the_plots_extra(tmp_path):
     assert "Optimal tokens" in result.stdout
     assert result.returncode == 1
     assert result.stderr.startswith("Error: Figures and reports need the plots extra")
+
+
+def test_chosen_models_and_their_accuracy(fit):
+    runs = grid(noise=0.001)
+    header, *rows = table(runs).splitlines()
+    scores = (f"{row},{1.2 - run.metric / 5},0.25" for row, run in zip(rows, runs, strict=True))
+    text = "\n".join([f"{header},acc_easy,acc_hard", *scores])
+    flags = ["--model", "1B:100B", "--model", "1e9:1e11:5e9", "--accuracy", "acc_*"]
+    result = json.loads(fit(text, *flags, "--json").stdout)["runs"]
+    (fresh, limited), (forecast,) = result["models"], forecast_models(runs, [(1e9, 1e11)])
+    assert (result["design"], fresh["assumes_fresh_text"], limited["assumes_fresh_text"]) == ("grid", False, True)
+    assert [fresh[key] for key in ("loss", "low", "high")] == pytest.approx(
+        [forecast.loss, forecast.low, forecast.high]
+    )
+    assert fresh["accuracy"]["acc_easy"]["value"] == pytest.approx(1.2 - forecast.loss / 5, abs=0.03)
+    assert fresh["accuracy"]["acc_hard"]["value"] is None
+    printed = fit(text, *flags).stdout
+    assert f"{forecast.loss:#.4g} (assumes fresh text)" in printed
+    assert "not yet forecastable" in printed
+
+
+@pytest.mark.parametrize(
+    "flags", ["--model 7B", "--accuracy acc_*", "--predict 1e21 --chance a=0.25", "--predict 1e21 --unique-tokens many"]
+)
+def test_a_flag_that_would_do_nothing_is_refused(fit, flags):
+    result = fit(table(RUNS), *flags.split())
+    assert result.exit_code == 2
+    assert flags.split()[-2] in result.stderr
+
+
+def test_when_every_run_diverged_the_advice_names_the_rate_once(fit):
+    printed = " ".join(fit(table([replace(run, metric=math.nan) for run in RUNS])).stdout.split())
+    assert printed.count("learning rate") == 1
+    assert not any(advice in printed for advice in ("models", "to add next", "Add a budget"))
+
+
+def test_a_run_that_was_tried_and_diverged_is_not_advised(fit):
+    runs = sweep(BUDGETS[:3], sizes=(0.25, 0.5, 1.05, 2))
+    runs[3] = replace(runs[3], metric=math.nan)
+    result = json.loads(fit(table(runs), "--json").stdout)["runs"]
+    assert result["next_run"]["purpose"] == "to test the forecast"
+    assert any("The next size was tried" in note for note in result["warnings"])

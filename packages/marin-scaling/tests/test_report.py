@@ -90,3 +90,22 @@ def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, m
     files = sorted((tmp_path / "figures").iterdir())
     assert [file.name for file in files] == [f"1-a-b-{name}.svg" for name in ("isoflop", "law", "residuals", "tokens")]
     assert all(ElementTree.parse(file).getroot().tag.endswith("svg") for file in files)
+
+
+def test_observed_runs_are_judged_by_the_forecast_that_fits_them():
+    optimal_params = LAW.optimal_split(1e20)[0]
+    optimal, chosen, long = (run(1e20, optimal_params / shrink) for shrink in (1, 2.5, 8))
+    html = report.write_report(
+        None, RUNS, [1e20], [optimal, chosen, long, RUNS[2]], models=[(chosen.params, chosen.tokens)]
+    )
+    texts = [text for text in Page(html).texts if text.strip()]
+    verdicts = texts[texts.index("In the interval") + 7 :: 7][:4]
+    assert verdicts == ["yes", "yes", "yes", "no test: it is in the fit"]
+    assert "The optimal model, and smaller ones that reach its loss" in texts
+    assert "to add next" not in html
+    assert html.index("A budget is bracketed when") < html.index("Bracketed")
+
+
+def test_a_report_without_a_sweep_lists_its_runs():
+    texts = Page(report.write_report(None, [], observed=RUNS[:1], sections=[report.Section("Setup")])).texts
+    assert {"Setup", f"{RUNS[0].metric:#.4g}"} <= set(texts)

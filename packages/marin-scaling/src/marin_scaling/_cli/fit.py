@@ -144,4 +144,6 @@ def _blocks(analyses: list[Analysis], compared: list[Comparison], notes: list[st
             blocks.append(f"{tables.TRADE}:\n{output.aligned(tables.trade_rows(analysis))}")
         blocks += [tables.advice(analysis), output.warnings(analysis.warnings)]
     blocks.append(output.aligned(tables.comparison_rows(compared)))
+    if compared:
+        blocks.append("For a paired comparison with a verdict, use `marin-scaling compare`.")
     return blocks
