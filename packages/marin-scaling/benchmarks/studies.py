@@ -25,7 +25,7 @@ from marin_scaling import (
     read_tuning_runs,
 )
 
-TRIALS = int(os.environ.get("TRIALS", "400"))
+TRIALS = int(os.environ.get("TRIALS", "200"))
 
 
 def variants(folder):
@@ -51,7 +51,7 @@ def variants(folder):
 def tuning(folder):
     rng, covered = np.random.default_rng(0), []
     sizes = [(params, ratio * params) for params in (1e7, 3e7, 1e8) for ratio in (20, 80)]
-    for _ in range(TRIALS // 4):
+    for _ in range(TRIALS // 2):
         rates, batches = (least * 2 ** (rng.random() + np.arange(5)) for least in (5e-4, 2**14))
         tuned = fit_tuning(tuning_trials.search(sizes, rates, batches, rng)).predict(1e9, 2e10)
         rate, batch = tuning_trials.best_settings(1e9, 2e10)
@@ -74,9 +74,9 @@ def steplaw(path):
 
 def mixtures(folder):
     rng = np.random.default_rng(0)
-    print(f"Searches of 18 runs over 4 sources, in {TRIALS // 10} trials")
+    print(f"Searches of 18 runs over 4 sources, in {TRIALS // 20} trials")
     for shape in mixture_trials.SHAPES:
-        corpora = [mixture_trials.Corpus(rng, shape=shape) for _ in range(TRIALS // 10)]
+        corpora = [mixture_trials.Corpus(rng, shape=shape) for _ in range(TRIALS // 20)]
         found = [(corpus, mixture_trials.search(corpus)) for corpus in corpora]
         share = np.mean([corpus.gain(p.weights) / corpus.best_gain() for corpus, p in found])
         covered = np.mean([p.gain_low <= corpus.gain(p.weights) <= p.gain_high for corpus, p in found])

@@ -12,7 +12,8 @@ STRUCTURES = {
     "shared by both labels": {"run": 1, "start": 3},
     "shared by a width": {"run": 0.45, "width": 0.9},
     "shared by a budget": {"run": 0.7, "budget": 0.7},
-    "shared by a label": {"run": 0.7, "label": 0.7},
+    "a third shared by a label": {"run": 0.82, "label": 0.57},
+    "half shared by a label": {"run": 0.7, "label": 0.7},
     "heavy tails": {"tails": 0.6},
     "larger when small": {"small": 1},
 }

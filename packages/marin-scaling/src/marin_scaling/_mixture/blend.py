@@ -10,8 +10,8 @@ import numpy as np
 from marin_scaling._arrays import Floats, Indices
 from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.formulas import fit_linear, fit_powers
+from marin_scaling._mixture.points import Points, size_levels
 from marin_scaling._mixture.process import fit_process
-from marin_scaling._mixture.runs import Points, size_levels
 
 
 class Fit(Protocol):

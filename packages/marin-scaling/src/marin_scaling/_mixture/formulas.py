@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats
-from marin_scaling._mixture.runs import Points
+from marin_scaling._mixture.points import Points
 
 # From standard normal parameters and mixtures: each mixture's u, and its derivatives by the parameters.
 Summary = Callable[[Floats, Floats], tuple[Floats, Floats]]

@@ -12,8 +12,9 @@ from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.blend import METHODS, Blend, fit_blends
 from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, percent, shares
 from marin_scaling._mixture.objective import Objective
+from marin_scaling._mixture.points import Points
 from marin_scaling._mixture.proposal import SHIFT, MixtureProposal, MixtureSkill
-from marin_scaling._mixture.runs import MixtureRun, Points, tabulate
+from marin_scaling._mixture.runs import MixtureRun, tabulate
 
 _FEWEST_TO_TRUST, _LEAST_RANK_TO_TRUST = 8, 0.7
 # Shares that differ by less than this may differ only by their rounding.

@@ -8,7 +8,7 @@ import numpy as np
 from marin_scaling._arrays import Floats
 from marin_scaling._mixture.blend import Blend
 from marin_scaling._mixture.limits import Region, check_known, distance, shares
-from marin_scaling._mixture.runs import Points
+from marin_scaling._mixture.points import Points
 
 _BEST_RUNS_TRIED = 2
 _STEP, _LEAST_SHARE = 1e-6, 5e-5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread
-from marin_scaling._mixture.runs import Points
+from marin_scaling._mixture.points import Points
 
 # Shares below this look alike.
 _SMALL_SHARE = 0.003

@@ -1,4 +1,4 @@
-"""Proxy runs, and the arrays that a law is fitted to."""
+"""Proxy runs, and which of them a law can use."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from marin_scaling._arrays import Floats, Indices, codes
+from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.limits import shares
+from marin_scaling._mixture.points import Points, size_levels, size_terms
 from marin_scaling._records import positive
 
-# In logs: runs this near in parameters and in tokens are of one size.
-_SAME_SIZE = 0.03
-_RUNS_FOR_A_LEVEL, _RUNS_TO_JUDGE = 4, 8
+_RUNS_TO_JUDGE = 8
 # In logs: how far a diverged run lies above the worst sound one.
 _DIVERGED = 0.3
 _MOST_RUNS, _MOST = 5000, 200
@@ -41,39 +40,6 @@ class MixtureRun:
         for name, size in (("params", self.params), ("tokens", self.tokens)):
             if size is not None:
                 positive(f"A run's {name}", size)
-
-
-@dataclass(frozen=True)
-class Points:
-    """A row for each mixture at a size. `terms` are functions of the size that a loss is linear in."""
-
-    shares: Floats
-    log_sizes: Floats
-    terms: Floats
-
-    def __getitem__(self, rows: Indices | NDArray[np.bool_]) -> "Points":
-        return Points(self.shares[rows], self.log_sizes[rows], self.terms[rows])
-
-    @property
-    def mixture_numbers(self) -> Indices:
-        """Rows of one mixture share a number."""
-        return codes(row.tobytes() for row in self.shares.round(4))
-
-    def nearest(self, params: float | None = None, tokens: float | None = None) -> int:
-        """The row of the largest of the runs that are nearest to a size."""
-        apart = np.zeros(len(self.shares))
-        for name, size, column in zip(("params", "tokens"), (params, tokens), self.log_sizes.T, strict=True):
-            if size is not None:
-                apart += (column - math.log(positive(name, size))) ** 2
-        return int(np.lexsort((-self.log_sizes.sum(axis=1), apart))[0])
-
-    def at_size_of(self, row: int, mixtures: Floats) -> "Points":
-        rows = np.full(len(mixtures), row)
-        return Points(mixtures, self.log_sizes[rows], self.terms[rows])
-
-    def less_size(self, values: Floats) -> Floats:
-        """What the size alone leaves unexplained."""
-        return np.asarray(values - self.terms @ np.linalg.lstsq(self.terms, values)[0])
 
 
 def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[str, Floats], list[str]]:
@@ -136,27 +102,4 @@ def points_of(runs: Sequence[MixtureRun], sources: Sequence[str]) -> Points:
             raise ScalingError(f"{np.isnan(column).sum()} of the runs lack their {name}, which others have.")
     log_sizes = np.log(np.nan_to_num(sizes, nan=1.0))
     mixtures = np.array([shares(run.weights, sources, "A run") for run in runs])
-    return Points(mixtures, log_sizes, _size_terms(log_sizes))
-
-
-def size_levels(log_sizes: Floats) -> Indices:
-    """A number for each size. Nearly equal sizes share one."""
-    steps = []
-    for column in log_sizes.T:
-        starts = [column.min()]
-        for value in np.unique(column):
-            if value > starts[-1] + _SAME_SIZE:
-                starts.append(value)
-        steps.append(np.searchsorted(starts, column, side="right"))
-    return np.unique(np.column_stack(steps), axis=0, return_inverse=True)[1].ravel()
-
-
-def _size_terms(log_sizes: Floats) -> Floats:
-    """Each size has a level of its own if several runs share it. Otherwise the level is a quadratic in the logs."""
-    levels = size_levels(log_sizes)
-    if not levels.any() or len(levels) >= _RUNS_FOR_A_LEVEL * (levels.max() + 1):
-        return np.asarray(levels[:, None] == np.arange(levels.max() + 1), dtype=np.float64)
-    n, d = (log_sizes - log_sizes.mean(axis=0)).T
-    terms = [np.ones(len(n)), n, d] + [n * n, n * d, d * d] * (len(n) >= 12)
-    basis, strengths, _ = np.linalg.svd(np.column_stack(terms), full_matrices=False)
-    return np.asarray(basis[:, strengths > 1e-6 * strengths[0]] * math.sqrt(len(n)))
+    return Points(mixtures, log_sizes, size_terms(log_sizes))

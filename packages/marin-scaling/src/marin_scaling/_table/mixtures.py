@@ -2,22 +2,19 @@
 
 import math
 import os
-import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from marin_scaling._arrays import Floats, Indices
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.runs import MixtureRun, check_counts, points_of, size_levels
+from marin_scaling._mixture.runs import MixtureRun, check_counts
 from marin_scaling._table import doubts
 from marin_scaling._table.columns import NAMES, SIZES, assign_columns, count_known, is_loss, key, listing, match
 from marin_scaling._table.files import read_table
 from marin_scaling._table.history import final_rows
-from marin_scaling._table.pooling import deciding_column
+from marin_scaling._table.mixture_doubts import disagreements, odd_sums
 from marin_scaling._table.reader import records_of, warn
 from marin_scaling._table.roles import MIXING, for_study
 from marin_scaling._table.sheet import Sheet, listed, matches, naming
@@ -26,9 +23,6 @@ from marin_scaling._table.tasks import ACCURACY
 Patterns = str | Sequence[str]
 
 _NAMES = {field: NAMES[field] for field in (*SIZES, "label", "name", "seed")}
-# Rounded weights add up to within this share of their whole.
-_ROUNDED = 0.05
-_RUNS_TO_COMPARE, _MOST_NAMED = 6, 5
 _USUAL_LOSSES = ("loss_*", "*/loss", "*/bits_per_byte", "loss", "bits_per_byte")
 
 
@@ -84,14 +78,14 @@ def read_mixture_table(
         others = [name for name in sheet.header if name not in sources and name not in scores]
         columns, assigned = assign_columns(others, chosen, _NAMES, needs_sizes=False)
         columns["metric"] = scores[0]
-        records, history = records_of(sheet, columns)[0], list[str]()
+        history: list[str] = []
         if chosen.get("name") != "":
-            kept, history = final_rows(records, sheet, columns)
-            records, sheet = [records[index] for index in kept], sheet.only(kept)
+            kept, history = final_rows(records_of(sheet, columns)[0], sheet, columns)
+            sheet = sheet.only(kept)
+        check_counts(len(sheet.rows), len(sources), len(scores))
         table = _mixtures(sheet, sources, scores, columns)
-        check_counts(len(table.runs), len(sources), len(scores))
         read = [*sources, *scores, *(name for field, name in columns.items() if field != "label")]
-        notes = assigned + skipped + set_aside + history + table.notes + _disagreements(table, read)
+        notes = assigned + skipped + set_aside + history + table.notes + disagreements(table.runs, sheet, read)
     return Mixtures(table.runs, sheet, notes + doubts.unfinished(sheet))
 
 
@@ -109,9 +103,8 @@ def read_mixtures(path: Path, weights: Patterns, sources: Sequence[str], chosen:
         sheet, notes = sheet.without_remarks(list(found.values()))
         others = [name for name in sheet.header if name not in found.values()]
         present = {field: name for field, name in chosen.items() if not name or match(others, name)}
-        table = _mixtures(
-            sheet, list(found.values()), [], assign_columns(others, present, _NAMES, needs_sizes=False)[0]
-        )
+        columns, _ = assign_columns(others, present, _NAMES, needs_sizes=False)
+        table = _mixtures(sheet, list(found.values()), [], columns)
     if absent := [repr(source) for source in sources if source not in found]:
         notes.append(f"There is no column for {', '.join(absent)}, which get no weight.")
     runs = [MixtureRun(dict(zip(found, r.weights.values(), strict=True)), {}, r.params, r.tokens) for r in table.runs]
@@ -155,65 +148,4 @@ def _mixtures(sheet: Sheet, sources: Sequence[str], scores: Sequence[str], colum
             )
         except ScalingError as error:
             raise ScalingError(f"{row.place}: {error}") from None
-    return Mixtures(runs, sheet, notes + _odd_sums(weights.sum(axis=1), sheet, sources))
-
-
-def _odd_sums(sums: Floats, sheet: Sheet, sources: Sequence[str]) -> list[str]:
-    odd = np.flatnonzero(~_is_whole(sums))
-    if not len(odd):
-        return []
-    for name in (name for name in sheet.header if name and name not in sources):
-        try:
-            shares = np.nan_to_num(sheet.shares(name))
-        except ScalingError:
-            continue
-        if np.ptp(shares) and _is_whole(sums + shares).all():
-            raise ScalingError(
-                f"The weights add up only with column {name!r}. Add --weights {shlex.quote(name)}, or in Python add it "
-                "to weights=."
-            )
-    example = f"{sheet.rows[odd[0]].place.lower()}: {sums[odd[0]]:.4g}"
-    return [
-        f"The weights of {len(odd)} of {len(sums)} rows add up to neither 1 nor 100 ({example}). They are taken as "
-        "proportions, which is wrong if a weight is mistyped or a source is missing."
-    ]
-
-
-def _is_whole(sums: Floats) -> NDArray[np.bool_]:
-    return np.asarray((np.abs(sums - 1) <= _ROUNDED) | (np.abs(sums / 100 - 1) <= _ROUNDED))
-
-
-def _disagreements(table: Mixtures, read: Collection[str]) -> list[str]:
-    """Rows that are far from all others, or else a column that is not read and yet decides the losses."""
-    sources, names = list(table.runs[0].weights), list(table.runs[0].losses)
-    points, logs = points_of(table.runs, sources), np.log([list(run.losses.values()) for run in table.runs])
-    levels = size_levels(points.log_sizes)
-    strays = [
-        f"{table.sheet.rows[row].place}: its {name!r} of {table.runs[row].losses[name]:.4g} is far from every other "
-        "run's. Check the row."
-        for level in np.flatnonzero(np.bincount(levels) >= _RUNS_TO_COMPARE)
-        for name, column in zip(names, logs.T, strict=True)
-        for row in _isolated(column, np.flatnonzero((levels == level) & np.isfinite(column)))
-    ]
-    whole = np.flatnonzero(np.isfinite(logs).all(axis=1))
-    if strays or len(whole) < _RUNS_TO_COMPARE:
-        return strays[:_MOST_NAMED]
-    # Among few runs the weights alone would fit anything.
-    by_weights = [np.log(points.shares + 0.003), points.shares][: len(whole) // (2 * len(sources) + 2)]
-    design, sheet = np.hstack([points.terms, *by_weights])[whole], table.sheet.only(whole.tolist())
-    column = deciding_column(logs[whole].mean(axis=1), design, points.mixture_numbers[whole], sheet, read)
-    if column is None:
-        return []
-    first = sheet.texts(column)[0][:100]
-    as_size = f", or if it is a size give --column {shlex.quote(f'params={column}')}" * first[:1].isdigit()
-    return [
-        f"Column {column!r} moves the losses, and is not read. Keep one value, as with --where "
-        f"{shlex.quote(f'{column}={first}')}{as_size}. In Python, where= or columns=."
-    ]
-
-
-def _isolated(logs: Floats, rows: Indices) -> list[int]:
-    """The lowest and the highest of `rows`, where each is twofold from the next."""
-    order = rows[np.argsort(logs[rows])]
-    gaps = np.diff(logs[order])
-    return [int(order[end]) for end in (0, -1) if len(gaps) > 1 and gaps[end] > math.log(2)]
+    return Mixtures(runs, sheet, notes + odd_sums(weights.sum(axis=1), sheet, sources))

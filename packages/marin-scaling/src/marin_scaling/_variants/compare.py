@@ -189,8 +189,8 @@ def _doubts(pairs: Sequence[Pair], variant: Screened, seeds: int, is_identical: 
         notes.append("Some runs repeat a size and a budget with no seed of their own. Add a seed column to pair them.")
     elif seeds == 1:
         notes.append(
-            "With one seed, luck that all of a label's runs share looks like a gain. The interval allows for as much "
-            "of it as the pairs' own scatter; a second seed would measure it."
+            "With one seed, luck that all of a label's runs share looks like a gain. The interval allows for "
+            "some, up to 0.7 of the pairs' own scatter. A second seed would measure it."
         )
     if unpaired := len(variant.usable) - len(pairs):
         notes.append(

@@ -19,9 +19,9 @@ _OF_SEED_AND_SIZE = {0.0: 0.3, 1.0: 0.35, 6.0: 0.25, 40.0: 0.1}
 _OF_SEED_AND_BUDGET = {0.0: 0.6, 1.0: 0.3, 10.0: 0.1}
 _OF_SIZE = {0.0: 0.8, 2.0: 0.2}
 # The deviation of luck that all of a seed's pairs share, over that of the rest. Several seeds measure it. One cannot,
-# and it is then assumed to be as large as the rest.
+# and it is then assumed to have half the variance of the rest. More would leave one seed unable to decide much.
 _OF_SEED = {0.01: 0.1, 0.5: 0.15, 1.0: 0.25, 2.0: 0.25, 4.0: 0.15, 8.0: 0.06, 16.0: 0.03, 50.0: 0.01}
-_OF_ONLY_SEED = {1.1: 1.0}
+_OF_ONLY_SEED = {0.7: 1.0}
 # In log loss: tables are rounded to about this.
 _LEAST_NOISE = 2e-4
 
