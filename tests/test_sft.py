@@ -2,25 +2,31 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from marin_sft import ChatEncoder, read_conversations
+from marin_steps import InProcess
 
 from experiments.cli import main
+from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 from experiments.offline.docstring_chats import DocstringChats, write_docstring_chats
 from experiments.offline.installed_text import InstalledText, write_installed_text
-from experiments.sft.rows import HELD_OUT_FILE, RowsConfig, TokenizerConfig, encode_and_pack, prepare
-from experiments.sft.stages import FOR_BUILT_IN_CHATS
+from experiments.runs import Lab
+from experiments.sft.inputs import adopt_by_content, saved_base
+from experiments.sft.rows import HELD_OUT_FILE, RowCounts, RowsConfig, TokenizerConfig, encode_and_pack, prepare
+from experiments.sft.settings import FOR_BUILT_IN_CHATS, Chooser, Settings
+from experiments.sft.study import FineTuning
 
 SETTINGS = "--seq-len=64", "--batch-size=4", "--epochs=4", "--learning-rate=0.02", "--max-new-tokens=8"
 
 
-def write_chats(path, numbers):
-    rows = [{"instruction": f"Is {number} a number?", "output": "Yes."} for number in numbers]
+def write_chats(path, numbers, reply="Yes."):
+    rows = [{"instruction": f"Is {number} a number?", "output": reply} for number in numbers]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
@@ -46,14 +52,72 @@ def test_fine_tuning_teaches_the_reply_and_the_end_of_turn(tuned):
     assert (outcome["data"]["conversations"] + outcome["data"]["held_out"], outcome["data"]["too_long"]) == (200, 1)
     assert outcome["tuned"]["loss_after"] < outcome["tuned"]["loss_before"] / 10
     assert outcome["turns"]["well_formed"] == outcome["turns"]["prompts"] >= 9
+    assert 260 in outcome["tuned"]["fresh_ids"] and 257 not in outcome["tuned"]["fresh_ids"]
+    assert outcome["warnings"] == [
+        "1 of 201 chats are longer than a row of 64 tokens, and are left out. --seq-len 133 keeps them all."
+    ]
 
 
 def test_a_second_fine_tuning_builds_nothing(tuned, undisturbed):
     assert json.loads(undisturbed.delphi(*tuned[1], "--json").stdout)["built"] == 0
 
 
-def test_chat_talks_to_the_latest_model(tuned, undisturbed):
-    assert undisturbed.delphi("chat", "--store", tuned[0], input="Is 321 a number?\n").stdout == "Yes.\n"
+def test_chat_talks_to_the_latest_model_of_a_ladders_store(tuned, undisturbed):
+    (file := tuned[0].parent / "LADDER.toml").write_text(undisturbed.file.read_text())
+    assert CliRunner().invoke(main, ["chat", str(file)], input="Is 321 a number?\n").stdout == "Yes.\n"
+
+
+def test_chat_says_how_to_teach_a_base_model(undisturbed):
+    result = CliRunner().invoke(main, ["chat", undisturbed.outcome["target"]["runs"][0]])
+    assert "delphi sft CHATS --model" in result.stderr
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"model": 1, "tools": null}'])
+def test_a_damaged_note_of_the_latest_model_is_named(tmp_path, content):
+    (tmp_path / "sft").mkdir()
+    (tmp_path / "sft/latest.json").write_text(content)
+    assert "sft/latest.json is damaged" in CliRunner().invoke(main, ["chat", "--store", str(tmp_path)]).stderr
+
+
+def fine_tune(undisturbed, folder, reply, learning_rate):
+    chats = adopt_by_content("chats/own", str(write_chats(folder / "chats.jsonl", range(100), reply)))
+    base, lab = saved_base(undisturbed.outcome["target"]["runs"][0]), Lab(str(folder / "store"), backend=InProcess())
+    given = {"seq_len": 64, "epochs": 4, "learning_rate": learning_rate, "max_new_tokens": 8}
+    return lab.follow(FineTuning(lab, base, [chats], [], Chooser(given, base.params, True)).rounds())
+
+
+def test_empty_replies_are_counted_apart(undisturbed, tmp_path):
+    turns = fine_tune(undisturbed, tmp_path, "", 0.02).turns
+    assert (turns.prompts, turns.well_formed, turns.empty) == (5, 0, 5)
+
+
+def test_a_fine_tuning_that_diverged_is_not_exported(undisturbed, tmp_path):
+    with pytest.raises(LadderError, match=r"diverged.*--learning-rate well below 1000"):
+        fine_tune(undisturbed, tmp_path, "Yes.", 1000)
+    assert not (tmp_path / "store/sft/model").exists()
+
+
+def test_a_models_size_is_its_parameters_whatever_checkpoints_it_keeps(undisturbed, tmp_path):
+    copy = shutil.copytree(run := undisturbed.outcome["target"]["runs"][0], tmp_path / "run")
+    shutil.copytree(next(copy.glob("checkpoints/final-*")), copy / "checkpoints/step-00000001")
+    assert saved_base(str(copy)).params == saved_base(run).params == undisturbed.outcome["target"]["params"]
+
+
+@pytest.mark.parametrize(("params", "batch", "rate"), [(2e6, 4, 4e-3), (2e7, 8, 5e-4), (135e6, 8, 1e-4)])
+def test_the_defaults_follow_the_parameters(params, batch, rate):
+    assert Chooser({}, params, True).by_size() == Settings(batch_size=batch, learning_rate=rate)
+
+
+def test_a_small_set_gets_short_rows_and_more_epochs_unless_those_are_given():
+    def counts(rows):
+        return RowCounts(475, 25, 0, 0, rows, 0, longest=100)
+
+    chooser, told = Chooser({}, 1e5, True), Chooser({"epochs": 1}, 1e5, True)
+    usual = chooser.by_size()
+    assert chooser.with_shorter_rows(usual, counts(16)).seq_len == 128
+    assert chooser.with_enough_epochs(usual, counts(300)).steps(300) == 225
+    for each, rows in (chooser, 800), (told, 16):
+        assert each.with_shorter_rows(usual, counts(rows)) == each.with_enough_epochs(usual, counts(rows)) == usual
 
 
 @pytest.mark.full
@@ -85,6 +149,14 @@ def test_no_copy_of_a_held_out_chat_is_trained_on(tmp_path, tokenizer):
     assert len(list(read_conversations(tmp_path / "rows" / HELD_OUT_FILE))) == 5
 
 
+def test_chats_that_are_too_long_are_all_counted(tmp_path, tokenizer):
+    chats = (str(write_chats(tmp_path / "chats.jsonl", [*range(5), *range(10**80, 10**80 + 95)])),)
+    counts = encode_and_pack(RowsConfig(chats, (), tokenizer, 64, str(tmp_path / "rows")))
+    assert (counts.conversations, counts.held_out, counts.too_long) == (4, 1, 95)
+    with pytest.raises(LadderError, match=r"All 100 chats are longer .* the longest --seq-len 133"):
+        encode_and_pack(RowsConfig(chats, (), tokenizer, 16, str(tmp_path / "short")))
+
+
 def test_the_built_in_chats_call_a_tool_about_a_real_function(tmp_path, tokenizer):
     write_installed_text(InstalledText("numpy", str(tmp_path)))
     write_docstring_chats(DocstringChats((str(tmp_path),), str(tmp_path)))
@@ -111,7 +183,7 @@ def test_the_built_in_chats_call_a_tool_about_a_real_function(tmp_path, tokenize
         (["sft", "foo://chats"], "Protocol not known"),
         (["sft", __file__], "line 1"),
         (["chat"], "has no chat model yet"),
-        (["chat", "."], "tokenizer"),
+        (["chat", "."], "is not a model"),
     ],
 )
 def test_a_mistake_is_one_message(tmp_path, monkeypatch, arguments, message):

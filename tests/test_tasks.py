@@ -204,7 +204,7 @@ def test_eval_scores_a_run_as_its_forward_pass_does(run, tmp_path):
     assert score["bits_per_byte"] == pytest.approx(-(expected[0] + expected[2]) / math.log(2) / 5, rel=1e-4)
 
 
-def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(run, tmp_path):
+def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(undisturbed, run, tmp_path):
     from marin_train import save_hf
 
     saved, task = find_model(run), write(tmp_path / "task.jsonl", OWN)
@@ -212,6 +212,7 @@ def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(run, 
     export = find_model(str(tmp_path / "export"))
     assert export.parameter_count() == saved.parameter_count() == saved.load().config.parameter_count
     assert evaluate(export.folder, task).stdout == evaluate(run, task).stdout != ""
+    assert evaluate(undisturbed.file, task).stdout == evaluate(run, task).stdout
 
     template = {
         "type": "TemplateProcessing",
@@ -229,6 +230,6 @@ def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(run, 
 def test_eval_refuses_a_run_that_did_not_finish_and_a_file_that_exists(run, tmp_path):
     task = write(tmp_path / "task.jsonl", OWN)
     assert "--samples needs a new file" in evaluate(run, task, "--samples", task).stderr
-    (final,) = shutil.copytree(run, tmp_path / "run").glob("checkpoints/final-*")
-    final.rename(final.with_name("step-00000001"))
+    (manifest,) = shutil.copytree(run, tmp_path / "run").glob("checkpoints/final-*/checkpoint.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"step": 1}))
     assert "has not finished" in evaluate(tmp_path / "run", task).stderr

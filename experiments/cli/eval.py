@@ -14,10 +14,13 @@ import click
 
 from experiments.cli import options
 from experiments.errors import LadderError
-from experiments.saved_model import find_model
+from experiments.files import exists
+from experiments.saved_model import SavedModel, find_model, own_config
 from experiments.tasks import Task, TaskScore, read_task
 from experiments.tasks.lengths import encode_items
 from experiments.tasks.scoring import Scored, score_items, summarize
+from experiments.workflow.choosing import finished_run
+from experiments.workflow.opening import open_workflow
 
 _PROGRESS_STEPS = 1000
 
@@ -25,6 +28,7 @@ _PROGRESS_STEPS = 1000
 @click.command("eval")
 @click.argument("model")
 @click.argument("tasks", metavar="TASK.jsonl...", nargs=-1, required=True)
+@click.option("--run", "wanted", help="A ladder's run, as for `delphi export`. By default, its best largest target.")
 @click.option("--shots", type=click.IntRange(min=0), default=0, help="Solved examples before each item.")
 @click.option("--examples", help="A file or folder to draw them from. By default, the task's other items.")
 @click.option("--limit", type=click.IntRange(min=1), help="Score a sample of this many items of each task.")
@@ -33,10 +37,13 @@ _PROGRESS_STEPS = 1000
 @click.option("--max-length", type=click.IntRange(min=1), help="The most tokens to read. By default, the model's own.")
 @click.option("--samples", type=click.Path(path_type=Path), help="A new JSONL file for each choice's log-likelihood.")
 @click.option("--gpu", is_flag=True, help="Run the model on this machine's GPU.")
+@options.store
 @options.as_json
 def evaluate(
     model: str,
     tasks: tuple[str, ...],
+    wanted: str | None,
+    store: str | None,
     max_length: int | None,
     samples: Path | None,
     gpu: bool,
@@ -45,14 +52,14 @@ def evaluate(
 ) -> None:
     """Score MODEL on multiple-choice and completion tasks, each a file or a folder.
 
-    MODEL is a run's folder, a transformers folder or a Hub name.
+    MODEL is a ladder file, a run's folder, a transformers folder or a Hub name.
     """
     os.environ.setdefault("JAX_PLATFORMS", "cuda" if gpu else "cpu")
     if samples and (samples.exists() or not samples.parent.is_dir()):
         raise LadderError(f"--samples needs a new file in a folder that exists, and {samples} is not that.")
     items = {name: read_task(Task(path, **settings)) for name, path in _named(tasks).items()}
-    saved = find_model(model)
-    if not (max_length := max_length or saved.context_length()):
+    saved, own_length = _locate(model, wanted, store)
+    if not (max_length := max_length or own_length):
         raise LadderError(f"{model} has no log that tells how long its rows were. Give their length as --max-length.")
     encoded = {name: encode_items(saved.tokenizer, own, max_length, saved.prefix()) for name, own in items.items()}
     for name, (fitting, too_long) in encoded.items():
@@ -71,6 +78,23 @@ def evaluate(
     if samples:
         with samples.open("x", encoding="utf-8") as file:
             file.writelines(json.dumps(_sample(name, each)) + "\n" for name, own in scored.items() for each in own)
+
+
+def _locate(model: str, wanted: str | None, store: str | None) -> tuple[SavedModel, int | None]:
+    """The model, and the most tokens that it reads."""
+    if not options.is_ladder_file(model, wanted):
+        saved = find_model(model)
+        saved.check_loadable()
+        return saved, saved.context_length()
+    workflow = open_workflow(model, store)
+    trial = finished_run(workflow, wanted)
+    run, folder = trial.run, trial.training.path(workflow.lab.runner.prefix)
+    if divergence := workflow.lab.result(trial.training).divergence:
+        raise LadderError(f"{run.label}/{run.name} left no model to score. {divergence}")
+    if not exists(f"{folder}/checkpoints"):
+        raise LadderError(f"The weights of {run.label}/{run.name} were deleted. `delphi export` trains them again.")
+    click.echo(f"Model: {run.label}/{run.name}, at {folder}", err=True)
+    return SavedModel(folder, is_run=True, config=own_config(run)), run.seq_len
 
 
 def _named(paths: Sequence[str]) -> dict[str, str]:

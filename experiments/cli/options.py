@@ -11,3 +11,11 @@ stale = click.option(
     show_default=True,
     help="What to do with a finished step whose code or inputs have changed since.",
 )
+
+
+def is_ladder_file(model: str, run: str | None = None) -> bool:
+    """Whether an argument that names a model is a ladder file, which `--run` needs."""
+    is_file = model.lower().endswith(".toml")
+    if run and not is_file:
+        raise click.UsageError(f"--run chooses among the runs of a ladder file, and {model} is not one.")
+    return is_file

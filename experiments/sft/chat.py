@@ -1,15 +1,17 @@
 """A conversation with an exported model, on a terminal."""
 
 import json
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
-from marin_sft import ChatEncoder
+from marin_sft import ChatEncoder, ChatError
 
 from experiments.errors import LadderError
 from experiments.files import local_copy
+from experiments.saved_model import find_model
 
 
 class Chat:
@@ -21,14 +23,17 @@ class Chat:
         temperature: float,
         max_new_tokens: int,
     ) -> None:
-        from marin_train import TrainError, load_hf
-
-        with local_copy(location) as folder:
-            self._encoder = ChatEncoder(folder)
+        saved = find_model(location)
+        remedy = f"delphi sft CHATS --model {shlex.quote(location)}"
+        untaught = LadderError(f"{location} does not know Delphi's chat format. Teach it: {remedy}")
+        if saved.is_run:
+            raise untaught
+        with local_copy(saved.tokenizer) as folder:
             try:
-                self._model = load_hf(folder)
-            except TrainError as error:
-                raise LadderError(str(error)) from error
+                self._encoder = ChatEncoder(folder)
+            except ChatError as error:
+                raise (untaught if "not a chat tokenizer" in str(error) else error) from None
+        self._model = saved.load()
         self._messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._tools, self._temperature, self._max_new_tokens = tools, temperature, max_new_tokens
 
@@ -59,6 +64,8 @@ class Chat:
         reply = self._encoder.parse_reply(ids)
         for problem in reply.problems:
             click.echo(f"Note: {_printable(problem)}.", err=True)
+        if not any(_shown(reply.message)):
+            click.echo("Note: the reply is empty.", err=True)
         return reply.message
 
 

@@ -1,7 +1,6 @@
 """The base model and the chat files that a user names, as steps."""
 
 import hashlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,41 +8,48 @@ from typing import Any
 from marin_steps import ArtifactStep
 
 from experiments.errors import LadderError
-from experiments.files import filesystem
+from experiments.files import exists, filesystem, read_bytes
+from experiments.runs import Lab, Trial
+from experiments.saved_model import SavedModel, find_model, own_config
 
-_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja"]
-TINY_PARAMS = 2_000_000
+_NO_EXPORT = "is of a class that transformers lacks, so it cannot be exported as a chat model"
 
 
 @dataclass(frozen=True)
 class BaseModel:
     step: ArtifactStep[Any]
+    name: str
+    params: int
     is_run: bool
     """A ladder's run, with checkpoints/ and tokenizer/. Otherwise a folder as transformers saves it."""
-    has_chatted: bool
-    """Whether the chat markers that its tokenizer already has were trained."""
-    is_tiny: bool
-    """A ladder's run with at most about TINY_PARAMS parameters."""
+    has_template: bool = False
 
 
-def base_model(location: str) -> BaseModel:
+def saved_base(location: str) -> BaseModel:
     """From a ladder run's folder, a transformers folder, or a Hub name with an optional `@revision`."""
-    fs, path = filesystem(location)
-    if not fs.exists(path) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", location):
-        fs, path = filesystem(location := _download(location))
-    is_run = fs.exists(f"{path}/checkpoints")
-    if not is_run and not fs.exists(f"{path}/config.json"):
-        raise LadderError(
-            f"{location} is not a model: it has neither a run's checkpoints/ nor a config.json. "
-            "Give a ladder file, a run's folder, a transformers folder or a Hub name."
-        )
-    settings = f"{path}/tokenizer_config.json"
-    has_template = fs.exists(f"{path}/chat_template.jinja") or (
-        fs.exists(settings) and b'"chat_template"' in fs.cat_file(settings)
+    saved = find_model(location)
+    if saved.own_class:
+        raise LadderError(f"The model at {location} {_NO_EXPORT}.")
+    name = location if saved.is_finished else f"{location}, a run that has not finished"
+    step = adopt_by_content("models/base", saved.folder)
+    return BaseModel(step, name, saved.parameter_count(), saved.is_run, _has_template(saved))
+
+
+def trained_base(lab: Lab, trial: Trial, ladder: str) -> BaseModel:
+    run = trial.run
+    name = f"{run.label}/{run.name} of {ladder}"
+    if divergence := lab.result(trial.training).divergence:
+        raise LadderError(f"{name} left no model to fine-tune. {divergence}")
+    if own_config(run):
+        raise LadderError(f"{name} {_NO_EXPORT}. Choose another with --run.")
+    return BaseModel(trial.training, name, run.total_params, is_run=True)
+
+
+def _has_template(saved: SavedModel) -> bool:
+    settings = f"{saved.folder}/tokenizer_config.json"
+    return exists(f"{saved.folder}/chat_template.jinja") or (
+        exists(settings) and b'"chat_template"' in read_bytes(settings)
     )
-    # A checkpoint holds each weight and its two moments, in float32.
-    is_tiny = is_run and fs.du(f"{path}/checkpoints") <= 12 * TINY_PARAMS
-    return BaseModel(adopt_by_content("models/base", location), is_run, has_template, is_tiny)
 
 
 def adopt_by_content(name: str, location: str) -> ArtifactStep[Any]:
@@ -58,16 +64,3 @@ def adopt_by_content(name: str, location: str) -> ArtifactStep[Any]:
             digest.update((file.removeprefix(path) or Path(file).name).encode())
             digest.update(hashlib.file_digest(content, "sha256").digest())
     return ArtifactStep.adopt(name, digest.hexdigest()[:12], location)
-
-
-def _download(hub_name: str) -> str:
-    from huggingface_hub import snapshot_download
-
-    repository, _, revision = hub_name.partition("@")
-    try:
-        return str(
-            snapshot_download(repository, revision=revision or None, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")
-        )
-    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
-        reason = str(error).strip().partition("\n")[0]
-        raise LadderError(f"{hub_name} is no folder here, and the Hub did not give it: {reason}") from error

@@ -4,10 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
 from marin_sft import ChatEncoder, Reply, read_conversations
 
-from experiments.files import local_copy
+from experiments.files import local_copy, open_file
 from experiments.sft.rows import HELD_OUT_FILE
 
 
@@ -25,12 +24,14 @@ class TurnCheck:
 class TurnCounts:
     prompts: int
     well_formed: int
-    """The turn ends, and its reasoning and tool calls parse."""
+    """The turn says or calls something and ends, and its reasoning and tool calls parse."""
     calls_expected: int
     right_tools: int
     """Of the turns that should call tools, the well-formed ones that name the same tools."""
     right_calls: int
     """Of those, the ones with the same arguments too."""
+    empty: int = 0
+    """Turns that would be well formed, but say and call nothing."""
 
 
 def check_turns(config: TurnCheck) -> TurnCounts:
@@ -52,7 +53,8 @@ def check_turns(config: TurnCheck) -> TurnCounts:
     replies = [(encoder.parse_reply(ids), expected) for ids, (_, expected) in zip(outputs, turns, strict=True)]
     _write_replies(config.folder, replies)
 
-    well_formed = [(_calls(reply.message), _calls(expected)) for reply, expected in replies if not reply.problems]
+    parsed = [(reply.message, expected) for reply, expected in replies if not reply.problems]
+    well_formed = [(_calls(said), _calls(expected)) for said, expected in parsed if not _is_empty(said)]
     calling = [(made, wanted) for made, wanted in well_formed if wanted]
     return TurnCounts(
         prompts=len(turns),
@@ -60,7 +62,12 @@ def check_turns(config: TurnCheck) -> TurnCounts:
         calls_expected=sum(bool(expected.get("tool_calls")) for _, expected in turns),
         right_tools=sum([name for name, _ in made] == [name for name, _ in wanted] for made, wanted in calling),
         right_calls=sum(made == wanted for made, wanted in calling),
+        empty=len(parsed) - len(well_formed),
     )
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    return not message["content"].strip() and not message.get("tool_calls")
 
 
 def _calls(message: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -76,6 +83,6 @@ def _parsed(arguments: Any) -> Any:
 
 
 def _write_replies(folder: str, replies: list[tuple[Reply, dict[str, Any]]]) -> None:
-    with fsspec.open(f"{folder}/replies.jsonl", "wt", encoding="utf-8") as file:
+    with open_file(f"{folder}/replies.jsonl", "wt") as file:
         for reply, expected in replies:
             print(json.dumps({"reply": reply.message, "problems": reply.problems, "expected": expected}), file=file)

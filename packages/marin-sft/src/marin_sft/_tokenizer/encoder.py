@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from marin_sft._errors import ChatError
 from marin_sft._format.layout import Span, TrainOn, generation_prompt, lay_out
@@ -19,6 +19,7 @@ from marin_sft._tokenizer.backend import Tokenizer
 from marin_sft._tokenizer.definition import for_text_after_a_marker, with_exact_turns
 from marin_sft._tokenizer.folder import TokenizerFiles, read_local
 from marin_sft._tokenizer.settings import find_roles
+from marin_sft._tokenizer.untrained import untrained_markers
 
 Ids = Sequence[int] | NDArray[np.integer]
 
@@ -84,6 +85,10 @@ class ChatEncoder:
             if id_ not in self._markers and (id_ in self._special_ids or not 0 <= id_ < self.vocab_size)
         ]
         return Reply(reply.message, (*reply.problems, *strays))
+
+    def untrained_markers(self, embedding: ArrayLike, head: ArrayLike | None = None) -> tuple[int, ...]:
+        """The ids of the markers whose rows a model lacks or never trained. Each table is [vocabulary, width]."""
+        return untrained_markers(self._markers, embedding, head)
 
     def __getstate__(self) -> TokenizerFiles:
         return self._files
