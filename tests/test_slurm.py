@@ -1,0 +1,88 @@
+"""The miniature ladder on a real Slurm cluster of two nodes, whose jobs have no network."""
+
+import json
+import re
+import runpy
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from miniature import DELPHI
+
+pytestmark = pytest.mark.full
+_SERVICE = runpy.run_path(str(Path(__file__).parents[1] / "packages/marin-steps/tests/slurm_service.py"))
+ask = _SERVICE["ask"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if why := _SERVICE["why_no_slurm"]():
+        pytest.skip(why)
+    with _SERVICE["slurm_cluster"]() as folder:
+        yield folder
+
+
+def results(ladder):
+    return {record["name"]: record["result"]["fields"] for record in ladder.records("runs").values()}
+
+
+def assert_same_batches_and_losses(ladder, undisturbed):
+    there, here = results(ladder), results(undisturbed)
+    assert there.keys() == here.keys()
+    for name, result in there.items():
+        assert result["rows_identity"] == here[name]["rows_identity"]
+        # The target's batch is split in another way, and training amplifies the rounding of that sum.
+        tolerance = 0.02 if name.startswith("runs/5e09") else 1e-6
+        assert dict(result["scores"]["mapping"]) == pytest.approx(dict(here[name]["scores"]["mapping"]), rel=tolerance)
+
+
+def job_in_mid_run(ladder, runs):
+    """A running job whose run has logged a loss and has not ended."""
+    for line in ask("squeue", "--noheader", "--states=RUNNING", "--format=%i %j").splitlines():
+        number, name = line.split()
+        log = ladder.store / name.rsplit(".", 2)[0] / "metrics.jsonl"
+        if name.startswith(runs) and log.exists() and "train/loss" in (text := log.read_text()) and "eval/" not in text:
+            return number
+    return None
+
+
+def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cluster, fresh, undisturbed, tmp_path):
+    fresh.edit("targets = [5e9]", "targets = [{ flops = 5e9, hosts = 2 }]")
+    fresh.edit("[recipe]", '[hardware.slurm]\npartition = "main"\ntime = "1:00:00"\nmax_jobs = 2\n[recipe]')
+    messages = tmp_path / "messages"
+    with messages.open("w") as stream:
+        process = subprocess.Popen([DELPHI, "run", fresh.file, "--json"], stdout=subprocess.PIPE, stderr=stream)
+        try:
+            # A sweep run is killed outright, and the run on both nodes is cancelled.
+            for runs, how in ("runs/2.5e09", ["--full", "--signal=KILL"]), ("runs/5e09", []):
+                while not (job := job_in_mid_run(fresh, runs)):
+                    assert process.poll() is None, messages.read_text()
+                    time.sleep(0.2)
+                ask("scancel", *how, job)
+            output = process.communicate(timeout=900)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0, messages.read_text()
+    assert len(re.findall(r"its job \d+ .*; trying again", messages.read_text())) == 2, messages.read_text()
+    assert_same_batches_and_losses(fresh, undisturbed)
+
+    (target,) = json.loads(output)["target"]["runs"]
+    assert json.loads(Path(target, "metrics.jsonl").read_text().splitlines()[0])["run/mesh/data"] == 2
+
+
+def test_a_ladder_inside_one_allocation_saves_when_that_ends_and_goes_on_in_the_next(cluster, fresh, undisturbed):
+    script = f"#!/bin/bash\nexec {DELPHI} run LADDER.toml\n"
+    submit = ["sbatch", "--parsable", "--cpus-per-task=2", "--output=messages", "--open-mode=append"]
+    job = subprocess.check_output(submit, input=script, text=True, cwd=fresh.folder).strip()
+    while not any("train/loss" in log.read_text() for log in fresh.store.glob("runs/5e09*/1-*/metrics.jsonl")):
+        assert ask("squeue", "--noheader", f"--jobs={job}"), (fresh.folder / "messages").read_text()
+        time.sleep(0.1)
+    ask("scancel", job)
+    while ask("squeue", "--noheader", f"--jobs={job}"):
+        time.sleep(0.2)
+    assert len(results(fresh)) == len(results(undisturbed)) - 1
+    assert list(fresh.store.glob("runs/5e09*/1-*/checkpoints/step-*"))
+
+    subprocess.run([*submit, "--wait"], input=script, text=True, cwd=fresh.folder, timeout=900, check=True)
+    assert_same_batches_and_losses(fresh, undisturbed)
