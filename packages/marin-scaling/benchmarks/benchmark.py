@@ -63,16 +63,17 @@ def labelled(path: Path, **where: str) -> dict[str, Runs]:
 
 
 def sweeps_in(folder: Path) -> tuple[dict[str, Runs], dict[str, Runs]]:
-    """The IsoFLOP sweeps of four or more budgets: the five that their authors tuned, and all others."""
+    """The IsoFLOP sweeps on fresh text, of four or more budgets: the five tuned ones, and all others."""
     headline, others = {}, {}
     for path in sorted(folder.glob("*.csv")):
         try:
             labels = labelled(path)
-        except ScalingError as error:
-            print(f"Passing over {path.name}. {error}", file=sys.stderr)
+        except ScalingError:
+            print(f"Passing over {path.name}, which is no table of sizes and losses.", file=sys.stderr)
             continue
         for label, runs in labels.items():
-            if len(best_losses(runs)) >= 4 and label in fit_scaling_laws(runs).scaling_fits:
+            is_fresh = not any(run.unique_tokens for run in runs)
+            if is_fresh and len(best_losses(runs)) >= 4 and label in fit_scaling_laws(runs).scaling_fits:
                 group = headline if path.stem in HEADLINE_TABLES or label in PORIAN_EXPONENTS else others
                 group[path.stem if len(labels) == 1 else f"{path.stem} {label}"] = runs
     return headline, others

@@ -87,10 +87,12 @@ def repeats_held_out(runs: Runs, beyond: bool = False) -> list[Outcome]:
 
 
 def repeats_explained(runs: Runs) -> float:
-    """R² of the loss over all the settings within 64 epochs, fitted to themselves."""
-    runs = [run for run in runs if run.tokens <= MOST_EPOCHS * run.unique_tokens]
-    fitted, observed = np.array([(each.forecast.loss, each.observed) for each in outcomes(runs, median_seeds(runs))]).T
-    return 1 - np.mean((fitted - observed) ** 2) / observed.var()
+    """R² of the loss over the settings within 64 epochs. Each half of them is forecast from the other."""
+    settings = [run for run in median_seeds(runs) if run.tokens <= MOST_EPOCHS * run.unique_tokens]
+    even, odd = settings[::2], settings[1::2]
+    both = [*outcomes(even, odd), *outcomes(odd, even)]
+    forecast, observed = np.array([(each.forecast.loss, each.observed) for each in both]).T
+    return 1 - np.mean((forecast - observed) ** 2) / observed.var()
 
 
 def datablations(path: Path) -> None:

@@ -108,13 +108,19 @@ def test_small_runs_on_a_cut_down_corpus_show_what_repeats_cost():
 
 
 def test_the_best_size_takes_the_corpus_into_account():
-    (free,), (limited,) = (forecast_loss(FRESH + CUT_DOWN, 3e20, unique_tokens=limit) for limit in (None, CORPUS))
-    sizes = np.geomspace(1e8, 1e10, 50)
-    best = min(repeating(params, 3e20 / (6 * params), CORPUS).metric for params in sizes)
-    assert limited.params != free.params
+    def by_heart(params, tokens, unique):
+        penalty = 0.004 * max(0, tokens / unique - 1) ** 1.5 * (params / unique) ** 0.5
+        loss = LAW.loss(params, tokens) + penalty
+        return IsoFlopRecord(tokens, loss, 6 * params * tokens, params, "runs", unique_tokens=unique)
+
+    fresh = sweep(BUDGETS[:3])
+    runs = fresh + [by_heart(run.params, run.tokens, run.tokens / epochs) for run in fresh[2::5] for epochs in (4, 16)]
+    (free,), (limited,) = (forecast_loss(runs, 3e20, unique_tokens=limit) for limit in (None, CORPUS))
     assert 6 * limited.params * limited.tokens == pytest.approx(3e20)
-    assert repeating(limited.params, limited.tokens, CORPUS).metric < 1.01 * best
-    assert free.loss < limited.low < best < limited.high
+    reached = by_heart(limited.params, limited.tokens, CORPUS).metric
+    assert reached < 0.97 * by_heart(free.params, free.tokens, CORPUS).metric
+    assert free.loss < limited.loss
+    assert limited.low < reached < limited.high
 
 
 def test_smaller_models_reach_the_optimal_loss_at_a_rising_price():
