@@ -19,8 +19,10 @@ _BUDGET_FIELDS = ("flops", "bracketed", *_OPTIMUM_FIELDS, "reason", "extend", "n
 
 
 def _shares(context: click.Context, parameter: click.Parameter, values: Sequence[str]) -> dict[str, float]:
-    texts = options.pairs(context, parameter, values)
-    return {name: click.FloatRange(0, 1).convert(text, parameter, context) for name, text in texts.items()}
+    shares = {name: options.share(text) for name, text in options.pairs(context, parameter, values).items()}
+    if not all(0 <= share <= 1 for share in shares.values()):
+        raise click.BadParameter("A chance is a share from 0 to 1, such as acc_mmlu=0.25.")
+    return shares
 
 
 @click.command(cls=options.TakesBudgets)
@@ -34,7 +36,9 @@ def _shares(context: click.Context, parameter: click.Parameter, values: Sequence
     callback=options.sizes,
     help="A model to forecast, such as 7B:2T. Repeatable.",
 )
-@click.option("--unique-tokens", type=options.COUNT, help="The corpus's size, so that repeats are counted.")
+@click.option(
+    "--unique-tokens", metavar="TOKENS", callback=options.count, help="The corpus's size, so that repeats are counted."
+)
 @click.option("--accuracy", metavar="COLUMNS", multiple=True, help="Tasks to forecast, such as 'acc_*'. Repeatable.")
 @click.option("--chance", metavar="COLUMN=SHARE", multiple=True, callback=_shares, help="A task's score by guessing.")
 @click.option("--smaller", is_flag=True, help="Show what smaller models need to reach the optimal one's loss.")

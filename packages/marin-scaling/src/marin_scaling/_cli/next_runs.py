@@ -31,7 +31,7 @@ class _Round:
 def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
-    share = options.number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    share = options.share(text)
     if not 0 < share < 0.5:
         raise click.BadParameter(f"{text!r} is not a share of the loss. Write 0.02 or 2% for ±2%.")
     return share
@@ -39,10 +39,10 @@ def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | N
 
 @click.command("next")
 @click.argument("choices", metavar="OPTIONS", type=_FILE)
-@click.option("--target", metavar="FLOPS", type=options.COUNT, required=True, help="The budget to forecast.")
+@click.option("--target", metavar="FLOPS", callback=options.count, required=True, help="The budget to forecast.")
 @click.option("--finished", metavar="RUNS", type=_FILE, help="The runs so far, with their losses.")
 @click.option("--interval", metavar="SHARE", callback=_share, help="Stop at this 95% interval, such as 2%.")
-@click.option("--max-flops", metavar="FLOPS", type=options.COUNT, help="The most that all the runs may cost.")
+@click.option("--max-flops", metavar="FLOPS", callback=options.count, help="The most that all the runs may cost.")
 @click.option("--min-runs", metavar="N", type=click.IntRange(1), default=1, help="Runs in a round, to fill workers.")
 @options.metric
 @options.column

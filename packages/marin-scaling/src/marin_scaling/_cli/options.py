@@ -56,6 +56,11 @@ def number(text: str) -> float:
         return math.nan
 
 
+def share(text: str) -> float:
+    """0.02 or 2%. NaN if it is neither."""
+    return number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+
+
 def sizes(_: click.Context, parameter: click.Parameter, values: Sequence[str]) -> list[tuple[float, ...]]:
     """Counts with colons between them: at least two, and at most as many as the flag's metavar shows."""
     form = parameter.metavar or ""
@@ -66,16 +71,12 @@ def sizes(_: click.Context, parameter: click.Parameter, values: Sequence[str]) -
     return models
 
 
-class _Count(click.ParamType):
-    name = "count"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if not 1 <= (count := number(str(value))) < math.inf:
-            self.fail(f"{value!r} is not a count, such as 2e12 or 2T.", param, ctx)
-        return count
+def count(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is not None and not 1 <= number(text) < math.inf:
+        raise click.BadParameter(f"{text!r} is not a count, such as 2e12 or 2T.")
+    return None if text is None else number(text)
 
 
-COUNT = _Count()
 runs = click.argument("runs", type=click.Path(path_type=Path))
 metric = click.option("--metric", metavar="COLUMN", help="The loss column, if it is not called loss.")
 predict = click.option(

@@ -157,7 +157,7 @@ def _with_trade(analysis: Analysis) -> Analysis:
     """At the largest budget that was asked for, or else at the dearest chosen model's."""
     if not (analysis.question.wants_trade and analysis.blend and analysis.forecaster):
         return analysis
-    flops = max(each.flops for each in analysis.forecasts or analysis.models)
+    flops = max(analysis.forecaster.flops_range[0], *(each.flops for each in analysis.forecasts or analysis.models))
     corpus = analysis.question.unique_tokens
     (optimal,) = within_corpus(analysis.blend, analysis.forecaster.predict([flops]), corpus)
     itself = SmallerModel(optimal.params, optimal.tokens, optimal.flops, 1.0)

@@ -140,7 +140,7 @@ def _backtest(task: _Task) -> tuple[dict[str, Floats], float]:
     surprises = [1.0]
     for seen, estimates in trials:
         mean, variance = mixed(weights, estimates)
-        surprises.append(np.mean((mean - seen) ** 2 / variance))
+        surprises.append(float(np.mean((mean - seen) ** 2 / variance)))
     return weights, max(1.0, float(np.mean(surprises)))
 
 

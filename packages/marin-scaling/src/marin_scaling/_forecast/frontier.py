@@ -88,7 +88,7 @@ def climbed_frontier(budgets: Sequence[Budget], posterior: Posterior) -> Frontie
         errors = less_optimum @ posterior.covariance(both, both) @ less_optimum.T + np.diag(posterior.noise(runs))
         weight = 1 / np.diag(errors)
         weight /= weight.sum()
-        points.append(Point(flops, weight @ moved, math.sqrt(weight @ errors @ weight)))
+        points.append(Point(flops, float(weight @ moved), math.sqrt(weight @ errors @ weight)))
         noises.append(posterior.noise(optimum)[0])
     flops_seen, loss, doubt = _thinned(np.array(points)).T
     return Frontier(flops_seen, loss, doubt, math.sqrt(noises[-1]))

@@ -51,7 +51,7 @@ class Forecast:
 class Forecaster:
     """`law` is the IsoFLOP law, or else the best surface's, or else the line through the best runs.
 
-    A climb's is its surface's, since only its smallest budgets have parabolas.
+    A climb with under three bracketed budgets takes its surface's, which all its runs inform.
     """
 
     sweep: Sweep
@@ -92,7 +92,7 @@ class Forecaster:
         notes = []
         if not self.surface_law and not self.sweep.law:
             notes.append("Nothing shows that these runs are optimal: alpha, A and the forecasts only continue them.")
-        elif not self.sweep.law or self.sweep.is_climb:
+        elif self.law != self.sweep.law:
             notes.append("alpha and A come from the loss surface, not from parabolas.")
         elif self.surface_law:
             ends = np.log(self.flops_range)
@@ -111,7 +111,7 @@ class Forecaster:
     def _tokens_deviation(self, x: Floats) -> Floats:
         """The error of the fitted line, the drift of its slope, and its distance from the surfaces' optima."""
         optima = [(budget.flops, budget.optimal_tokens) for budget in self.sweep.budgets if budget.optimal_tokens]
-        if self.sweep.law and not self.sweep.is_climb:
+        if self.law == self.sweep.law:
             seen, tokens = np.log(optima).T
             squares = np.sum((tokens - _log_tokens(self.law, seen)) ** 2)
             variance = (squares + _USUAL_SCATTER**2) / (len(seen) - 1)
@@ -126,7 +126,7 @@ class Forecaster:
 
 
 def forecast_law(records: Iterable[IsoFlopRecord]) -> ScalingFit:
-    """The law of optimal tokens that forecasts follow. Unlike the IsoFLOP law, it uses budgets of one or two runs."""
+    """The law of optimal tokens that forecasts follow. Unlike the IsoFLOP law, it needs no bracketed budget."""
     return fit_forecaster(fit_sweep(only_label(records))).law
 
 
@@ -139,7 +139,8 @@ def fit_forecaster(sweep: Sweep, backtest: bool = True) -> Forecaster:
     ensemble = fit_ensemble(sweep.usable, sweep.budgets, backtest)
     surfaces = ensemble.methods.surfaces
     surface_law = _law_of(surfaces[max(surfaces, key=ensemble.weights.__getitem__)]) if surfaces else None
-    law = (None if sweep.is_climb else sweep.law) or surface_law or _law_of_best_runs(sweep)
+    few_parabolas = sweep.is_climb and sum(budget.bracketed for budget in sweep.budgets) < 3
+    law = (None if few_parabolas else sweep.law) or surface_law or _law_of_best_runs(sweep)
     return Forecaster(sweep, ensemble, law, surface_law)
 
 

@@ -113,8 +113,8 @@ def fit_trend(frontier: Frontier) -> Trend:
 
 
 def _fit_lines(x: Floats, y: Floats, covariance: Floats) -> _Lines:
-    basis, precision = _basis(x), np.linalg.inv(covariance)
-    line_covariance = np.linalg.inv(basis.T @ precision @ basis)
+    basis, precision = _basis(x), np.linalg.inv(covariance).astype(np.float64)
+    line_covariance = np.linalg.inv(basis.T @ precision @ basis).astype(np.float64)
     coefficients = np.einsum("clp,cp->cl", line_covariance @ basis.T @ precision, y)
     residual = y - coefficients @ basis.T
     pull = np.einsum("cpq,cq->cp", precision, residual)

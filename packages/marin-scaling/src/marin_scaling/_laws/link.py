@@ -76,4 +76,4 @@ def _ends(accuracy: Floats, chance: float | None) -> tuple[Floats, Floats]:
 
 
 def _sigmoid(logit: Floats) -> Floats:
-    return (1 + np.tanh(logit / 2)) / 2
+    return np.asarray((1 + np.tanh(logit / 2)) / 2)

@@ -86,7 +86,8 @@ class Posterior:
 
     @cached_property
     def _precision(self) -> Floats:
-        return np.linalg.inv(self._prior_covariance(self.points, self.points) + np.diag(self._scatter))
+        covariance = self._prior_covariance(self.points, self.points) + np.diag(self._scatter)
+        return np.asarray(np.linalg.inv(covariance), dtype=np.float64)
 
     @cached_property
     def _pull(self) -> Floats:

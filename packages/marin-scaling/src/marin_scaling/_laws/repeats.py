@@ -95,4 +95,4 @@ class Law:
 
         log_epochs = np.log(np.maximum(points.epochs, 1e-300) / math.log(16))
         by_heart = penalty + np.exp(by_epochs) * log_epochs + np.exp(by_crowding) * points.crowding
-        return self.loss + np.asarray(np.logaddexp(without_penalty, by_heart))
+        return np.asarray(self.loss + np.logaddexp(without_penalty, by_heart))
