@@ -1,5 +1,6 @@
 """From hardware settings to a backend, and to what each run asks of it."""
 
+import re
 from typing import Annotated, Any, Self
 
 from marin_scaling import CandidateConfig, ScalingError, choose_tpu_slice, tpu_slice
@@ -13,6 +14,7 @@ from experiments.tables import Count, Positive, Table, Text, matching
 
 # What `delphi plan` assumes of one core or chip: about 40% of the peak of an H100 and of each TPU.
 _FLOPS_PER_SECOND = {"cpu": 2e10, "gpu": 4e14, "v4": 1.1e14, "v5p": 1.8e14, "v5e": 8e13, "v6e": 3.7e14}
+_ASKS_FOR_GPUS = re.compile(r"--gpus|--gres=(.*,)?gpu")
 
 
 def _existing(name: str) -> str:
@@ -66,6 +68,7 @@ class Hardware(Table):
     workers: Count | None = None
     cpus: Count | None = None
     gpus: Annotated[int, Field(ge=0)] = 0
+    gpu_type: Text | None = None
     runs_per_gpu: Count = 1
     hosts: Count = 1
     tpu: Slice | None = None
@@ -83,6 +86,10 @@ class Hardware(Table):
             raise ValueError("give one of `workers`, which counts local processes, `ray` and `slurm`")
         if not self.ray and (keys := sorted(self.model_fields_set & {"autoscaling", "wait_minutes"})):
             raise ValueError(f"`{keys[0]}` is only for a Ray cluster, which `ray` names")
+        if self.gpu_type and not (self.ray or self.slurm):
+            raise ValueError("`gpu_type` chooses among a cluster's GPUs. On one machine, set CUDA_VISIBLE_DEVICES")
+        if self.slurm and not self.gpus and (option := next(filter(_ASKS_FOR_GPUS.match, self.slurm.options), None)):
+            raise ValueError(f"runs would not use the GPUs of {option}. Ask for them with `gpus`, and `gpu_type`")
         if self.runs_per_gpu > 1 and (self.gpus != 1 or self.hosts > 1 or self.slurm):
             raise ValueError("`runs_per_gpu` needs `gpus = 1` and one host, and Slurm gives a job whole GPUs")
         return self
@@ -110,7 +117,8 @@ class Hardware(Table):
             return Resources(tpu_chips=chosen.chips_per_host, hosts=chosen.hosts, accelerator=chosen.accelerator)
         if self.gpus:
             is_shared = self.runs_per_gpu > 1 and not side_by_side
-            return Resources(self.cpus or 1, 1 / self.runs_per_gpu if is_shared else self.gpus, hosts=self.hosts)
+            gpus = 1 / self.runs_per_gpu if is_shared else self.gpus
+            return Resources(self.cpus or 1, gpus, hosts=self.hosts, accelerator=self.gpu_type)
         # Cores split the batch, so more of them than rows would stand idle.
         share = min(self.local_cores // side_by_side, run.batch_size) if side_by_side else 1
         return Resources(cpus=self.cpus or max(1, share), hosts=self.hosts)

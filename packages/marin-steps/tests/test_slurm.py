@@ -221,7 +221,7 @@ def test_a_step_saves_before_its_time_limit_and_goes_on_in_a_new_job(limited):
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")))
 def test_text_passes_through_the_batch_script_as_it_is(text):
     show = 'srun() { printf "%s|%s" "$VALUE" "${@: -1}"; }'
-    script = batch_script([show], {"VALUE": text}, 1, ["python", text])
+    script = batch_script([show], {"VALUE": text, "not a name": "x"}, 1, ["python", text])
     assert subprocess.run(["bash", "-c", script], capture_output=True).stdout.decode() == f"{text}|{text}"
 
 
@@ -255,6 +255,7 @@ def test_the_warning_of_a_time_limit_leaves_a_short_job_most_of_its_time():
         ({"options": ["--exclude", "n1"]}, "long form"),
         ({"options": "--qos high"}, "long form"),
         ({"options": ["--job-name=mine"]}, "sets its own"),
+        ({"options": ["--clusters=other"]}, "SLURM_CLUSTERS"),
         ({"max_jobs": 0}, "at least 1"),
     ],
 )

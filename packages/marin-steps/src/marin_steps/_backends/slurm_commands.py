@@ -11,6 +11,7 @@ from typing import NamedTuple
 from marin_steps._errors import StepError, describe
 
 _ANSWER_SECONDS = 60
+_KEPT = "SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS"  # They say how to reach the cluster.
 _ENDED = {
     "BOOT_FAIL",
     "CANCELLED",
@@ -37,7 +38,7 @@ def call(*command: str, script: str = "") -> str:
     env = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith(("SLURM_CONF", "SLURM_JWT")) or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_"))
+        if name.startswith(_KEPT) or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_"))
     }
     try:
         # In a session of its own, so that Ctrl-C does not cut a submission in half.

@@ -9,6 +9,7 @@ from marin_steps._resources import Resources
 
 _WARNING_SECONDS = 120
 _RESERVED = {"array", "chdir", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "wait", "wrap"}
+_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # A rank sets the other variables itself.
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -30,6 +31,8 @@ def checked_options(options: Sequence[str]) -> list[str]:
         # Any other word would be taken for the script.
         if not isinstance(option, str) or not (match := re.fullmatch(r"--([a-z][\w-]*)(=.*)?", option, re.DOTALL)):
             raise StepError(f'Give each Slurm option in its long form, as in "--exclude=node7", and not {option!r}.')
+        if match[1] in ("cluster", "clusters"):
+            raise StepError(f"Set the variable SLURM_CLUSTERS in place of {option}, so that squeue finds the jobs too.")
         if match[1] in _RESERVED:
             raise StepError(f"The Slurm option --{match[1]} cannot be given, since each step's job sets its own.")
     return options
@@ -70,5 +73,5 @@ def batch_script(setup: Sequence[str], env: Mapping[str, str], cpus: int, comman
     ]
     # The ranks get SIGTERM from Slurm, and the script must live until they have saved.
     start = ["trap : TERM", shlex.join([*srun, *command])]
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in env.items()]
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in env.items() if _SHELL_NAME.fullmatch(name)]
     return "\n".join(["#!/bin/bash", "set -e", *setup, *exports, *start, ""])

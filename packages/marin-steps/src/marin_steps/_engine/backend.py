@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -24,10 +25,12 @@ Environment: TypeAlias = Mapping[str, str] | Callable[[Resources], Mapping[str, 
 
 def variables(env: Environment, resources: Resources) -> dict[str, str]:
     """What a worker's environment gains. A step that asked for no GPU sees none."""
-    given = dict((env(resources) if callable(env) else env) or {})
-    for name, value in given.items():
-        if not (isinstance(name, str) and name.isidentifier() and isinstance(value, str)):
-            raise StepError(f"env must map the names of variables to strings, not {name!r} to {value!r}.")
+    given = {}
+    for name, value in ((env(resources) if callable(env) else env) or {}).items():
+        try:
+            given[os.fsdecode(name)] = os.fsdecode(value)
+        except TypeError:
+            raise StepError(f"env must map the names of variables to strings, not {name!r} to {value!r}.") from None
     if not resources.gpus:
         return {"CUDA_VISIBLE_DEVICES": "", **given}
     if resources.gpus < 1 and "XLA_CLIENT_MEM_FRACTION" not in given:
