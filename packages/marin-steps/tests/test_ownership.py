@@ -47,6 +47,14 @@ def test_a_users_files_stay_where_they_are_and_never_cause_a_rebuild(any_prefix,
     assert {f"{folder}/{name}" for name in runner._store.files.entries(folder)} == mine.keys()
 
 
+def test_a_new_folder_of_many_files_is_named_once(runner):
+    runner.run([run := text_step("run")])
+    for name in "export/a", "export/deep/b", "notes/today":
+        write(f"{run.path(runner.prefix)}/{name}", "mine")
+    (entry,) = runner.plan([run])
+    assert [reason.partition(run._key)[2] for reason in entry.reasons] == ["/export/ is new", "/notes/today is new"]
+
+
 def write_more(config):
     concatenate(config)
     write(f"{config['out']}/notes.txt", "the step's")

@@ -23,7 +23,8 @@ from marin_steps._errors import StepError, describe, describe_at, is_storage_err
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import as_steps, in_order
-from marin_steps._runner import OnStale, StepRunner
+from marin_steps._runner import StepRunner
+from marin_steps._settling import OnStale
 from marin_steps._store.patterns import path_of
 from marin_steps._summary import Entry
 
@@ -47,6 +48,8 @@ def load(pipeline: str, store: str | None) -> Steps:
             return [step.lower() for step in as_steps(reader.load()(pipeline, resolve_prefix(store)))]
         except Exception as error:
             raise StepError(f"Cannot load {pipeline}: {error}") from error
+    if os.path.isfile(pipeline) and suffix != "py":
+        raise StepError(f"No installed package reads {pipeline} as a pipeline. Install one, or give module:function.")
     return _load_function(pipeline)
 
 
@@ -210,7 +213,7 @@ def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 @backend_options
 @json_option
 def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
-    """Delete the outputs of steps and build them again."""
+    """Delete what steps wrote, and build them again."""
     _run([], select(load(pipeline, options["store"]), patterns), owner_of(pipeline), stale="warn", **options)
 
 
@@ -295,7 +298,10 @@ def draw(pipeline: str, store: str | None, style: str) -> None:
 def gc(pipelines: tuple[str, ...], store: str | None, may_delete: bool) -> None:
     """List the artifacts that none of these pipelines refers to."""
     keep = [step for pipeline in pipelines for step in load(pipeline, store)]
-    found = StepRunner(store).garbage(keep, may_delete, owners=map(owner_of, pipelines))
+    runner = StepRunner(store)
+    if not runner._store.files.children(runner.prefix):
+        click.echo(f"Warning: there is no store at {runner.prefix}. Name one with --store.", err=True)
+    found = runner.garbage(keep, may_delete, owners=map(owner_of, pipelines))
     for each in found:
         left = f"  (left, as {each.left_because})" if each.left_because else ""
         click.echo(f"{views.size(each.size):>10}  {each.key}{left}")

@@ -5,13 +5,13 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from marin_steps._backends.in_process import InProcess
 from marin_steps._code.modules import library_version
 from marin_steps._code.reach import Code, Sources
 from marin_steps._display.progress import display
-from marin_steps._display.warnings import STALE_REMEDY, by_cause, notes, warnings_about
+from marin_steps._display.warnings import by_cause, notes, warnings_about
 from marin_steps._engine.backend import Backend
 from marin_steps._engine.prerequisites import refuse_if_lacking
 from marin_steps._engine.scheduler import Scheduler
@@ -22,8 +22,9 @@ from marin_steps._planning.adoption import bytes_to_pin, save_pins
 from marin_steps._planning.equivalence import Equivalents, Essence
 from marin_steps._planning.graph import Graph, as_steps
 from marin_steps._planning.node import Node
-from marin_steps._planning.staleness import accepted, reordered, reordered_in_twins, with_added_files_noted
-from marin_steps._planning.upkeep import keep_up, rewrite
+from marin_steps._planning.staleness import reordered_in_twins
+from marin_steps._planning.upkeep import keep_up
+from marin_steps._settling import OnStale, Settler, to_rebuild
 from marin_steps._store.claims import claim
 from marin_steps._store.formats import packages_of
 from marin_steps._store.garbage import Garbage, Wanted, collect
@@ -32,7 +33,6 @@ from marin_steps._store.records import Store
 from marin_steps._summary import Entry, Failure, Summary
 
 T = TypeVar("T")
-OnStale = Literal["warn", "error", "rebuild", "accept", "serve"]
 
 _WORTH_A_WORD = 2 << 30
 
@@ -67,6 +67,7 @@ class StepRunner:
         self._owner = owner
         self._sources, self._equivalents = Sources(), Equivalents(self._store, self._warn)
         self._warned: set[str] = set()
+        self._settler = Settler(on_stale, lease_seconds, self._warn)
 
     @property
     def prefix(self) -> str:
@@ -99,7 +100,7 @@ class StepRunner:
             with self._store_errors():
                 graph.inspect()
                 if self._on_stale == "rebuild":
-                    stale = _to_rebuild(graph) - handled
+                    stale = to_rebuild(graph) - handled
                     forced += [node for node, _ in stale]
                     handled |= stale
                 graph.plan(forced)
@@ -109,7 +110,7 @@ class StepRunner:
                 built |= {node: node.reasons for node in self._pin_adopted(graph)}
                 for warning in [*warnings_about(list(graph)), *_twins_in_other_orders(graph)]:
                     self._warn(warning)
-                self._settle_stale(graph)
+                self._settler.settle(graph)
                 self._claim(graph)
             scheduler = self._build(graph)
             built |= {node: node.reasons for node in scheduler.built}
@@ -117,14 +118,14 @@ class StepRunner:
             forced = [node for node in forced if node.must_build]
             if scheduler.failures or self._on_stale != "rebuild" or not scheduler.built:
                 break
-            if not any(node.must_build for node in graph) and not _to_rebuild(graph):
+            if not any(node.must_build for node in graph) and not to_rebuild(graph):
                 break
         try:
             if scheduler.failures:
                 raise StepError(str(_summary(graph, built, scheduler.failures))) from scheduler.first_error
             if built or self._on_stale == "rebuild":  # An input that was just built may have come out differently.
                 with self._store_errors():
-                    self._settle_stale(graph, is_final=True)
+                    self._settler.settle(graph, is_final=True)
         except StepError as error:
             error.summary = _summary(graph, built, scheduler.failures)
             raise
@@ -167,24 +168,7 @@ class StepRunner:
         graph = self._graph(steps)
         with self._store_errors():
             graph.inspect()
-            return self._accept(graph, set(graph.targets))
-
-    def _accept(self, graph: Graph, chosen: set[Node]) -> list[Entry]:
-        entries = []
-        stale = graph.stale()
-        with Leases(self._store, self._lease_seconds) as leases:
-            for node in filter(chosen.__contains__, graph):
-                found = stale.get(node)
-                reasons = [*found.own, *found.behind_deleted, *found.added] if found else []
-                if node.must_build or not (reasons := reasons + reordered(node)):
-                    continue
-                if not leases.acquire(node.key) or self._store.read(node.key) != node.record:
-                    raise StepError(f"{node.step} cannot be accepted while another runner builds it.")
-                self._store.replace(accepted(node, reasons))
-                node.inspect()
-                entries.append(node.entry("stale", reasons))
-                leases.release(node.key)
-        return entries
+            return self._settler.accept(graph, set(graph.targets))
 
     def _build(self, graph: Graph) -> Scheduler:
         nodes = [node for node in graph if node.must_build]
@@ -234,46 +218,10 @@ class StepRunner:
             with contextlib.suppress(OSError):  # A store may be read-only.
                 claim(self._store, self._owner, (node.key for node in graph), self._warn)
 
-    def _settle_stale(self, graph: Graph, is_final: bool = False) -> None:
-        if self._on_stale == "accept":
-            if entries := self._accept(graph, set(graph)):
-                self._warn(by_cause("These stale steps are accepted as they were built:", entries))
-            return
-        if self._on_stale == "rebuild":
-            if not is_final:
-                return
-            self._leave_added_files(graph)
-        entries = [node.entry("stale", stale.reasons) for node, stale in graph.stale().items()]
-        if entries and self._on_stale == "error":
-            raise StepError(f"{by_cause('These steps are stale:', entries)}\n{STALE_REMEDY}")
-        if self._on_stale != "serve" and (news := [entry for entry in entries if str(entry) not in self._warned]):
-            self._warned.update(map(str, news))
-            heading = "Warning: these steps are stale, and are served as they were built:"
-            self._warn(f"{by_cause(heading, news)}\n{STALE_REMEDY}")
-
-    def _leave_added_files(self, graph: Graph) -> None:
-        with Leases(self._store, self._lease_seconds) as leases:
-            for node, stale in graph.stale().items():
-                if stale.added:
-                    self._warn(f"{'; '.join(stale.added)}. {node.step} did not write that, and leaves it alone.")
-                    rewrite(node, with_added_files_noted(node), leases)
-                    node.difference.added.clear()
-
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             print(text, file=sys.stderr, flush=True)
-
-
-def _to_rebuild(graph: Graph) -> set[tuple[Node, tuple[str, ...]]]:
-    """With the reasons. Where the cause lies behind deleted inputs, building those shows whether it matters."""
-    found = set()
-    for node, stale in graph.stale().items():
-        if stale.own:
-            found.add((node, tuple(stale.own)))
-        elif reasons := (*stale.behind_deleted, *stale.inherited):
-            found |= {(each, reasons) for each in node.inputs_read() if each.record is None}
-    return found
 
 
 def _twins_in_other_orders(graph: Graph) -> Iterator[str]:

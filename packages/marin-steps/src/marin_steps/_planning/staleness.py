@@ -1,6 +1,7 @@
 """Which finished steps are stale, also through the steps between them and the cause."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -46,13 +47,25 @@ def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
             node.staleness(),
             first_few(list(behind_deleted.values())),
             list(map(_reason_above, sorted(inherited.difference(direct, behind_deleted))[:_CAUSES_NAMED])),
-            first_few([f"{path_of(node.path, name)} is new" for name in node.difference.added]),
+            first_few(
+                [f"{path_of(node.path, name)} is new" for name in _additions(node.record, node.difference.added)]
+            ),
         )
         if began := inherited.union(direct, behind_deleted):
             causes[node] = sorted(began)[:_CAUSES_NAMED]
         if stale.reasons:
             found[node] = stale
     return found
+
+
+def _additions(record: Record, added: Iterable[str]) -> list[str]:
+    """Several files in a folder that is new, such as an export, go by the folder's name."""
+    own = {name.partition("/")[0] for name in [*record.files, *record.foreign]}
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for name in added:
+        top = name.partition("/")[0]
+        groups[name if top in own else top].append(name)
+    return [names[0] if len(names) == 1 else f"{top}/" for top, names in groups.items()]
 
 
 def _reason_above(step: object) -> str:
