@@ -13,6 +13,7 @@ from corpora import files_in, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_data import DataError, LearnTokenizerConfig, TextEncoder, TextSource, learn_tokenizer, vocabulary_size
+from marin_data._build import learn
 from marin_data._tokenizer.bpe import MARKERS, learn_merges
 
 
@@ -81,6 +82,18 @@ def test_a_heavier_source_gets_longer_tokens(tmp_path, config):
     only = learn_tokenizer(replace(config, weights={"latin": 1}, output_path=tmp_path)).bytes_per_token
     assert only["latin"] > even["latin"] > 1
     assert only["greek"] == 1 < even["greek"]
+
+
+def test_a_sample_that_ends_at_the_limit_on_distinct_words_keeps_its_shares(tmp_path, config, monkeypatch):
+    given_texts = []
+    monkeypatch.setattr(learn, "_LEAST_ROOM_FOR_WORDS", 1)
+    monkeypatch.setattr(learn, "learn_merges", lambda texts, count: given_texts.extend(texts) or [])
+    unspaced = TextSource(write(tmp_path / "a.jsonl", [text.replace(" ", "") for text in prose("αβγδεζ", 300)]))
+    sources = config.sources | {"greek": unspaced}
+    learn_tokenizer(replace(config, sources=sources, vocab_size=267, output_path=tmp_path, sample_bytes=80_000))
+    latin, greek = (sum(len(t.encode()) for t in given_texts if t.isascii() == is_latin) for is_latin in (True, False))
+    assert 18_000 < greek < 20_000
+    assert latin == pytest.approx(greek, abs=500)
 
 
 @pytest.mark.parametrize("by_paths", [False, True])

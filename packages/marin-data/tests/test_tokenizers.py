@@ -198,6 +198,7 @@ def test_a_file_that_is_no_tokenizer_is_named(tmp_path, content):
 
 
 @pytest.mark.full
+@pytest.mark.hub
 def test_gpt2_from_the_hub(tmp_path):
     corpus = write(tmp_path / "a.jsonl", ["Hello world<|endoftext|>"])
     cache = tokenize(TokenizeConfig(corpus, tmp_path / "cache", "openai-community/gpt2", validation_share=0))

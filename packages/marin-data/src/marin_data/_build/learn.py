@@ -1,7 +1,9 @@
 """Text files to a tokenizer of their own."""
 
+import heapq
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from itertools import cycle
@@ -20,6 +22,8 @@ from marin_data._tokenizer.files import SPEC_FILE
 
 _LARGEST_VOCABULARY = 2**20
 _MEASURED_BYTES = 2**18
+_LEAST_ROOM_FOR_WORDS = 2**24
+_LETTERS = re.compile(rb"[A-Za-z\x80-\xff]+")
 _SETTINGS = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "eos_token": END_OF_TEXT,
@@ -73,7 +77,9 @@ def learn_tokenizer(config: LearnTokenizerConfig) -> LearntTokenizer:
     for name, source in config.sources.items():
         size = math.ceil(config.weights.get(name, 0) * config.sample_bytes)
         training[name], measured[name] = _samples(name, source, size, config.seed)
-    merges = learn_merges(_by_weight(training, config.weights), config.vocab_size - SMALLEST_VOCABULARY)
+    room = max(_LEAST_ROOM_FOR_WORDS, config.sample_bytes // 4)
+    texts = _until_words_fill(room, _by_weight(training, config.weights))
+    merges = learn_merges(texts, config.vocab_size - SMALLEST_VOCABULARY)
     if (size := SMALLEST_VOCABULARY + len(merges)) < config.vocab_size:
         raise DataError(
             f"The sample of {quoted(config.weights)} has words for only {size:,} tokens, not {config.vocab_size:,}. "
@@ -117,14 +123,28 @@ def _samples(name: str, source: TextSource, size: int, seed: int) -> tuple[list[
     return training, measured
 
 
-def _by_weight(samples: Mapping[str, list[bytes]], shares: Mapping[str, float]) -> Iterator[str]:
-    """A source with less than its share is repeated, as it will be in training."""
+def _by_weight(samples: Mapping[str, list[bytes]], shares: Mapping[str, float]) -> Iterator[bytes]:
+    """Every prefix has the sources in their shares. One with less than its share is repeated, as in training."""
     total = sum(len(passage) for passages in samples.values() for passage in passages)
-    for name, share in shares.items():
-        wanted, passages = share * total, cycle(samples[name])
-        while wanted > 0:
-            wanted -= len(passage := next(passages))
-            yield passage.decode()
+
+    def with_progress(name: str) -> Iterator[tuple[float, bytes]]:
+        given, passages = 0, cycle(samples[name])
+        while (progress := given / (shares[name] * total)) < 1:
+            given += len(passage := next(passages))
+            yield progress, passage
+
+    return (passage for _, passage in heapq.merge(*(with_progress(name) for name in shares if shares[name])))
+
+
+def _until_words_fill(room: int, passages: Iterator[bytes]) -> Iterator[str]:
+    """Learning takes some 40 bytes of memory for each byte of distinct words. In Chinese, most clauses are one."""
+    seen: set[bytes] = set()
+    for passage in passages:
+        yield passage.decode()
+        new = set(_LETTERS.findall(passage)) - seen
+        seen |= new
+        if (room := room - sum(map(len, new))) <= 0:
+            return
 
 
 def _bytes_per_token(encoder: Encoder, passages: list[bytes]) -> float:

@@ -70,7 +70,7 @@ def _declared_splits(declared: Any) -> dict[str, list[str]]:
 
 
 def _matching(patterns: Iterable[str], list_below: Callable[[str], Sizes]) -> Sizes:
-    files = {}
+    files: Sizes = {}
     for pattern in patterns:
         root, matches = posixpath.dirname(pattern), re.compile(glob_translate(pattern)).match
         while glob.has_magic(root):

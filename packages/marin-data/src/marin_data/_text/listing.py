@@ -128,7 +128,8 @@ class _Finder:
         else:
             found = fs.glob(path, detail=True).items()
             matches = [info for match, info in found if "/." in pattern or "/." not in match[len(root) :]]
-        files, spelt_out = [], set(pattern.split("/"))
+        files: list[Info] = []
+        spelt_out = set(pattern.split("/"))
         for info in matches:
             parts = set(info["name"][len(root) :].split("/")) - spelt_out
             if any(map(_LEFTOVERS.fullmatch, parts)):

@@ -45,7 +45,7 @@ class TextSource:
             raise DataError(f"format must be one of {', '.join(get_args(Format))}, not {self.format!r}.")
         object.__setattr__(self, "validation_share", float(self.validation_share))
         for name, kind in [("text_key", str), ("template", str | None), ("separator", str | None)]:
-            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+            if not isinstance(getattr(self, name), kind):
                 raise DataError(f"{name} must be a string, not {getattr(self, name)!r}.")
         if self.template is not None and self.text_key != TextSource.text_key:
             raise DataError("A template names its own fields, so text_key has no effect. Leave one of them out.")
