@@ -75,23 +75,32 @@ def lowest_loss(surface: LossSurface, log_flops: Floats) -> Floats:
 
 
 def climbed_frontier(budgets: Sequence[Budget], posterior: Posterior) -> Frontier:
-    """All the runs of each budget, moved to the optimum and averaged. To take the best of a few would flatter it."""
-    surface = posterior.law.on_fresh_text()
-    points, noises = [], []
+    """A bracketed budget gives its valley floor. Any other gives the mean of its runs, each moved to the optimum."""
+    surface, points = posterior.law.on_fresh_text(), []
     for budget in (budget for budget in budgets if budget.runs):
-        runs, flops = Points.of(budget.runs).fresh(), math.log(budget.flops)
-        optimum = Points.at(flops, np.log([surface.optimal_split(budget.flops)[1]]))
-        both, count = runs + optimum, len(runs)
-        # Each row takes the optimum's loss from one run's.
-        less_optimum = np.hstack([np.eye(count), -np.ones((count, 1))])
-        moved = log_column(budget.runs, "metric") - less_optimum @ posterior.mean(both)
-        errors = less_optimum @ posterior.covariance(both, both) @ less_optimum.T + np.diag(posterior.noise(runs))
-        weight = 1 / np.diag(errors)
-        weight /= weight.sum()
-        points.append(Point(flops, float(weight @ moved), math.sqrt(weight @ errors @ weight)))
-        noises.append(posterior.noise(optimum)[0])
-    flops_seen, loss, doubt = _thinned(np.array(points)).T
-    return Frontier(flops_seen, loss, doubt, math.sqrt(noises[-1]))
+        optimum = Points.at(math.log(budget.flops), np.log([surface.optimal_split(budget.flops)[1]]))
+        noise = math.sqrt(posterior.noise(optimum)[0])
+        if budget.bracketed:
+            floor, _, _ = _valley_floor(budget, slope=-posterior.law.fall(optimum)[0])
+            # A parabola's vertex is about as sure as the mean of half its runs.
+            points.append(Point(math.log(budget.flops), floor, noise / math.sqrt(len(budget.runs) / 2)))
+        else:
+            points.append(_moved_to(optimum, budget.runs, posterior))
+    flops, loss, doubt = _thinned(np.array(points)).T
+    return Frontier(flops, loss, doubt, noise)
+
+
+def _moved_to(optimum: Points, runs: Sequence[IsoFlopRecord], posterior: Posterior) -> Point:
+    """Every run counts, since the best of a few would flatter its budget."""
+    own = Points.of(runs).fresh()
+    both = own + optimum
+    # Each row takes the optimum's loss from one run's.
+    less_optimum = np.hstack([np.eye(len(runs)), -np.ones((len(runs), 1))])
+    moved = log_column(runs, "metric") - less_optimum @ posterior.mean(both)
+    errors = less_optimum @ posterior.covariance(both, both) @ less_optimum.T + np.diag(posterior.noise(own))
+    weight = 1 / np.diag(errors)
+    weight /= weight.sum()
+    return Point(float(optimum.flops[0]), float(weight @ moved), math.sqrt(weight @ errors @ weight))
 
 
 def trace_frontier(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], surface: LossSurface | None) -> Frontier:

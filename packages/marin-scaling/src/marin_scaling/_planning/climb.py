@@ -29,8 +29,8 @@ _USUAL_SHARE = 0.1
 _NEAREST = 5
 # The share of the forecast's variance that a run must remove to be worth training.
 _LEAST_GAIN = 0.002
-# The sizes of one budget differ a little in cost, and a later round may prefer another.
-_RESERVE = 0.04
+# The sizes of one budget differ a little in cost.
+_SLACK = 1.04
 # In log tokens. The target's neighbours are forecast too, since the climb must also find the best size.
 _NEIGHBOURS = np.array([-0.5, 0.0, 0.5])
 
@@ -109,7 +109,7 @@ def _climbable(grid: Grid) -> bool:
 def _least_climb(grid: Grid) -> float:
     """The opening with two more sizes, two sizes at the second budget, and one at each further budget."""
     first, second, *others = (statistics.median(run.flops for run in runs) for runs in grid.values())
-    return (1 + _RESERVE) * ((_OPENING_SIZES + 2) * first + 2 * second + sum(others))
+    return _SLACK * ((_OPENING_SIZES + 2) * first + 2 * second + sum(others))
 
 
 def _opening(sweep: Sweep, grid: Grid, untried: Grid, min_runs: int) -> list[IsoFlopRecord]:
@@ -147,19 +147,16 @@ def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowanc
         optimum = surface.optimal_split(budget)[1]
         near = sorted(grid[budget], key=lambda run: abs(math.log(run.tokens / optimum)))[:_NEAREST]
         near = [run for run in near if run in untried[budget]]
-        if (
-            near
-            and budget not in reached
-            and sum(options[index].flops for index in stairs) + near[0].flops <= allowance
-        ):
-            stairs.append(len(options))
+        left = allowance - sum(options[index].flops for index in stairs)
+        if budget not in reached:
+            stairs += [len(options) + index for index, run in enumerate(near) if run.flops <= left][:1]
         options += near
     if not options:
         return []
     tokens = math.log(surface.optimal_split(target_flops)[1]) + _NEIGHBOURS
     design = Design.of(posterior, options, Points.of(options).fresh(), Points.at(math.log(target_flops), tokens))
     design = functools.reduce(Design.adding, stairs, design)
-    return [options[index] for index in design.filled(allowance - _RESERVE * design.cost, _LEAST_GAIN).chosen]
+    return [options[index] for index in design.filled(allowance, _LEAST_GAIN).chosen]
 
 
 def _first_round(plan: list[IsoFlopRecord], untried: Grid, min_runs: int) -> list[IsoFlopRecord]:
