@@ -10,6 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from miniature import DELPHI
+from same_runs import assert_same_batches_and_losses
 
 # Not importorskip, since Ray reads its switches on import.
 pytestmark = [
@@ -60,16 +61,7 @@ def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(servi
     assert "lost" in (tmp_path / "messages").read_text()
 
     records = [json.loads(s3.cat_file(path)) for path in s3.glob(f"{store}/runs/*/.steps/*.record.json")]
-    there, here = (
-        {record["name"]: record["result"]["fields"] for record in each}
-        for each in (records, undisturbed.records("runs").values())
-    )
-    assert there.keys() == here.keys()
-    for name, result in there.items():
-        assert result["rows_identity"] == here[name]["rows_identity"]
-        # Two processes add their gradients in another order, and training amplifies the rounding.
-        tolerance = 0.02 if name.startswith("runs/5e09") else 1e-6
-        assert dict(result["scores"]["mapping"]) == pytest.approx(dict(here[name]["scores"]["mapping"]), rel=tolerance)
+    assert_same_batches_and_losses(records, undisturbed)
 
     outcome = json.loads(output)
     first_line = s3.cat_file(f"{outcome['target']['runs'][0]}/metrics.jsonl").splitlines()[0]

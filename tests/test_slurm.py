@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from miniature import DELPHI
+from same_runs import TARGET, assert_same_batches_and_losses
 
 pytestmark = pytest.mark.full
 _SERVICE = runpy.run_path(str(Path(__file__).parents[1] / "packages/marin-steps/tests/slurm_service.py"))
@@ -21,20 +22,6 @@ def cluster():
         pytest.skip(why)
     with _SERVICE["slurm_cluster"]() as folder:
         yield folder
-
-
-def results(ladder):
-    return {record["name"]: record["result"]["fields"] for record in ladder.records("runs").values()}
-
-
-def assert_same_batches_and_losses(ladder, undisturbed):
-    there, here = results(ladder), results(undisturbed)
-    assert there.keys() == here.keys()
-    for name, result in there.items():
-        assert result["rows_identity"] == here[name]["rows_identity"]
-        # The target's batch is split in another way, and training amplifies the rounding of that sum.
-        tolerance = 0.02 if name.startswith("runs/5e09") else 1e-6
-        assert dict(result["scores"]["mapping"]) == pytest.approx(dict(here[name]["scores"]["mapping"]), rel=tolerance)
 
 
 def job_in_mid_run(ladder, runs):
@@ -55,7 +42,7 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
         process = subprocess.Popen([DELPHI, "run", fresh.file, "--json"], stdout=subprocess.PIPE, stderr=stream)
         try:
             # A sweep run is killed outright, and the run on both nodes is cancelled.
-            for runs, how in ("runs/2.5e09", ["--full", "--signal=KILL"]), ("runs/5e09", []):
+            for runs, how in ("runs/2.5e09", ["--full", "--signal=KILL"]), (TARGET, []):
                 while not (job := job_in_mid_run(fresh, runs)):
                     assert process.poll() is None, messages.read_text()
                     time.sleep(0.2)
@@ -65,24 +52,25 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
             process.kill()
     assert process.returncode == 0, messages.read_text()
     assert len(re.findall(r"its job \d+ .*; trying again", messages.read_text())) == 2, messages.read_text()
-    assert_same_batches_and_losses(fresh, undisturbed)
+    assert_same_batches_and_losses(fresh.records("runs").values(), undisturbed)
 
     (target,) = json.loads(output)["target"]["runs"]
     assert json.loads(Path(target, "metrics.jsonl").read_text().splitlines()[0])["run/mesh/data"] == 2
+    assert ["Stopped:" in log.read_text() for log in Path(target).parent.glob(".steps/*.log")] == [True, True]
 
 
 def test_a_ladder_inside_one_allocation_saves_when_that_ends_and_goes_on_in_the_next(cluster, fresh, undisturbed):
     script = f"#!/bin/bash\nexec {DELPHI} run LADDER.toml\n"
     submit = ["sbatch", "--parsable", "--cpus-per-task=2", "--output=messages", "--open-mode=append"]
     job = subprocess.check_output(submit, input=script, text=True, cwd=fresh.folder).strip()
-    while not any("train/loss" in log.read_text() for log in fresh.store.glob("runs/5e09*/1-*/metrics.jsonl")):
+    while not any("train/loss" in log.read_text() for log in fresh.store.glob(f"{TARGET}*/1-*/metrics.jsonl")):
         assert ask("squeue", "--noheader", f"--jobs={job}"), (fresh.folder / "messages").read_text()
         time.sleep(0.1)
     ask("scancel", job)
     while ask("squeue", "--noheader", f"--jobs={job}"):
         time.sleep(0.2)
-    assert len(results(fresh)) == len(results(undisturbed)) - 1
-    assert list(fresh.store.glob("runs/5e09*/1-*/checkpoints/step-*"))
+    assert len(fresh.records("runs")) == len(undisturbed.records("runs")) - 1
+    assert list(fresh.store.glob(f"{TARGET}*/1-*/checkpoints/step-*"))
 
     subprocess.run([*submit, "--wait"], input=script, text=True, cwd=fresh.folder, timeout=900, check=True)
-    assert_same_batches_and_losses(fresh, undisturbed)
+    assert_same_batches_and_losses(fresh.records("runs").values(), undisturbed)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -17,7 +18,19 @@ from marin_steps._backends.tpu import PLACE_IN_SLICE, SLICE, SLICE_TYPE
 from marin_steps._code.modules import Module
 from stoppable import newest_process, saving_source, saving_step, tally
 from test_workers import complain, die, gpu_and_memory
-from toys import Signals, finish, held_step, is_running, names, read, start_runner, wait_until, write
+from toys import (
+    Signals,
+    finish,
+    held_step,
+    is_running,
+    names,
+    read,
+    save,
+    start_python,
+    start_runner,
+    wait_until,
+    write,
+)
 
 SPOT = {"ray.io/accelerator-type": "spot"}
 on_ray = pytest.mark.full
@@ -211,6 +224,23 @@ def test_steps_share_a_gpu(cluster, on_cluster, signals):
     finally:
         cluster.kill_node()
     assert set(map(on_cluster.result, thirds)) == {("0", "0.267")}
+
+
+@on_ray
+def test_under_uv_the_working_folder_is_not_uploaded(cluster, tmp_path, monkeypatch):
+    if not (uv := shutil.which("uv")):
+        pytest.skip("uv is not installed.")
+    monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+    script = f"""
+        import ray
+        from marin_steps import *
+        with Ray({cluster.address!r}) as backend:
+            StepRunner("store", backend).check([step(lambda: None, name="idle")()])
+            print(ray.is_initialized(), ray.get_runtime_context().runtime_env.get("working_dir"))
+    """
+    save(tmp_path, {"script.py": script})
+    options = "--no-project", "--offline", "--python", sys.executable
+    assert finish(start_python(tmp_path, "run", *options, "script.py", python=uv)) == "True None"
 
 
 def place_in_slice(*_):
