@@ -56,7 +56,8 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
 
     (target,) = json.loads(output)["target"]["runs"]
     assert json.loads(Path(target, "metrics.jsonl").read_text().splitlines()[0])["run/mesh/data"] == 2
-    assert ["Stopped:" in log.read_text() for log in Path(target).parent.glob(".steps/*.log")] == [True, True]
+    logs = [log.read_text() for log in Path(target).parent.glob(".steps/*.log")]
+    assert [("after saving step" in log, "fatal error" in log) for log in logs] == [(True, False)] * 2
 
 
 def test_a_ladder_inside_one_allocation_saves_when_that_ends_and_goes_on_in_the_next(cluster, fresh, undisturbed):

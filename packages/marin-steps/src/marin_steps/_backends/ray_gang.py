@@ -138,7 +138,7 @@ class Gang(Worker):
             if self._is_stopped or not ray.is_initialized():
                 return
             self._is_stopped = True
-        for host in self._hosts:
+        for host in reversed(self._hosts):  # JAX aborts when its coordinator goes first.
             ray.kill(host)
         deadline = time.monotonic() + _ANSWER_SECONDS
         for host in self._hosts:  # Killing is only a request, so wait until each no longer answers.

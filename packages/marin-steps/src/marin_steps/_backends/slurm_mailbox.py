@@ -28,6 +28,7 @@ class Status:
     outcome: Outcome | None = None
     beat: int = 0  # With several hosts it counts up, to show that the rank lives.
     coordinator: str | None = None
+    is_leaving: bool = False
 
 
 class Mailbox:

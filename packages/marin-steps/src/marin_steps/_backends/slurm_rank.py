@@ -65,12 +65,20 @@ class _Rank:
             if self._peers:
                 outcome = self._agree(outcome)
             self._post(outcome=outcome)
-            # JAX takes the exit of one process for a crash, and ends the others.
-            if isinstance(outcome, Produced) and self._step.rank > 0:
-                self._wait([0], _has_ended)
-            elif isinstance(outcome, Interrupted):
-                self._wait(self._peers, _has_ended, SAVE_SECONDS)
+            if self._peers and isinstance(outcome, Produced | Interrupted):
+                self._leave(outcome)
         return outcome
+
+    def _leave(self, outcome: Produced | Interrupted) -> None:
+        """Together, and rank 0 last. JAX takes an early exit for a crash, and aborts when its coordinator goes."""
+        if isinstance(outcome, Interrupted):
+            self._wait(self._peers, _has_ended, SAVE_SECONDS)
+        elif self._step.rank > 0:
+            self._wait([0], _has_ended)
+        self._post(is_leaving=True)
+        if self._step.rank == 0:
+            self._wait(self._peers, lambda _, status: status.is_leaving, SAVE_SECONDS)
+            time.sleep(_LOOK_SECONDS)
 
     def _execute(self) -> Outcome:
         if self._status.restarts and not self._work.is_resumable:
