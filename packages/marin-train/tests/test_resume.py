@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from marin_train import (
     CheckpointConfig,
     Diverged,
@@ -32,6 +34,7 @@ from marin_train import (
 from marin_train._checkpoint.checkpointer import Checkpointer
 from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.run import Run
+from marin_train._training.pace import Pace
 from own_models import SquaredRelu
 from own_optimizers import Lion
 from test_checkpoint import assert_same, files, flip_a_bit, names
@@ -162,6 +165,16 @@ def test_should_stop_saves_and_stops_off_the_main_thread(tmp_path, unbroken, ste
         pool.submit(train, replace(CONFIG, eval_every=8), toy_data(), tmp_path, progress=False, **options).result()
     assert finish(tmp_path) == (None if step == 12 else step * CONFIG.batch_size)
     assert files(tmp_path / FINAL) == files(unbroken / FINAL)
+
+
+@given(st.floats(1e-5, 100), st.integers(1, 256))
+def test_calls_settle_at_a_length_that_lets_a_run_stop_and_that_wastes_little(step_seconds, most):
+    pace = Pace(most)
+    for _ in range(6):
+        pace.observe(pace.steps, pace.steps * step_seconds)
+    assert 1 <= pace.steps <= most
+    assert pace.steps == 1 or pace.steps * step_seconds <= 10
+    assert pace.steps == most or pace.steps * step_seconds > 1
 
 
 def test_should_stop_leaves_the_signals_alone(tmp_path):

@@ -70,6 +70,7 @@ def test_transformers_agrees_on_our_exports_at_long_positions_and_on_their_token
     assert np.abs(unscaled(tokens) - np.load(tmp_path / "0/logits.npy")).max() > 0.02, "these positions test nothing"
 
 
+@pytest.mark.hub
 def test_smollm2_gives_the_logits_of_transformers(tmp_path):
     pytest.importorskip("huggingface_hub")
     tokens = np.random.default_rng(0).integers(0, 8000, (1, 64))

@@ -17,7 +17,7 @@ from marin_train._training.step import compiled_step, initial_state, step_settin
 
 _STEP_FLOPS = {"cpu": 2e11, "gpu": 3e14, "tpu": 3e14}  # For one device: a few seconds.
 _SLOWEST_CPU_STEP = 1e12
-_SECONDS, _MOST_CALLS = 3.0, 5
+_SECONDS, _MOST_CALLS = 3.0, 7
 
 
 def shortened(plan: Plan) -> Plan | None:
@@ -33,19 +33,27 @@ def shortened(plan: Plan) -> Plan | None:
 
 
 def tokens_per_second(config: TrainConfig, plan: Plan) -> float:
-    """The median over some calls, after the one that compiles."""
-    rule, settings, count = rule_of(config.optimizer), step_settings(config, plan, 0), plan.steps_per_call
+    """The median over the longest calls that there is time for, after the one that compiles."""
+    rule, settings = rule_of(config.optimizer), step_settings(config, plan, 0)
     state = initial_state(plan, rule, config.seed, None, settings)
-    batches = load_batches(_RandomRows(plan.seq_len, plan.model.vocab_size), 0, count * plan.batch_size, plan)
-    seconds: list[float] = []
-    while len(seconds) <= _MOST_CALLS and not on_any_host(sum(seconds[1:]) > _SECONDS)[0]:
-        started = time.perf_counter()
-        state, report = compiled_step(plan, rule)(state, batches, settings, np.int32(count))
-        loss, gradient = (np.asarray(report[name])[0] for name in ("train/loss", "grad/norm/total"))
-        seconds.append(time.perf_counter() - started)
-        if len(seconds) == 1 and not np.isfinite(loss + gradient):
-            raise Diverged(f"the first step has a loss of {loss} and a gradient of norm {gradient}")
-    return count * plan.batch_size * plan.seq_len / float(np.median(seconds[1:]))
+    rows = _RandomRows(plan.seq_len, plan.model.vocab_size)
+    batches = load_batches(rows, 0, plan.steps_per_call * plan.batch_size, plan)
+
+    def call(steps: int) -> tuple[float, float]:
+        nonlocal state
+        state, report = compiled_step(plan, rule)(state, batches, settings, np.int32(steps))
+        return float(np.asarray(report["train/loss"])[0]), float(np.asarray(report["grad/norm/total"])[0])
+
+    loss, gradient = call(1)
+    if not np.isfinite(loss + gradient):
+        raise Diverged(f"the first step has a loss of {loss} and a gradient of norm {gradient}")
+    calls: list[tuple[int, float]] = []
+    while len(calls) < _MOST_CALLS and not on_any_host(sum(seconds for _, seconds in calls) > _SECONDS)[0]:
+        steps, started = min(plan.steps_per_call, 3 ** len(calls)), time.perf_counter()
+        call(steps)
+        calls.append((steps, time.perf_counter() - started))
+    longest = [seconds for count, seconds in calls if count == steps]
+    return steps * plan.batch_size * plan.seq_len / float(np.median(longest))
 
 
 class _Rows(NamedTuple):

@@ -34,6 +34,7 @@ from marin_train._training.config import TrainConfig
 from marin_train._training.data import TrainingData, load_batches
 from marin_train._training.evaluation import Evaluation, check_sources, evaluate_with, evaluation_plan
 from marin_train._training.metrics import Metrics, MetricsLog, evaluation_metrics, is_first_host
+from marin_train._training.pace import Pace
 from marin_train._training.plan import Plan, make_plan
 from marin_train._training.step import abstract_state, compiled_step, initial_state, step_settings
 from marin_train._training.stopping import DivergenceWatch, sigterm_watch
@@ -85,6 +86,7 @@ def train(
     if fallback := plan.summary().get("fallback"):
         logger.warning("%s", fallback)
     every, watch = config.eval_every or config.steps, DivergenceWatch(config.model.vocab_size, config.steps)
+    pace = Pace(plan.steps_per_call)
 
     with (
         nullcontext(should_stop) if should_stop else sigterm_watch(folder) as is_asked_to_stop,
@@ -98,7 +100,7 @@ def train(
         history = run_folder(os.fspath(continue_from)) if continue_from and checkpoints.branched else folder
 
         def load(start: int) -> tuple[int, Any]:
-            stop = min(start + plan.steps_per_call, checkpoints.next_stop(start), (start // every + 1) * every)
+            stop = min(start + pace.steps, checkpoints.next_stop(start), (start // every + 1) * every)
             return stop, load_batches(data, start * config.batch_size, stop * config.batch_size, plan)
 
         def stop_if_asked() -> None:
@@ -131,7 +133,9 @@ def train(
                 loaded = load(stop) if stop < run.last_step else None  # While the devices work.
                 report = {name: np.asarray(values)[: stop - step] for name, values in report.items()}
 
-                records = _step_records(config, plan, step, report, settings, time.perf_counter() - started)
+                seconds = time.perf_counter() - started
+                pace.observe(stop - step, seconds)
+                records = _step_records(config, plan, step, report, settings, seconds)
                 _log_until_diverged(records, log, watch, config)
                 step = stop
                 bar.update(task, completed=step, loss=f"loss {report['train/loss'].mean():.3f}")
