@@ -317,6 +317,7 @@ def test_a_web_url(runner, corpus):
 
 
 @pytest.mark.full
+@pytest.mark.hub
 def test_a_repository_on_the_hub(runner):
     pytest.importorskip("huggingface_hub")
     model = ArtifactStep.adopt("models/smol", "1", "hf://HuggingFaceTB/SmolLM2-135M-Instruct")
