@@ -32,7 +32,7 @@ def a100(monkeypatch):
 
 def plan_for(platform, model=MODEL, mesh=CONFIG.mesh, dtype="bfloat16", remat="matmuls"):
     plan = make_plan(replace(CONFIG, model=model, batch_size=2, mesh=mesh), SEQ, jax.devices("cpu"))
-    compute = replace(plan.compute, dtype=dtype, platform=platform, remat=remat)
+    compute = replace(plan.compute, dtype=dtype, platform=platform, remat=remat, in_c=False)
     return replace(plan, compute=compute, microbatch_rows=2 // plan.mesh.shape["fsdp"])
 
 
@@ -79,7 +79,7 @@ def test_the_summary_says_why_a_slower_attention_runs(platform):
 
 
 def test_this_jax_takes_the_options_for_several_gpus():
-    options = hardware.compiler_options(SimpleNamespace(platform="gpu"), 8)
+    options = hardware.compiler_options(SimpleNamespace(platform="gpu"), 8, 10**9)
     assert options
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from marin_train._kernels import references
 from marin_train._kernels.cpu import library
 from marin_train._kernels.cpu.attention import c_attention
-from marin_train._kernels.cpu.rows import c_rms_norm, c_rotate, c_swiglu
+from marin_train._kernels.cpu.rows import c_rms_norm, c_rotate, c_swiglu, c_transpose
 from marin_train._kernels.rows import rms_norm, swiglu
 from plain_decoder import assert_close, quick_jit
 
@@ -76,6 +76,22 @@ def test_norm_rope_and_swiglu(shape):  # The larger is shared among threads.
             assert_close(ours(arrays, others, d_out), reference(arrays, others, d_out), 2e-6)
 
     check()
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "float32"), ((37, 19), "bfloat16"), ((536, 267), "float32")])
+def test_transpose(shape, dtype):
+    matrix = normal(np.random.default_rng(0), shape)[0].astype(dtype)
+    np.testing.assert_array_equal(c_transpose(matrix), matrix.T)
+
+
+def test_a_model_may_map_the_kernels_over_an_axis_of_its_own():
+    def gradients(in_c):
+        def one(x, weight):
+            return swiglu(rms_norm(x, weight, 1e-5, in_c), x, in_c).sum()
+
+        return quick_jit(jax.vmap(jax.grad(one, (0, 1)), (0, None)))(*normal(np.random.default_rng(0), (3, 5, 8), 8))
+
+    assert_close(gradients(in_c=True), gradients(in_c=False), 2e-6)
 
 
 def test_the_exponential_is_exact_to_rounding_over_its_whole_range():

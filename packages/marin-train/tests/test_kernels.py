@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from marin_train import MoeConfig
-from marin_train._kernels import cross_entropy
 from marin_train._kernels.choice import Kernel
 from marin_train._kernels.experts import experts
 from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
@@ -106,9 +105,9 @@ def test_a_plans_kernels_pass_their_comparison():
 @pytest.mark.full
 def test_the_comparison_finds_a_kernel_whose_values_are_right_and_whose_gradient_is_not(monkeypatch):
     def faulty(hidden, head, *others):
-        return cross_entropy.cross_entropy(hidden, jax.lax.stop_gradient(head), *others, "cpu")
+        return xla_cross_entropy(hidden, jax.lax.stop_gradient(head), *others, "cpu")
 
-    monkeypatch.setattr(kernel_checks, "choose_cross_entropy", lambda platform: Kernel("faulty", faulty))
+    monkeypatch.setattr(kernel_checks, "choose_cross_entropy", lambda *_: Kernel("faulty", faulty))
     check = kernel_checks.compare_kernels(make_plan(CONFIG, 16, jax.devices()))[1]
     assert check.value_error < check.tolerance < check.gradient_error
     assert not check.passed

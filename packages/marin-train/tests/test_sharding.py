@@ -88,7 +88,7 @@ def test_a_cpu_splits_the_batch_over_the_devices_that_it_can_fill(batch_size, da
 
 def test_less_memory_gives_smaller_microbatches_and_then_more_rematerialisation():
     plans = [make_plan(CONFIG, 16, jax.devices(), memory) for memory in (10**9, 400_000, 1)]
-    assert [plan.compute.remat for plan in plans] == ["matmuls", "matmuls", "full"]
+    assert [plan.compute.remat for plan in plans] == ["none", "none", "full"]
     assert plans[0].microbatch_rows == 8 > plans[1].microbatch_rows >= plans[2].microbatch_rows == 1
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 from marin_train import AdamH, MeshConfig, ModelConfig, TrainConfig, TrainError, compile_for_tpu
 from marin_train._kernels.attention import attention
-from marin_train._kernels.cross_entropy import cross_entropy
+from marin_train._kernels.cross_entropy import choose_cross_entropy
 from marin_train._parallel.tpu import TpuSlice
 
 MODEL = ModelConfig(vocab_size=1000, hidden_dim=128, num_layers=2, num_heads=2, head_dim=128, mlp_dim=256)
@@ -54,7 +54,7 @@ def test_the_kernels_lower_for_a_tpu_without_libtpu():
 
     def loss(q, k, v, head, ids, weights):
         hidden = attention(q, k, v, ids, "tpu").reshape(1024, 512)
-        return cross_entropy(hidden, head, ids[0], weights, 1e-4, "tpu")[0]
+        return choose_cross_entropy("tpu").run(hidden, head, ids[0], weights, 1e-4)[0]
 
     q, kv = ((1, 1024, 4, 128), "bfloat16"), ((1, 1024, 2, 128), "bfloat16")
     shapes = q, kv, kv, ((1100, 512), "bfloat16"), ((1, 1024), "int32"), ((1024,), "float32")
@@ -79,7 +79,7 @@ def compile_on(slice_name, function, *shapes):
     ],
 )
 def test_cross_entropy_compiles_without_the_full_logits(slice_name, tokens, vocab, width, dtype):
-    gradient = jax.value_and_grad(lambda *arguments: cross_entropy(*arguments, "tpu"), (0, 1), has_aux=True)
+    gradient = jax.value_and_grad(choose_cross_entropy("tpu").run, (0, 1), has_aux=True)
     per_token = [((tokens,), "int32"), ((tokens,), "float32"), ((), "float32")]
     compiled = compile_on(slice_name, gradient, ((tokens, width), dtype), ((vocab, width), dtype), *per_token)
     assert compiled.as_text().count('"tpu_custom_call"') >= 2

@@ -9,8 +9,6 @@ from marin_train._kernels.cpu.attention import c_attention
 from marin_train._kernels.cpu.library import fits
 from marin_train._kernels.xla_attention import xla_attention
 
-_MOST_C_HEAD_DIM = 64  # Beyond this the products outweigh the softmax, and XLA's are the faster.
-
 
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array, platform: str, in_c: bool = False
@@ -25,7 +23,7 @@ def attention(
 def choose_attention(seq: int, group: int, head_dim: int, dtype: str, platform: str, in_c: bool = False) -> Kernel:
     """`group` query heads share each key head."""
     obstacle = None
-    if in_c and dtype == "float32" and head_dim <= _MOST_C_HEAD_DIM and fits(head_dim):
+    if in_c and dtype == "float32" and fits(head_dim):
         return Kernel("C", c_attention)
     # Imported on demand: Pallas is slow to import, and a CPU never needs it.
     if platform == "tpu":

@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from marin_train._kernels.cpu.library import obstacle
+from marin_train._kernels.cpu.rows import c_transpose
+
 
 def product(spec: str, a: jax.Array, b: jax.Array, platform: str) -> jax.Array:
     """An einsum with a float32 result. Accelerators would otherwise round float32 operands down."""
@@ -16,28 +19,38 @@ def product(spec: str, a: jax.Array, b: jax.Array, platform: str) -> jax.Array:
     return jnp.einsum(spec, a, b, precision=lax.Precision.HIGHEST if exact else None, preferred_element_type="float32")
 
 
-def matmul(x: jax.Array, weight: jax.Array, platform: str) -> jax.Array:
+def left_transposed(matrix: jax.Array, in_c: bool) -> jax.Array:
+    """`matrix.T`, as a product's left operand.
+
+    On a CPU XLA folds a transpose into the product, which then takes a slower routine, and in float32 only. That is
+    still the cheaper way for a narrow matrix.
+    """
+    is_worth_a_copy = matrix.dtype != jnp.float32 or min(matrix.shape) >= 256
+    return c_transpose(matrix) if in_c and is_worth_a_copy and obstacle() is None else matrix.T
+
+
+def matmul(x: jax.Array, weight: jax.Array, platform: str, in_c: bool) -> jax.Array:
     """[..., in] by [in, out], both of one dtype, which the result has too."""
     if platform != "cpu":
         return jnp.matmul(x, weight, precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None)
-    return _cpu_matmul(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], -1)
+    return _cpu_matmul(x.reshape(-1, x.shape[-1]), weight, in_c).reshape(*x.shape[:-1], -1)
 
 
 # XLA's fast bfloat16 path on a CPU takes two bfloat16 operands to a float32 result, and no other combination.
 _cpu_product = partial(product, platform="cpu")
 
 
-@jax.custom_vjp
-def _cpu_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _cpu_matmul(x: jax.Array, weight: jax.Array, in_c: bool) -> jax.Array:
     return _cpu_product("ti,io->to", x, weight).astype(x.dtype)
 
 
-def _cpu_matmul_backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _cpu_matmul_backward(in_c: bool, saved: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weight = saved
     return (
         _cpu_product("to,io->ti", grad, weight).astype(x.dtype),
-        _cpu_product("ti,to->io", x, grad).astype(weight.dtype),
+        _cpu_product("it,to->io", left_transposed(x, in_c), grad).astype(weight.dtype),
     )
 
 
-_cpu_matmul.defvjp(lambda x, weight: (_cpu_matmul(x, weight), (x, weight)), _cpu_matmul_backward)
+_cpu_matmul.defvjp(lambda x, weight, in_c: (_cpu_matmul(x, weight, in_c), (x, weight)), _cpu_matmul_backward)

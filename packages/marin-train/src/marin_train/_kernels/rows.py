@@ -1,4 +1,7 @@
-"""RMSNorm, RoPE and SwiGLU, of float32 arrays. An accelerator's compiler fuses the references as they stand."""
+"""RMSNorm, RoPE and SwiGLU, of float32 arrays. An accelerator's compiler fuses the references as they stand.
+
+C checks no bounds and does not broadcast, so it gets only the shapes that it was written for.
+"""
 
 import jax
 
@@ -8,7 +11,7 @@ from marin_train._kernels.references import reference_rms_norm, reference_rotate
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float, in_c: bool) -> jax.Array:
-    fast = in_c and fits(x.shape[-1]) and weight.shape == x.shape[-1:]
+    fast = in_c and fits(x.shape[-1]) and weight.shape == x.shape[-1:] and isinstance(eps, float)
     return (c_rms_norm if fast else reference_rms_norm)(x, weight, eps)
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from marin_train._kernels.matmul import product
+from marin_train._kernels.matmul import left_transposed, product
 
 
 def xla_cross_entropy(
@@ -22,6 +22,7 @@ def xla_cross_entropy(
     z_loss: jax.Array,
     platform: str,
     chunk: int | None = None,
+    in_c: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Shapes and meaning as in `reference_cross_entropy`."""
     dtype = hidden.dtype
@@ -34,7 +35,7 @@ def xla_cross_entropy(
         return results(*_losses(hidden, head, labels, platform, chunk), weights, z_loss)
 
     def forward(hidden: jax.Array, head: jax.Array, labels: jax.Array, weights: jax.Array, z_loss: jax.Array) -> Any:
-        losses, log_total, *grads = _gradients(hidden, head, labels, weights, z_loss, platform, chunk)
+        losses, log_total, *grads = _gradients(hidden, head, labels, weights, z_loss, platform, chunk, in_c)
         return results(losses, log_total, weights, z_loss), grads
 
     fused.defvjp(forward, lambda grads, d: (*((d[0] * grad).astype(dtype) for grad in grads), None, None, None))
@@ -61,16 +62,18 @@ def _gradients(
     weights: jax.Array,
     z_loss: jax.Array,
     platform: str,
-    chunk: int | None = None,
+    chunk: int | None,
+    in_c: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """What `_losses` gives, and the float32 gradients of the objective for `hidden` and `head`."""
+    transposed_head = left_transposed(head, in_c)
 
     def visit(hidden: jax.Array, labels: jax.Array, weights: jax.Array) -> Any:
         losses, log_total, shares, total = _softmax(hidden, head, labels, platform)
         is_label = lax.broadcasted_iota(labels.dtype, shares.shape, 0) == labels[None]
         scale = weights * (1 + 2 * z_loss * log_total) / total
         d_logits = (shares * scale[None] - jnp.where(is_label, weights[None], 0)).astype(head.dtype)
-        d_hidden = product("dv,vt->dt", head.T, d_logits, platform)
+        d_hidden = product("dv,vt->dt", transposed_head, d_logits, platform)
         if platform == "cpu":  # Or XLA folds the caller's transpose into this product, and has no fast kernel for it.
             d_hidden = lax.optimization_barrier(d_hidden)
         return product("vt,dt->vd", d_logits, hidden, platform), (losses, log_total, d_hidden)

@@ -90,7 +90,7 @@ class Ops:
     def project(self, x: jax.Array, matrix: jax.Array) -> jax.Array:
         """[..., inputs] by [inputs, outputs], in the compute dtype."""
         x, matrix = x.astype(self.compute.dtype), matrix.astype(self.compute.dtype)
-        result: jax.Array = checkpoint_name(matmul(x, matrix, self.compute.platform), "matmul")
+        result: jax.Array = checkpoint_name(matmul(x, matrix, self.compute.platform, self.compute.in_c), "matmul")
         return result
 
     def rms_norm(self, x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:

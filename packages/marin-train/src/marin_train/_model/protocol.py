@@ -26,6 +26,7 @@ class Model(Protocol):
     def active_parameter_count(self) -> int:
         """The parameters, less those of the experts that a token is not sent to."""
 
+    def __hash__(self) -> int: ...
     def flops_per_token(self, seq_len: int) -> int:
         """Of a training step."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from marin_train._errors import TrainError
-from marin_train._kernels.processor import cpu_flags
+from marin_train._kernels.processor import cpu_flags, usable_cores
 from marin_train._parallel.hosts import on_any_host
 from marin_train._parallel.tpu import generation_of
 
@@ -25,6 +25,9 @@ _GPU_TFLOPS = {
 }
 # LLVM's higher levels take longer and gain nothing on these loops. A CPU with narrower vectors ignores the width.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+# Compiling is much of a small model's run, and this pass adds a fifth. It splits long sums, and there are none.
+_SMALL_CPU_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+_SMALL_PARAMETERS = 1_000_000
 # This level overlaps FSDP's collectives with compute: the latency-hiding scheduler, pipelining and double buffering.
 # Their separate flags change their names between releases.
 _MANY_GPU_OPTIONS = {"optimization_level": 19}  # XLA's EFFORT_O1.
@@ -61,10 +64,12 @@ def _claim_gpu_memory() -> None:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.88"
 
 
-def compiler_options(device: Device, count: int) -> dict[str, Any]:
-    """For a program on `count` devices like this one."""
+def compiler_options(device: Device, count: int, parameters: int) -> dict[str, Any]:
+    """For a program on `count` devices like this one, with a model of this size."""
     if device.platform == "cpu":
-        return _CPU_OPTIONS
+        # XLA would cut its code into 32 parts to compile side by side, and each part has a fixed cost.
+        parts = {"xla_cpu_parallel_codegen_split_count": usable_cores()}
+        return _CPU_OPTIONS | parts | (_SMALL_CPU_OPTIONS if parameters < _SMALL_PARAMETERS else {})
     if device.platform == "gpu":
         return _MANY_GPU_OPTIONS if count > 1 else {}
     tpu = generation_of(device.device_kind)

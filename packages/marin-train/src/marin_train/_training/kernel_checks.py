@@ -74,7 +74,8 @@ def compare_kernels(plan: Plan) -> list[KernelCheck]:
     vocab, width = min(model.vocab_size, _VOCAB), min(width_of(model), _WIDTH)
     labels, weights = random.integers(vocab, size=_TOKENS, dtype=np.int32), random.random(_TOKENS, np.float32)
     inputs = [normal(_TOKENS, width), normal(vocab, width, scale=2 * width**-0.5), labels, weights, np.float32(0.01)]
-    compare("cross_entropy", choose_cross_entropy(platform), reference_cross_entropy, inputs, [0, 1])
+    kernel = choose_cross_entropy(platform, plan.compute.in_c)
+    compare("cross_entropy", kernel, reference_cross_entropy, inputs, [0, 1])
 
     if plan.compute.in_c and fits(width):
         x, up, weight = (random.standard_normal(shape, np.float32) for shape in [(2, 32, 2, width)] * 2 + [(width,)])

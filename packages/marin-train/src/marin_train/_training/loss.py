@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from marin_train._kernels.cross_entropy import cross_entropy
+from marin_train._kernels.cross_entropy import choose_cross_entropy
 from marin_train._model.batch import Batch, fold_microbatches
 from marin_train._model.check import outline
 from marin_train._model.compute import Compute
@@ -74,7 +74,8 @@ def _forward(
     ops = Ops(compute, batch.segment_ids)
     hidden, head = model.hidden_states(batch.tokens, ops)
     labels, weights = (compute.own_positions(x).reshape(-1) for x in (batch.labels, batch.weights))
-    objective, losses = cross_entropy(hidden.reshape(len(labels), -1), head, labels, weights, z_loss, compute.platform)
+    cross_entropy = choose_cross_entropy(compute.platform, compute.in_c).run
+    objective, losses = cross_entropy(hidden.reshape(len(labels), -1), head, labels, weights, z_loss)
     return objective, jnp.sum(weights * losses), ops.sums()
 
 

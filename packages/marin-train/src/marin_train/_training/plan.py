@@ -32,9 +32,9 @@ _REMATS: dict[str, list[Remat]] = {
     "tpu": ["matmuls", "full"],
 }
 _MAX_STEPS_PER_CALL = 256
-# On a CPU each call maps its scratch memory afresh, and in bfloat16 the page faults cost up to a tenth of a step. So
-# a few steps share them, while the call stays within some seconds.
-_CPU_SHARED_STEPS, _CPU_SHARED_FLOPS = 4, 1.5e12
+# On a CPU each call maps its scratch memory afresh, and the page faults cost up to a tenth of a step. So a few steps
+# share them, while the call stays within some seconds.
+_CPU_SHARED_STEPS, _CPU_SHARED_FLOPS = 4, {"float32": 5.5e11, "bfloat16": 1.5e12}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Plan:
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
-        return compiler_options(self.mesh.devices.flat[0], self.mesh.size) or None
+        return compiler_options(self.mesh.devices.flat[0], self.mesh.size, self.model.parameter_count) or None
 
     def summary(self) -> dict[str, str | int]:
         """It has "fallback" only where a platform's fast kernel could not be used, and then says why."""
@@ -134,8 +134,8 @@ def _microbatch_sizes(config: TrainConfig, seq_len: int, shape: MeshShape, platf
 
 def _steps_per_call(step_flops: float, compute: Compute) -> int:
     steps = max(1, min(_MAX_STEPS_PER_CALL, int(_CALL_FLOPS[compute.platform] / step_flops)))
-    if (compute.platform, compute.dtype) == ("cpu", "bfloat16"):
-        return max(steps, min(_CPU_SHARED_STEPS, int(_CPU_SHARED_FLOPS / step_flops)))
+    if compute.platform == "cpu":
+        return max(steps, min(_CPU_SHARED_STEPS, int(_CPU_SHARED_FLOPS[compute.dtype] / step_flops)))
     return steps
 
 

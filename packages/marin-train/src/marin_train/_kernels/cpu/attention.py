@@ -11,11 +11,12 @@ from marin_train._kernels.cpu.library import LANES, kernel
 
 def c_attention(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array) -> jax.Array:
     """Shapes and meaning as in `reference_attention`, in float32, for heads of a multiple of `LANES`."""
-    seq = q.shape[1]
+    batch, seq, heads, _ = q.shape
+    k, v = (jnp.broadcast_to(jnp.repeat(x, heads // x.shape[2], axis=2), q.shape) for x in (k, v))
+    segment_ids = jnp.broadcast_to(segment_ids, (batch, seq)).astype(jnp.int32)
     # Padding comes last, so causality hides it.
     padded = (jnp.pad(x, [(0, 0), (0, -seq % LANES)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segment_ids))
-    q, k, v, segment_ids = padded
-    attended: jax.Array = _attend(q, k, v, jnp.broadcast_to(segment_ids, q.shape[:2]).astype(jnp.int32))
+    attended: jax.Array = _attend(*padded)
     return attended[:, :seq]
 
 

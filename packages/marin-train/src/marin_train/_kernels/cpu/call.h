@@ -3,15 +3,17 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/param.h>
 
 #include "xla/ffi/api/c_api.h"
 
 typedef const XLA_FFI_CallFrame *Call;
 typedef void Task(Call call, long task);
 
-#define IN(i) (((XLA_FFI_Buffer *)call->args.args[i])->data)
+#define BUFFER(i) ((XLA_FFI_Buffer *)call->args.args[i])
+#define IN(i) (BUFFER(i)->data)
 #define OUT(i) (((XLA_FFI_Buffer *)call->rets.rets[i])->data)
-#define DIM(i, axis) (((XLA_FFI_Buffer *)call->args.args[i])->dims[axis])
+#define DIM(i, axis) (BUFFER(i)->dims[axis])
 
 // Below this many entries, waking a thread costs more than it saves.
 #define WORTH_THREADS (1 << 17)
@@ -31,21 +33,24 @@ static void let_go(Job *job) {
   if (--job->holders == 0) free(job);
 }
 
-static void help(void *job) { take_tasks(job), let_go(job); }
+static void help(void *job) {
+  take_tasks(job);
+  let_go(job);
+}
 
-static long idle_hands(Call call, long tasks) {
+static long count_helpers(Call call, long tasks) {
   int64_t entries = 1, threads = 1;
-  for (long axis = 0; axis < ((XLA_FFI_Buffer *)call->args.args[0])->rank; axis++) entries *= DIM(0, axis);
+  for (long axis = 0; axis < BUFFER(0)->rank; axis++) entries *= DIM(0, axis);
   if (entries < WORTH_THREADS) return 0;
   XLA_FFI_ThreadPool_NumThreads_Args ask = {sizeof ask, NULL, call->ctx, &threads};
-  XLA_FFI_Error *no_pool = call->api->XLA_FFI_ThreadPool_NumThreads(&ask);
-  if (no_pool) call->api->XLA_FFI_Error_Destroy(&(XLA_FFI_Error_Destroy_Args){sizeof(XLA_FFI_Error_Destroy_Args), NULL, no_pool});
-  return (threads < tasks ? threads : tasks) - 1;
+  XLA_FFI_Error_Destroy_Args no_pool = {sizeof no_pool, NULL, call->api->XLA_FFI_ThreadPool_NumThreads(&ask)};
+  if (no_pool.error) call->api->XLA_FFI_Error_Destroy(&no_pool);
+  return MAX(1, MIN(threads, tasks)) - 1;
 }
 
 // The caller works too, and waits only for tasks that have begun, so a pool with no free thread cannot block it.
 static void run_tasks(Call call, Task *run, long tasks) {
-  long helpers = idle_hands(call, tasks);
+  long helpers = count_helpers(call, tasks);
   Job *job = malloc(sizeof(Job));
   *job = (Job){run, call, tasks, 0, 0, helpers + 1};
   XLA_FFI_ThreadPool_Schedule_Args order = {sizeof order, NULL, call->ctx, help, job};
@@ -59,7 +64,8 @@ static void run_tasks(Call call, Task *run, long tasks) {
 static int told_version(Call call) {
   if (!call->extension_start || call->extension_start->type != XLA_FFI_Extension_Metadata) return 0;
   XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)call->extension_start)->metadata;
-  metadata->api_version = (XLA_FFI_Api_Version){sizeof(XLA_FFI_Api_Version), NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+  XLA_FFI_Api_Version version = {sizeof version, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+  metadata->api_version = version;
   metadata->traits = 0;
   return 1;
 }

@@ -4,6 +4,7 @@ import ctypes
 import os
 import shlex
 import subprocess
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -17,7 +18,8 @@ from marin_train._kernels.processor import cpu_flags
 LANES = 8
 
 # One instruction set, and not the best of each machine, so that all machines round alike.
-_FLAGS = ["-O2", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC"]
+_FLAGS = ["-O2", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC"]
+_REGISTERING = threading.Lock()  # XLA refuses a second function under one name.
 
 
 def fits(width: int) -> bool:
@@ -34,13 +36,17 @@ def obstacle() -> str | None:
         _library("rows.c")
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0].rstrip(".")
-        return f"the C kernels did not build ({reason}). Install gcc or clang, or name one in CC"
+        return (
+            f"the C kernels did not build ({reason}). Install gcc or clang, or name one in CC, "
+            "and let TMPDIR name a folder in which programs may be written and run"
+        )
     return None
 
 
 def kernel(source: str, name: str, *results: Any, **constants: int) -> Callable[..., Any]:
     """A function of arrays. `results` have the shapes and dtypes that it gives, and `constants` are compiled in."""
-    target = _register(source, name, *(f"-D{key}={value}" for key, value in constants.items()))
+    with _REGISTERING:
+        target = _register(source, name, *(f"-D{key}={value}" for key, value in constants.items()))
     shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     return jax.ffi.ffi_call(target, shapes, vmap_method="sequential")
 
@@ -57,6 +63,6 @@ def _library(source: str, *definitions: str) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder, "kernels.so")
-        files = "-I", jax.ffi.include_dir(), Path(__file__).with_name(source), "-lm", "-o", built
+        files = "-I", jax.ffi.include_dir(), Path(__file__).with_name(source), "-o", built
         subprocess.run([*compiler, *_FLAGS, *definitions, *files], check=True, capture_output=True, text=True)
         return ctypes.CDLL(os.fspath(built))

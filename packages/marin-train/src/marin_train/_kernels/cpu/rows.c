@@ -79,3 +79,34 @@ KERNEL(swiglu_backward, DIM(0, 0)) {
     d_up[i] = passed * g;
   }
 }
+
+#define TILE 16
+
+// Through a copy, so that each cache line is visited once: rows that lie a power of two apart evict one another.
+INLINE void transpose_tile(char *to, long to_stride, const char *from, long from_stride, long rows, long columns,
+                           long bytes) {
+  char tile[TILE][TILE * sizeof(float)];
+  for (long row = 0; row < rows; row++) __builtin_memcpy(tile[row], from + row * from_stride * bytes, columns * bytes);
+  for (long column = 0; column < columns; column++)
+    _Pragma("GCC unroll 16") for (long row = 0; row < rows; row++)
+      __builtin_memcpy(to + (column * to_stride + row) * bytes, tile[row] + column * bytes, bytes);
+}
+
+INLINE void transpose_rows(Call call, long task, long bytes) {
+  const long width = DIM(0, 2), height = DIM(0, 0) * ROWS, end = (task + 1) * ROWS;
+  for (long row = task * ROWS; row < end; row += TILE)
+    for (long column = 0; column < width; column += TILE) {
+      char *to = (char *)OUT(0) + (column * height + row) * bytes;
+      const char *from = (char *)IN(0) + (row * width + column) * bytes;
+      if (row + TILE <= end && column + TILE <= width)
+        transpose_tile(to, height, from, width, TILE, TILE, bytes);
+      else
+        transpose_tile(to, height, from, width, MIN(TILE, end - row), MIN(TILE, width - column), bytes);
+    }
+}
+
+// x -> [width, tasks * rows], of float32 or bfloat16, and of any width.
+KERNEL(transpose, DIM(0, 0)) {
+  if (BUFFER(0)->dtype == XLA_FFI_DataType_F32) transpose_rows(call, task, 4);
+  else transpose_rows(call, task, 2);
+}

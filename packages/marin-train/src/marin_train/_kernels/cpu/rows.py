@@ -19,7 +19,13 @@ def _in_tasks(x: jax.Array) -> jax.Array:
     return x.reshape(math.gcd(x.size // x.shape[-1], most), -1, x.shape[-1])
 
 
-def c_rms_norm(x: jax.Array, weight: jax.Array, eps: Any) -> jax.Array:
+def c_transpose(matrix: jax.Array) -> jax.Array:
+    """Of float32 or bfloat16, and of any shape. It has no gradient."""
+    transposed: jax.Array = _kernel("transpose", jax.eval_shape(jnp.transpose, matrix))(_in_tasks(matrix))[0]
+    return transposed
+
+
+def c_rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
     normed: jax.Array = _rms_norm(_in_tasks(x), weight, jnp.asarray(eps, jnp.float32))
     return normed.reshape(x.shape)
 

@@ -4,9 +4,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define EACH_LANE(i) _Pragma("GCC unroll 8") for (int i = 0; i < LANES; i++)
 
-typedef float Vector __attribute__((vector_size(32), aligned(4), may_alias));
-typedef float Half __attribute__((vector_size(16), aligned(4), may_alias));
-typedef int Integers __attribute__((vector_size(32), aligned(4), may_alias));
+typedef float Vector __attribute__((vector_size(32), aligned(4)));
+typedef float Half __attribute__((vector_size(16), aligned(4)));
+typedef int Integers __attribute__((vector_size(32), aligned(4)));
 
 INLINE Vector all(float x) { return (Vector){x, x, x, x, x, x, x, x}; }
 
@@ -27,6 +27,6 @@ INLINE Vector exponential(Vector x) {
   x = larger(all(-88), x);
   Vector n = __builtin_ia32_roundps256(x * 1.44269504f, 0);
   Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, of which the first multiplies exactly.
-  Vector series = 1 + r * (1 + r * (0.5f + r * (0.16666521f + r * (0.04166839f + r * (0.00836871f + r * 0.00138146f)))));
-  return series * (Vector)((__builtin_convertvector(n, Integers) + 127) << 23);
+  Vector tail = 0.16666521f + r * (0.04166839f + r * (0.00836871f + r * 0.00138146f));  // Taylor's terms, evened out.
+  return (1 + r * (1 + r * (0.5f + r * tail))) * (Vector)((__builtin_convertvector(n, Integers) + 127) << 23);
 }
