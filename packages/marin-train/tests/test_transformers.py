@@ -61,7 +61,9 @@ def test_transformers_agrees_on_our_exports_at_long_positions_and_on_their_token
         assert found["exported"]["input_ids"] == [opening + ids for ids in found["own"]], folder.name
         assert (found["added"], found["eos"], found["stops"], found["length"]) == (0, end, [end], 96), folder.name
     for folder, model in models.items():
-        np.testing.assert_allclose(model(tokens), np.load(folder / "logits.npy"), atol=2e-3)
+        error = np.abs(model(tokens) - np.load(folder / "logits.npy")).max()
+        print(f"{type(model.config).__name__}: the largest difference in logits is {error:.1e}")
+        assert error < 2e-3
         assert generate(model, tokens[:, :12], max_new_tokens=8, temperature=0) == [
             list(np.load(folder / "greedy.npy"))
         ]
