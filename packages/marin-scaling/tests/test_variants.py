@@ -41,10 +41,13 @@ def test_pairing_cancels_the_luck_that_both_share():
 
 
 def test_an_open_question_says_how_many_seeds_would_decide_it():
-    found = compared(runs_of(multiplier=1.15))
-    assert found.verdict == "undecided"
-    assert f"About {found.more_seeds} more seed" in found.summary
-    assert compared(runs_of(multiplier=1.15, seeds=1 + found.more_seeds)).verdict == "better"
+    verdicts = []
+    for seed in range(6):
+        found = compared(runs_of(seed, multiplier=1.1))
+        assert found.verdict == "undecided"
+        assert f"About {found.more_seeds} more seed" in found.summary
+        verdicts.append(compared(runs_of(seed + 6, multiplier=1.1, seeds=1 + found.more_seeds)).verdict)
+    assert verdicts.count("better") >= 4
 
 
 @settings(max_examples=5)
