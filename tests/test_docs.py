@@ -38,7 +38,7 @@ def test_a_ladder_example_gives_runs(text, tmp_path):
     if "sources" not in tomllib.loads(text):
         text = f'budgets = [3e18, 9e18, 3e19]\nrecipe.name = "delphi"\nsources.a = {{ path = "a", weight = 1 }}\n{text}'
     (tmp_path / "LADDER.toml").write_text(text)
-    assert list(open_workflow(tmp_path / "LADDER.toml").expected_runs())
+    assert list(open_workflow(tmp_path / "LADDER.toml", str(tmp_path / "store")).expected_runs())
 
 
 def test_every_delphi_command_in_the_manual_parses():

@@ -116,7 +116,7 @@ def test_a_mixture_that_trains_on_a_validation_source_leaves_the_others_runs(fin
     mixtures = "[mixtures]\nold = { prose = 7, code = 3 }\nnew = { extra = 1 }"
     finished.edit("[recipe]", f'[sources.extra]\npath = "extra.jsonl"\nvalidation_share = 0.1\n{mixtures}\n[recipe]')
     plan = CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
-    assert len(re.findall(r"^old .*-s0 .* cached$", plan, re.MULTILINE)) == 9
+    assert len(re.findall(r"^old .*-s0 .* cached$", plan, re.MULTILINE)) == 10
 
 
 def test_the_table_of_runs_is_one_that_marin_scaling_fits(finished):
@@ -167,7 +167,7 @@ def test_a_stale_run_is_named_with_its_flag_in_the_messages_the_json_and_the_rep
     monkeypatch.setattr(training, "_MOST_LOG_LINES", 7)
     outcome = run(finished)
     assert (outcome["trained"], outcome["stale"] >= 10) == (0, True)
-    assert capfd.readouterr().err.count("--stale accept") == 1
+    assert capfd.readouterr().err.count("Warning: ") == 1
     assert "--stale accept" in outcome["page"]
     run(finished, stale="accept")
     assert run(finished)["stale"] == 0

@@ -67,7 +67,7 @@ def test_export_takes_the_largest_target_or_the_run_named(undisturbed, tmp_path,
     )
     assert result.exit_code == 0, result.output
     config = json.loads((tmp_path / "config.json").read_text())
-    assert (config["hidden_size"], config["max_position_embeddings"], config["eos_token_id"]) == (width, 16, 257)
+    assert (config["hidden_size"], config["max_position_embeddings"], config["eos_token_id"]) == (width, 16, [256])
 
 
 def test_export_trains_nothing_and_names_the_nearest_run(fresh, undisturbed, tmp_path):

@@ -9,6 +9,8 @@ from marin_steps import ArtifactStep, StepContext
 from experiments.runs.corpus import Corpus
 from experiments.runs.scoring import Scoring
 
+CENSUS = "census"
+
 
 @dataclass(frozen=True)
 class CensusConfig:
@@ -50,7 +52,7 @@ def census_step(corpus: Corpus, trained: Iterable[str], scoring: Scoring | None)
             return CensusConfig(paths(trained), {}, ())
         return CensusConfig(paths(trained), paths(scoring.sources), scoring.held_out)
 
-    return ArtifactStep("census", "1", take_census, build_config)
+    return ArtifactStep(CENSUS, "1", take_census, build_config)
 
 
 def take_census(config: CensusConfig) -> Census:

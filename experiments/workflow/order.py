@@ -121,6 +121,10 @@ class Workflow:
         swept = [each for study in self.studies if study.arm.name == arm.name for each in study.sweep[:1]]
         return {use.source: use.available_tokens for each in swept for use in each.result.sources}
 
+    def is_tokenized(self) -> bool:
+        corpora = self.makers.corpora.values()
+        return all(self.lab.is_finished(cache) for corpus in corpora for cache in corpus.caches.values())
+
     def tuner(self, arm: Arm) -> Tuner:
         ladder = self.ladder
         assert ladder.tune
@@ -167,14 +171,11 @@ class Workflow:
     def _has_swept_without_its_caches(self) -> bool:
         """Caches that were deleted to save disk are not made again only to be counted."""
         lab, ladder = self.lab, self.ladder
-        if ladder.search or all(
-            lab.is_finished(cache) for arm in self.arms for cache in arm.data.corpus.caches.values()
-        ):
+        if ladder.search or not self.budgets or self.is_tokenized():
             return False
-        trials = (
-            lab.trial(run, arm.scoring) for arm in self.arms for run in grid_runs(arm, self.budgets, ladder.sweep)
-        )
-        return bool(self.budgets) and all(lab.is_finished(trial.training) for trial in trials)
+        runs = ((arm, run) for arm in self.arms for run in grid_runs(arm, self.budgets, ladder.sweep))
+        trials = (lab.trial(run, arm.scoring) for arm, run in runs)
+        return all(lab.is_finished(trial.training if trial.scored_itself else trial.scores) for trial in trials)
 
     def _judging(self) -> Rounds[None]:
         metric = self.ladder.metric

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from experiments.runs import Round, Rounds
+from experiments.runs.census import CENSUS
 from experiments.workflow.display.findings import findings_text
 from experiments.workflow.order import Until, Workflow
 from experiments.workflow.outcome import Findings, findings_of
@@ -58,7 +59,6 @@ def _rounds(workflow: Workflow, until: Until | None) -> Rounds[None]:
     yield from workflow.up_to_the_forecast(until)
     for round_ in () if until else workflow.the_targets():
         if lab.untrained(round_.trials):
-            lab.say_stale()
             lab.say("\n".join(["", *findings_text(findings_of(workflow))]))
         yield round_
     yield Round("Report", steps=[report_step(workflow)])
@@ -68,20 +68,17 @@ def _checked_first(workflow: Workflow, rounds: Rounds[None], until: Until | None
     """A finished ladder needs neither its text nor its hardware, so they are checked only once there is work to do."""
     lab, is_checked, said = workflow.lab, False, 0
     for round_ in rounds:
-        if not is_checked and (lab.untrained(round_.trials) or _tokenizes(workflow, round_)):
+        trains = bool(lab.untrained(round_.trials))
+        counts = any(step.name == CENSUS and not lab.is_finished(step) for step in round_.steps)
+        if not is_checked and (trains or (counts and not workflow.is_tokenized())):
             _check(workflow, round_, until)
             is_checked = True
-        if lab.untrained(round_.trials):
+        if trains:
+            lab.say_stale()
             for note in workflow.overlaps[said:]:
                 lab.say(f"Warning: {note}")
             said = len(workflow.overlaps)
         yield round_
-
-
-def _tokenizes(workflow: Workflow, round_: Round) -> bool:
-    lab, caches = workflow.lab, (cache for arm in workflow.arms for cache in arm.data.corpus.caches.values())
-    is_counting = any(step.name == "census" and not lab.is_finished(step) for step in round_.steps)
-    return is_counting and not all(map(lab.is_finished, caches))
 
 
 def _check(workflow: Workflow, round_: Round, until: Until | None) -> None:
