@@ -59,12 +59,12 @@ def run_with_torch(tmp_path):
 
 @pytest.fixture
 def hub(monkeypatch):
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
 
     with serving_hub() as hub:
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # Before 1.0, the second keeps a copy.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield hub

@@ -127,8 +127,8 @@ def _pinned(config: HubDatasetConfig, folder: Folder) -> tuple[str, list[_File]]
 
 
 def _choose(config: HubDatasetConfig) -> tuple[str, list[_File]]:
-    from huggingface_hub import HfApi, RepoFile
     from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.hf_api import HfApi, RepoFile
 
     api = HfApi()
 
