@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from marin_train._kernels import references
 from marin_train._kernels.cpu import library
 from marin_train._kernels.cpu.attention import c_attention
+from marin_train._kernels.cpu.matmul import c_matmul
 from marin_train._kernels.cpu.rows import c_rms_norm, c_rotate, c_swiglu, c_transpose
 from marin_train._kernels.rows import rms_norm, swiglu
 from plain_decoder import assert_close, quick_jit
@@ -76,6 +77,14 @@ def test_norm_rope_and_swiglu(shape):  # The larger is shared among threads.
             assert_close(ours(arrays, others, d_out), reference(arrays, others, d_out), 2e-6)
 
     check()
+
+
+@given(seeds, st.sampled_from([(8, 8, 16), (24, 56, 32), (16, 40, 224)]))
+def test_narrow_products(seed, sizes):
+    tokens, inputs, outputs = sizes
+    x, weight, d_out = normal(np.random.default_rng(seed), (tokens, inputs), (inputs, outputs), (tokens, outputs))
+    out, backward = jax.vjp(c_matmul, x, weight)
+    assert_close((out, *backward(d_out)), (x @ weight, d_out @ weight.T, x.T @ d_out), 1e-6)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "float32"), ((37, 19), "bfloat16"), ((536, 267), "float32")])

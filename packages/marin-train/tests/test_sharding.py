@@ -94,7 +94,7 @@ def test_less_memory_gives_smaller_microbatches_and_then_more_rematerialisation(
 
 def test_a_cpu_does_not_rematerialise_just_because_the_weights_are_large():
     model = ModelConfig(49_152, hidden_dim=960, num_layers=32, num_heads=15, head_dim=64, mlp_dim=2560)
-    assert make_plan(replace(CONFIG, model=model), 512, jax.devices()).compute.remat == "matmuls"
+    assert make_plan(replace(CONFIG, model=model), 512, jax.devices()).compute.remat == "none"
     assert make_plan(replace(CONFIG, model=model), 8192, jax.devices()).compute.remat == "full"
 
 

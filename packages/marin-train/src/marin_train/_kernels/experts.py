@@ -64,7 +64,8 @@ def _lay_out(chosen: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.A
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _through_owners(platform: str, tiles: jax.Array, owners: jax.Array, turns: Any, matrices: Matrices) -> jax.Array:
     """The first `turns` tiles, or all, each through its own expert."""
-    return _forward(platform, tiles, owners, turns, matrices)[0]
+    results: jax.Array = _forward(platform, tiles, owners, turns, matrices)[0]
+    return results
 
 
 def _forward(platform: str, tiles: jax.Array, owners: jax.Array, turns: Any, matrices: Matrices) -> Any:

@@ -52,7 +52,7 @@ def gpu_attention(
 def _trial(group: int, head_dim: int, kernel: Callable[..., jax.Array]) -> str | None:
     random = np.random.default_rng(0)
     q, k, v = (random.normal(size=(2, 256, heads, head_dim)).astype(jnp.bfloat16) for heads in (2 * group, 2, 2))
-    segments = np.arange(256, dtype=np.int32) // np.int32([[150], [37]])
+    segments = np.arange(256, dtype=np.int32) // np.array([[150], [37]], np.int32)
 
     def results(attend: Callable[..., jax.Array]) -> NDArray[np.float32]:
         attended, pull_back = jax.vjp(jax.jit(lambda *qkv: attend(*qkv, segments)), q, k, v)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from marin_train._kernels.cpu.library import obstacle
+from marin_train._kernels.cpu.matmul import c_matmul, is_narrow
 from marin_train._kernels.cpu.rows import c_transpose
 
 
@@ -33,7 +34,9 @@ def matmul(x: jax.Array, weight: jax.Array, platform: str, in_c: bool) -> jax.Ar
     """[..., in] by [in, out], both of one dtype, which the result has too."""
     if platform != "cpu":
         return jnp.matmul(x, weight, precision=lax.Precision.HIGHEST if x.dtype == jnp.float32 else None)
-    return _cpu_matmul(x.reshape(-1, x.shape[-1]), weight, in_c).reshape(*x.shape[:-1], -1)
+    rows = x.reshape(-1, x.shape[-1])
+    result: jax.Array = c_matmul(rows, weight) if in_c and is_narrow(rows, weight) else _cpu_matmul(rows, weight, in_c)
+    return result.reshape(*x.shape[:-1], -1)
 
 
 # XLA's fast bfloat16 path on a CPU takes two bfloat16 operands to a float32 result, and no other combination.

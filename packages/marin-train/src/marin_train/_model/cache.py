@@ -77,10 +77,11 @@ def cache_suffices(model: Transformer) -> bool:
     if type(model.config) in (ModelConfig, MoeConfig):
         return True
     tokens = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, 32), dtype=np.int32)
-    whole, _ = read_prompts(model, tokens, np.int32([32]), capacity=32)
-    _, cache = read_prompts(model, tokens, np.int32([31]), capacity=32)
+    last = np.array([31], np.int32)
+    whole, _ = read_prompts(model, tokens, last + 1, capacity=32)
+    _, cache = read_prompts(model, tokens, last, capacity=32)
     try:
-        cached, _ = read_token(model, cache, tokens[:, 31], np.int32([31]))
+        cached, _ = read_token(model, cache, tokens[:, 31], last)
     except (TypeError, ValueError):  # Its forward pass does not take rows of one token.
         return False
     return bool(np.linalg.norm(cached - whole) <= 1e-4 * np.linalg.norm(whole))

@@ -45,7 +45,7 @@ class _Outlining(Ops):
             or q.shape[2] % k.shape[2]
         ):
             raise TrainError(f"attend() takes [batch, seq, heads, head_dim], not {q.shape}, {k.shape} and {v.shape}.")
-        self.noted.attentions.append((q.shape[2], *k.shape[2:]))
+        self.noted.attentions.append((q.shape[2], k.shape[2], k.shape[3]))
         return q
 
     def experts(
@@ -60,7 +60,7 @@ def check_model(config: Any) -> None:
     kind = type(config).__name__
     if isinstance(config, type):
         raise TrainError(f"A model is an instance, as in {config.__name__}(...), and not the class itself.")
-    if not dataclasses.is_dataclass(config) or not config.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+    if not (hasattr(config, "__dataclass_params__") and config.__dataclass_params__.frozen):
         raise TrainError(f"A model must be a frozen dataclass, such as ModelConfig, and {kind} is not.")
     fields = {field.name for field in dataclasses.fields(config)}
     if ignored := sorted(set(vars(type(config)).get("__annotations__", ())) - config.__dataclass_fields__.keys()):

@@ -63,7 +63,7 @@ class Ops:
         """Pass `x`, an array or a tuple of them, through `layer(x, weights, ops)` with each layer's weights in turn."""
         earlier = len(self.records)
 
-        def step(x: Carry, numbered: tuple[jax.Array, Weights]) -> tuple[Carry, Any]:
+        def step(x: Carry, numbered: tuple[Any, Weights]) -> tuple[Carry, Any]:
             inner = copy.copy(self)
             inner.layer_number, inner.records = numbered[0], list(self.records)
             x = layer(x, self.whole(numbered[1], self._described), inner)
@@ -161,7 +161,7 @@ def _is_costly(primitive: Any, *inputs: Any, **parameters: Any) -> bool:
 
 def as_metrics(means: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """The scalars to log, from `Ops.sums` over a whole step, divided by its tokens."""
-    metrics = {}
+    metrics: dict[str, jax.Array] = {}
     for name, mean in means.items():
         if name.endswith("/"):
             metrics |= {f"{name}min": mean.min(), f"{name}max": mean.max()}

@@ -13,6 +13,7 @@ from marin_train._kernels.choice import Kernel
 from marin_train._kernels.cpu.library import fits
 from marin_train._kernels.cross_entropy import choose_cross_entropy
 from marin_train._kernels.experts import experts
+from marin_train._kernels.matmul import matmul
 from marin_train._kernels.references import reference_attention, reference_cross_entropy, reference_experts
 from marin_train._kernels.rows import rms_norm, rotate, swiglu
 from marin_train._model.check import outline
@@ -78,15 +79,15 @@ def compare_kernels(plan: Plan) -> list[KernelCheck]:
     compare("cross_entropy", kernel, reference_cross_entropy, inputs, [0, 1])
 
     if plan.compute.in_c and fits(width):
-        x, up, weight = (random.standard_normal(shape, np.float32) for shape in [(2, 32, 2, width)] * 2 + [(width,)])
+        inputs = [random.standard_normal(shape, np.float32) for shape in ((2, 32, 2, width), (width, width), (width,))]
         kernel = Kernel("C", partial(_row_kernels, in_c=True))
-        compare("norm, RoPE, SwiGLU", kernel, partial(_row_kernels, in_c=False), [x, up, weight], [0, 1, 2])
+        compare("norm, RoPE, SwiGLU", kernel, partial(_row_kernels, in_c=False), inputs, [0, 1, 2])
     return checks
 
 
-def _row_kernels(x: jax.Array, up: jax.Array, weight: jax.Array, in_c: bool) -> jax.Array:
+def _row_kernels(x: jax.Array, up: jax.Array, norm: jax.Array, in_c: bool) -> jax.Array:
     rotation = Rope().rotation(np.arange(x.shape[1])[None], x.shape[-1])
-    return swiglu(rotate(rms_norm(x, weight, 1e-5, in_c), *rotation, in_c), up, in_c)
+    return swiglu(rotate(rms_norm(x, norm, 1e-5, in_c), *rotation, in_c), matmul(x, up, "cpu", in_c), in_c)
 
 
 def _results(function: Callable[..., Any], inputs: list[Any], varied: list[int], plan: Plan) -> tuple[Any, Any]:

@@ -1,1 +1,1 @@
-"""Kernels in C for x86 processors. Each does in one pass over memory what XLA does in several."""
+"""Kernels in C for x86 processors. They pass over memory less often than XLA's, and spare it most of its compiling."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from marin_train._kernels.processor import cpu_flags
+from marin_train._kernels.cpu.processor import cpu_flags
 
 LANES = 8
 
