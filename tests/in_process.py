@@ -12,7 +12,7 @@ from experiments.workflow.running import run_workflow
 
 def run(miniature, until=None, stale="warn"):
     """What `delphi run --json` prints, with the terminal's `text`, the `page`, runs.csv's `rows` and the `new` steps."""
-    before, ladder = miniature.records(), read_ladder(miniature.file)
+    before, ladder = set(miniature.store.rglob("*.record.json")), read_ladder(miniature.file)
     lab = Lab(ladder.store, ladder.hardware, stale=stale, tracking=ladder.tracking, backend=InProcess())
     outcome = run_workflow(Workflow(ladder, lab), until)
     with open(outcome.runs_csv, newline="") as table, open(outcome.report, encoding="utf-8") as page:

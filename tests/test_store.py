@@ -41,8 +41,9 @@ def test_runs_are_stale_once_their_text_has_changed_though_its_cache_is_gone(fin
     shutil.rmtree(finished.store / "text/prose")
     lines = (text := finished.folder / "prose.jsonl").read_text().splitlines(keepends=True)
     text.write_text("".join(lines[::2]))
-    with pytest.raises(StepError, match=r"(?s)stale.*runs/"):
+    with pytest.raises(StepError, match=r"(?s)stale.*text/prose"):
         run(finished, stale="error")
+    assert run(finished)["stale"] >= 10
 
 
 def test_the_file_beside_a_tokenizer_is_tracked(fresh):

@@ -28,7 +28,7 @@ def test_the_grid_ends_within_a_step_of_the_best_even_if_it_starts_where_runs_di
 
 def test_rates_that_are_far_too_low_are_raised_before_the_sweep(fresh, undisturbed):
     fresh.edit("max_batch = 8", "max_batch = 8, learning_rate = 1.4e-3, adam_lr = 4.4e-3")
-    fresh.edit("[recipe]", "[tune]\n[recipe]")
+    fresh.edit("[recipe]", "[tune]\n[sweep]\nexpected = { alpha = 0.7, A = 0.02 }\n[recipe]")
     tuned = run(fresh, until="tune")
     assert {row["role"] for row in tuned["rows"]} == {"tuning"}
     assert tuned["tuning"]["mixture"]["learning_rate"]["value"] > 3

@@ -20,7 +20,7 @@ def with_variants(ladder, **variants):
 
 
 def test_a_slower_rate_is_worse_a_copy_is_undecided_and_finished_runs_are_shared(finished):
-    with_variants(finished, usual="", slow="overrides = { learning_rate = 1e-3, adam_lr = 3e-3 }", copy="")
+    with_variants(finished, usual="", slow="overrides = { learning_rate = 2e-4, adam_lr = 6e-4 }", copy="")
     outcome = run(finished, until="forecast")
     assert (outcome["baseline"], outcome["trained"]) == ("usual", 9)
     slow, copy = outcome["variants"]["slow"], outcome["variants"]["copy"]

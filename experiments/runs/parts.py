@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from marin_scaling import ModelShape, OptimizerSettings
-from marin_steps import import_file
+from marin_steps import StepError, import_file
 from pydantic import PlainValidator, ValidationInfo
 
 from experiments.errors import LadderError, suggestion
@@ -111,7 +111,10 @@ def _class_of(key: str, name: str) -> type:
             )
         built_in: type = getattr(marin_train, _BUILT_IN[key][name])
         return built_in
-    module = import_file(file)
+    try:
+        module = import_file(file)
+    except StepError as error:
+        raise LadderError(f"{key}: {error}") from error
     if not isinstance(kind := getattr(module, class_name, None), type):
         classes = [k for k, v in vars(module).items() if isinstance(v, type) and v.__module__ == module.__name__]
         raise LadderError(

@@ -14,8 +14,8 @@ from experiments.studies.tuning.grid import Grid
 from experiments.studies.tuning.law import RateTables, TunedRates, fit_rates
 from experiments.tables import Positive, Table, distinct
 
-# About how many runs the grid at one budget takes.
-_RUNS_IN_A_GRID = 12
+# About how many runs a grid takes: the first, which may start far from the best, and a later one.
+_RUNS_IN_FIRST_GRID, _RUNS_IN_A_GRID = 24, 12
 
 
 class Tune(Table):
@@ -85,11 +85,12 @@ class Tuner:
 
     def _default_budgets(self, arm: Arm) -> set[float]:
         """The largest budget whose grid is affordable, and a far smaller one, where being far off costs little."""
-        affordable = (self.settings.max_flops or self.cost) / _RUNS_IN_A_GRID
+        smallest = min(self.budgets)
+        affordable = (self.allowance - _RUNS_IN_FIRST_GRID * smallest) / _RUNS_IN_A_GRID
         if within := [budget for budget in self.budgets if budget <= affordable]:
-            return {min(within), max(within)}
-        smaller = {float(f"{affordable / ratio:.1g}") for ratio in (2, 12)}
-        return {budget for budget in smaller if arm.recipe.candidates(budget)} or {min(self.budgets)}
+            return {smallest, max(within)}
+        smaller = {float(f"{self.allowance / _RUNS_IN_A_GRID / ratio:.1g}") for ratio in (4, 24)}
+        return {budget for budget in smaller if arm.recipe.candidates(budget)} or {smallest}
 
     def _grid(self, arm: Arm, candidate: CandidateConfig, start: Multiples) -> Grid:
         rules, own = arm.recipe.heuristic, candidate.batch_size

@@ -21,7 +21,10 @@ _OF_SIZE = {0.0: 0.8, 2.0: 0.2}
 # The deviation of luck that all of a seed's pairs share, over that of the rest. Several seeds measure it. One cannot,
 # and it is then assumed to have half the variance of the rest. More would leave one seed unable to decide much.
 _OF_SEED = {0.01: 0.1, 0.5: 0.15, 1.0: 0.25, 2.0: 0.25, 4.0: 0.15, 8.0: 0.06, 16.0: 0.03, 50.0: 0.01}
-_OF_ONLY_SEED = {0.7: 1.0}
+_OF_ONLY_SEED = 0.7
+# In log loss, the most that it is assumed to be: all that parts two seeds of a tiny model. A large effect differs from
+# size to size, and that scatter would otherwise count as luck which hides the effect.
+_MOST_OF_ONLY_SEED = 0.015
 # In log loss: tables are rounded to about this.
 _LEAST_NOISE = 2e-4
 
@@ -53,9 +56,17 @@ class Posterior:
 
 
 def regress(pairs: Sequence[Pair], design: Floats, gains: Floats) -> Posterior:
+    if len({pair.baseline.seed for pair in pairs}) > 1:
+        return _regress(pairs, design, gains, _OF_SEED)
+    posterior = _regress(pairs, design, gains, {_OF_ONLY_SEED: 1.0})
+    if _OF_ONLY_SEED * posterior.noise <= _MOST_OF_ONLY_SEED:
+        return posterior
+    return _regress(pairs, design, gains, {_MOST_OF_ONLY_SEED / posterior.noise: 1.0})
+
+
+def _regress(pairs: Sequence[Pair], design: Floats, gains: Floats, of_seed: dict[float, float]) -> Posterior:
     """Priors are flat in the coefficients and in log noise. A seed's luck is a shrunk addition to the first of them."""
     seeds = codes(pair.baseline.seed for pair in pairs)
-    of_seed = _OF_SEED if seeds.any() else _OF_ONLY_SEED
     seed_columns = (seeds[:, None] == np.arange(seeds.max() + 1)) * design[:, :1] / design[:, 0].mean()
     columns = np.column_stack([design, seed_columns, gains])
     fixed, freedom = design.shape[1], len(pairs) - design.shape[1]
