@@ -59,6 +59,7 @@ def ray_on_loopback():
             # Workers that nobody asked for only cost time.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_niceness": "0",  # Otherwise they starve beside other tests.
             "RAY_health_check_period_ms": "1000",
             "RAY_raylet_start_wait_time_s": "120",
         }
