@@ -87,6 +87,12 @@ def test_mmlu_is_read_from_a_table_whose_name_gives_the_subject(tmp_path, text):
     assert (item.prompt, item.choices, item.answer) == (ABOUT_SUMS + LETTERED.context, LETTERED.choices, 2)
 
 
+def test_a_benchmarks_choice_always_gets_a_space_and_an_own_one_only_if_it_lacks_one(tmp_path):
+    rows = {**PIQA, "sol1": " green", "label": 0}, {**OWN, "choices": [" x", "y"]}
+    items = read_task(Task(write(tmp_path / "task.jsonl", *rows)))
+    assert [item.continuation(n) for item in items for n in (0, 1)] == ["  green", " blue", " x", " y"]
+
+
 def test_cloze_asks_for_the_text_of_the_answer(tmp_path):
     row = {"question": "What colour is the sky?", "choices": ["green", "blue"], "answer": 1}
     assert read_task(Task(write(tmp_path / "task.jsonl", row), cloze=True)) == [SKY]

@@ -102,7 +102,7 @@ def chat(
     os.environ.setdefault("JAX_PLATFORMS", "cuda" if gpu else "cpu")
     offered = None
     if model and options.is_ladder_file(model):
-        model, store = None, store or read_ladder(model).store
+        store, model = store or read_ladder(model).store, None
     if model is None:
         model, offered = read_latest(StepRunner(store).prefix)
     if tools:

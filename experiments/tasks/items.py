@@ -13,11 +13,14 @@ class Item:
     description: str = ""
     """Stands before the context and any examples."""
     origin: str = field(default="", compare=False)
+    always_spaced: bool = field(default=False, compare=False)
+    """lm-eval puts a space even before a choice that starts with one, as many of HellaSwag's do."""
 
     def continuation(self, choice: int) -> str:
-        """A space parts a choice from the context, as in lm-eval, unless there is whitespace between them already."""
+        """A space parts a choice from the context, unless there is whitespace between them already."""
         text = self.choices[choice]
-        return text if text[:1].isspace() or self.context[-1:].isspace() else f" {text}"
+        is_parted = text[:1].isspace() or self.context[-1:].isspace()
+        return text if is_parted and not self.always_spaced else f" {text}"
 
     @property
     def prompt(self) -> str:

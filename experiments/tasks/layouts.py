@@ -1,5 +1,6 @@
 """A row as an item: in our own layout, or in a benchmark's with the prompt that lm-eval gives it."""
 
+import dataclasses
 import json
 import posixpath
 import re
@@ -46,6 +47,10 @@ def read_item(row: Row, file: str, label: str | None, cloze: bool) -> Item:
     """`label` is the row's line of a separate file of answers."""
     if row.has("context") and not row.has("question"):
         return _own(row, label)
+    return dataclasses.replace(_benchmarks(row, file, label, cloze), always_spaced=True)
+
+
+def _benchmarks(row: Row, file: str, label: str | None, cloze: bool) -> Item:
     if row.has("endings"):
         return _hellaswag(row, label)
     if row.has("goal", "sol1", "sol2"):

@@ -126,5 +126,5 @@ def _sample(population: int, count: int, seed: str) -> list[int]:
 def _digest(items: list[Item]) -> str:
     digest = hashlib.sha256()
     for item in items:
-        digest.update(json.dumps([item.prompt, item.choices, item.answer]).encode())
+        digest.update(json.dumps([item.prompt, item.choices, item.answer, item.always_spaced]).encode())
     return digest.hexdigest()

@@ -81,6 +81,7 @@ def test_text_ids_and_masks_for_every_style(python, folders, chats, tmp_path):
     assert_transformers_agrees(python, checked, chats)
 
 
+@pytest.mark.hub
 def test_text_ids_and_masks_for_tokenizers_from_the_hub(python, chats, tmp_path):
     pytest.importorskip("huggingface_hub")
     gpt2 = prepare_tokenizer("openai-community/gpt2", tmp_path / "gpt2")

@@ -49,7 +49,7 @@ def read_row(value: object) -> Row:
 def _messages(row: Fields) -> tuple[list[Any], list[Any]]:
     """The messages that only lead up to a completion, and the rest."""
     turns = row.take("messages", "conversations", "conversation")
-    chosen = None if isinstance(row.values.get("chosen"), bool) else row.take(*_CHOSEN)
+    chosen: Any = None if isinstance(row.values.get("chosen"), bool) else row.take(*_CHOSEN)
     if turns is not None:
         turns = listed(turns, "messages")
         if calls := [key for key in CALL_KEYS if row.values.get(key)]:
