@@ -11,7 +11,7 @@ from experiments.workflow.running import run_workflow
 
 
 def run(miniature, until=None, stale="warn"):
-    """What `delphi run --json` prints, with the terminal's `text`, the `page`, runs.csv's `rows` and the `new` steps."""
+    """What `delphi run --json` prints, with its `text`, the `page`, runs.csv's `rows` and the `new` steps."""
     before, ladder = set(miniature.store.rglob("*.record.json")), read_ladder(miniature.file)
     lab = Lab(ladder.store, ladder.hardware, stale=stale, tracking=ladder.tracking, backend=InProcess())
     outcome = run_workflow(Workflow(ladder, lab), until)

@@ -54,6 +54,8 @@ def fingerprints(file):
         ("validation_share = 0.1", "validation_share = 0", "nothing is held out to score it on"),
         ("[sources.prose]", '[sources."../prose"]', "sources.../prose: use only letters, digits"),
         ("[4e8, 1e9, 2.5e9]", "[1e9, 1.2e9, 1.4e9]", "budgets: they are too close together"),
+        ("[recipe]", '[sweep]\nstrategy = "climb"\nmax_flops = 1e9\n[recipe]', "sweep.max_flops: with so few budgets"),
+        ("[recipe]", '[tokenizer]\neos_token = "</s>"\n[recipe]', "</s>"),
         ("[5e9]", "[{ width = 8 }]", "give `flops`, or `width` and `tokens`"),
         ("[5e9]", "[{ params = 1e9, tokens = 1e6 }]", "cannot reach 1e+09 parameters"),
         ("[5e9]", "[{ width = 7, tokens = 1e6 }]", "targets: "),

@@ -145,6 +145,15 @@ def test_it_can_stop_at_the_forecast_which_the_plan_then_gives(finished):
     assert f"Forecast  {outcome['target']['forecast']:.4f}" in plan
 
 
+def test_a_climb_keeps_within_its_allowance_and_chooses_the_same_runs_again(finished):
+    finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 1.5e9, 2.5e9, 4e9]")
+    finished.edit("[recipe]", '[sweep]\nstrategy = "climb"\nseeds = [0, 1]\nmax_flops = 2.4e10\n[recipe]')
+    outcome = run(finished, until="forecast")
+    assert 6e9 < sum(float(row["flops"]) for row in outcome["rows"] if row["role"] == "sweep") <= 2.4e10
+    assert outcome["target"]["forecast"] == pytest.approx(finished.outcome["target"]["observed"], rel=0.1)
+    assert run(finished, until="forecast")["new"] == []
+
+
 def test_a_target_among_the_budgets_is_called_no_test(finished):
     finished.edit("targets = [5e9]", "targets = [2.5e9]")
     outcome = run(finished)

@@ -37,6 +37,33 @@ def test_budgets_buy_a_sparse_models_active_flops(fresh):
     assert all(run.params < run.total_params for run in sparse)
 
 
+def test_a_variant_that_gives_only_fields_keeps_the_ladders_classes_and_tokenizer(fresh):
+    with_variants(
+        fresh, usual="", changed="optimizer.beta2 = 0.9\nmodel.tie_embeddings = true\ntokenizer.vocab_size = 512"
+    )
+    fresh.edit("[recipe]", '[tokenizer]\ntrain = 300\n[recipe]\noptimizer = "muonh"\nmodel = { experts = 4.0 }')
+    *_, (_, run) = open_workflow(fresh.file).expected_runs()
+    assert (type(run.optimizer).__name__, run.optimizer.beta2) == ("MuonH", 0.9)
+    assert (run.model.experts, run.model.tie_embeddings, run.model.vocab_size) == (4, True, 512)
+    assert run.data.corpus.settings.train == 300
+
+
+def test_an_override_that_the_optimizer_does_not_take_is_named(fresh):
+    with_variants(fresh, usual="", mine='optimizer = "lion.py:Lion"\noverrides = { beta1 = 0.5, learning_rate = 0.01 }')
+    assert "'mine' do not take beta1 from" in CliRunner().invoke(main, ["plan", str(fresh.file)]).stdout
+
+
+def test_without_a_sweep_stages_share_a_trunk_and_targets_are_compared_seed_by_seed(fresh):
+    with_variants(fresh, both="", code="stages = [{ at = 0.8, weights = { code = 1 } }]")
+    fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", 'seeds = [0, 1, 2]\nvalidation = ["prose"]\n')
+    fresh.edit("[5e9]", "[{ width = 8, tokens = 1e5 }]")
+    outcome = run(fresh)
+    assert sum(name.startswith("trunks/") for name in outcome["new"]) == 3
+    difference = outcome["mixtures"]["code"]["targets"][0]["against_baseline"]
+    assert 0 < difference["low"] < difference["change"] < difference["high"]
+    assert outcome["variants"]["code"]["verdict"] == "worse"
+
+
 def test_other_tokenizers_are_scored_on_the_same_documents(fresh):
     with_variants(fresh, bytes="", learnt="tokenizer = { train = 400 }")
     fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
@@ -72,6 +99,9 @@ def test_a_worker_trains_and_scores_users_own_classes(fresh):
         ('schedule = "lion.py:Lion"', "Lion"),
         ("model = { experts = 2, active_experts = 3 }", "must not exceed"),
         ("model = { experts = 4, active = 3 }", "Did you mean 'active_experts'?"),
+        ('model = { tie_embeddings = "false" }', "expected true or false"),
+        ("model = { hidden_dim = 32 }", "overrides.widths"),
+        ("stages = [{ at = 0.8, weight = { code = 1 } }]", "Did you mean 'weights'?"),
         ('mixture = "other"', "there is no such mixture"),
     ],
 )

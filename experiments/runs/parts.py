@@ -6,7 +6,7 @@ Delphi's own need none of this, and so a ladder that uses them never waits for J
 import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from marin_scaling import ModelShape, OptimizerSettings
@@ -23,6 +23,10 @@ _BUILT_IN = {
 }
 # The usual root mean square of the entries of Adam's direction.
 _ADAM_RMS = 0.3
+_NOT_THE_MODELS = {
+    "hidden_dim": "the sweep and the targets choose the width. List those allowed in `overrides.widths`.",
+    "vocab_size": "set it under [tokenizer].",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Part:
     """A built-in name, or FILE.py:CLASS. None is the recipe's own."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Fields of the class, which replace what the recipe would give."""
+
+    def laid_over(self, base: "Part | None") -> "Part":
+        """Fields without a name change the class that was chosen before."""
+        return self if self.name or base is None else Part(base.name, {**base.settings, **self.settings})
 
 
 def _as_part(value: Any, info: ValidationInfo) -> Part:
@@ -71,9 +79,15 @@ def dimensions(shape: Any) -> dict[str, int]:
 def make_model(part: Part, shape: ModelShape, rope_theta: float) -> Any:
     from marin_train import Rope
 
+    for name, remedy in _NOT_THE_MODELS.items():
+        if name in part.settings:
+            raise LadderError(f"model.{name}: {remedy}")
+    return _make("model", model_class(part), dimensions(shape) | {"rope": Rope(rope_theta)}, part.settings)
+
+
+def model_class(part: Part) -> type:
     is_sparse = bool({"experts", "active_experts"} & part.settings.keys())
-    kind = _class_of("model", part.name or ("moe" if is_sparse else "dense"))
-    return _make("model", kind, dimensions(shape) | {"rope": Rope(rope_theta)}, part.settings)
+    return _class_of("model", part.name or ("moe" if is_sparse else "dense"))
 
 
 def make_schedule(part: Part, rates: OptimizerSettings) -> Any:
@@ -90,14 +104,34 @@ def make_optimizer(part: Part, rates: OptimizerSettings, width: int, schedule: A
     import marin_train
 
     kind = _class_of("optimizer", part.name or "adamh")
-    offered: dict[str, Any] = asdict(rates) | {"schedule": schedule}
+    offered: dict[str, Any] = {key: getattr(rates, key) for key in _taken_by(kind)} | {"schedule": schedule}
     if not issubclass(kind, marin_train.AdamH | marin_train.MuonH):
         plain_rate = rates.learning_rate / (_ADAM_RMS * math.sqrt(width))
         offered["adam_lr" if issubclass(kind, marin_train.Muon) else "learning_rate"] = plain_rate
-    if not issubclass(kind, tuple(getattr(marin_train, name) for name in _BUILT_IN["optimizer"].values())):
-        # Another algorithm's beta2 is not Adam's.
-        offered = {key: offered[key] for key in ("learning_rate", "adam_lr", "schedule")}
     return _make("optimizer", kind, offered, part.settings)
+
+
+def untaken_settings(optimizer: Part, schedule: Part) -> set[str]:
+    """Those of a recipe's optimizer settings that have no effect on these two."""
+    kind, schedule_kind = (
+        _class_of("optimizer", optimizer.name or "adamh"),
+        _class_of("schedule", schedule.name or "wsd"),
+    )
+    taken = (_taken_by(kind) - optimizer.settings.keys()) | (_fields(schedule_kind).keys() - schedule.settings.keys())
+    return _fields(OptimizerSettings).keys() - taken - {"z_loss"}
+
+
+def _taken_by(optimizer: type) -> set[str]:
+    import marin_train
+
+    is_built_in = issubclass(optimizer, tuple(getattr(marin_train, name) for name in _BUILT_IN["optimizer"].values()))
+    # Another algorithm's beta2 is not Adam's.
+    offered = _fields(OptimizerSettings).keys() if is_built_in else {"learning_rate", "adam_lr"}
+    return (_fields(optimizer).keys() & offered) - ({"adam_lr"} if issubclass(optimizer, marin_train.Muon) else set())
+
+
+def _fields(kind: type) -> dict[str, "dataclasses.Field[Any]"]:
+    return {each.name: each for each in dataclasses.fields(kind) if each.init}
 
 
 def _class_of(key: str, name: str) -> type:
@@ -127,12 +161,27 @@ def _class_of(key: str, name: str) -> type:
 
 def _make(key: str, kind: type, offered: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     """An instance with the user's settings, and with whatever else of `offered` the class has a field for."""
-    fields = {each.name: each for each in dataclasses.fields(kind) if each.init}
+    fields = _fields(kind)
     for name in sorted(settings.keys() - fields.keys()):
         raise LadderError(f"{key}.{name}: {kind.__name__} has no such field. {suggestion(name, fields)}")
-    # So that 1 and 1.0 give one fingerprint.
-    own = {k: float(v) if type(v) is int and fields[k].type in (float, "float") else v for k, v in settings.items()}
+    own = {name: _as_declared(f"{key}.{name}", value, fields[name]) for name, value in settings.items()}
     try:
         return kind(**{name: value for name, value in offered.items() if name in fields} | own)
     except (TypeError, ValueError) as error:
         raise LadderError(f"{key}: cannot make a {kind.__name__}: {error}") from error
+
+
+def _as_declared(key: str, value: Any, declared: "dataclasses.Field[Any]") -> Any:
+    """So that 8 and 8.0 give one fingerprint, and "false" does not pass for true."""
+    annotation = declared.type.__name__ if isinstance(declared.type, type) else str(declared.type)
+    match annotation.removesuffix(" | None"), value:
+        case "bool", bool():
+            return value
+        case "float", int() | float() if not isinstance(value, bool):
+            return float(value)
+        case "int", int() | float() if not isinstance(value, bool) and value % 1 == 0:
+            return int(value)
+        case "bool" | "float" | "int" as wanted, _:
+            expected = {"bool": "true or false", "float": "a number", "int": "a whole number"}[wanted]
+            raise LadderError(f"{key}: expected {expected}, not {value!r}.")
+    return value

@@ -10,8 +10,16 @@ from marin_scaling import CandidateConfig, CompletedAdamH, ModelShape, ScalingFi
 
 from experiments.errors import LadderError
 from experiments.runs.mixture import Mixture
-from experiments.runs.parts import CountedShape, Part, dimensions, make_model, make_optimizer, make_schedule
-from experiments.runs.run import Run
+from experiments.runs.parts import (
+    CountedShape,
+    Part,
+    dimensions,
+    make_model,
+    make_optimizer,
+    make_schedule,
+    model_class,
+)
+from experiments.runs.run import Run, own_code
 from experiments.runs.training import Numerics
 
 
@@ -30,6 +38,8 @@ class Recounted(CompletedAdamH):
 
     seq_len: int
     make: Callable[[ModelShape], Any] = field(metadata={"fingerprint": "never"})
+    model: tuple[Any, ...]
+    """What tells this `make` from another."""
 
     def shape(self, hidden_dim: int) -> ModelShape:
         model = self.make(shape := super().shape(hidden_dim))
@@ -56,7 +66,9 @@ class Recipe:
             return self.heuristic
         settings = {each.name: getattr(self.heuristic, each.name) for each in fields(self.heuristic)}
         make = partial(make_model, self.model, rope_theta=self.numerics.rope_theta)
-        return Recounted(**settings, seq_len=self.seq_len, make=make)
+        kind = model_class(self.model)
+        model = kind.__name__, dict(sorted(self.model.settings.items())), *own_code([kind])
+        return Recounted(**settings, seq_len=self.seq_len, make=make, model=model)
 
     def candidates(self, budget: float) -> list[CandidateConfig]:
         return self.rules.candidates(budget, self.seq_len)

@@ -1,5 +1,6 @@
 """A run as a value, and the step that trains it."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -91,8 +92,12 @@ class Run:
         if self.is_delphis:
             return CandidateConfig(*numbers)
         parts = self.model, self.optimizer, self.schedule or getattr(self.optimizer, "schedule", None)
-        own = [type(part) for part in parts if part is not None and not type(part).__module__.startswith(_OUR_PACKAGES)]
-        return Design(*numbers, self.schedule, self.z_loss, tuple(code_identity(kind, _OUR_PACKAGES) for kind in own))
+        return Design(*numbers, self.schedule, self.z_loss, own_code(type(part) for part in parts if part is not None))
+
+
+def own_code(kinds: Iterable[type]) -> tuple[str, ...]:
+    """A digest of each class that the user wrote."""
+    return tuple(code_identity(kind, _OUR_PACKAGES) for kind in kinds if not kind.__module__.startswith(_OUR_PACKAGES))
 
 
 def compact(flops: float) -> str:

@@ -1,9 +1,11 @@
 """From a ladder file to the arms that it compares: its variants, or else its mixtures."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 
 from marin_scaling import ScalingFit
 
@@ -27,7 +29,7 @@ class Arms:
         self.variants = ladder.variants or {name: Variant(mixture=name) for name in mixtures}
         self.corpora: dict[Tokenizer, Corpus] = {}
         for name, variant in self.variants.items():
-            self._add_corpus(variant.tokenizer or ladder.tokenizer, name)
+            self._add_corpus(variant.tokenizer_over(ladder.tokenizer), name)
         self._sizes = {settings: vocab_size(corpus) for settings, corpus in self.corpora.items()}
 
     def mixture_of(self, name: str) -> str:
@@ -61,14 +63,14 @@ class Arms:
         self.corpora[tokenizer] = Corpus(
             {name: source for name, source in ladder.sources.items() if name in used},
             tokenizer,
-            weights=next(iter(ladder.weights.values())),
+            weights=_mean_shares(list(ladder.weights.values())),
             tokenizer_name="own" if tokenizer.path == ladder.tokenizer.path else f"variants/{variant}",
             cores=max(1, ladder.hardware.local_cores // len(used)),
         )
 
     def _arm(self, name: str, weights: Mapping[str, float]) -> Arm:
         ladder, variant = self._ladder, self.variants[name]
-        tokenizer = variant.tokenizer or ladder.tokenizer
+        tokenizer = variant.tokenizer_over(ladder.tokenizer)
         corpus = self.corpora[tokenizer]
         with self.blaming(name, "recipe."):
             recipe = variant.laid_over(ladder.recipe).recipe(self._sizes[tokenizer])
@@ -97,3 +99,13 @@ class Arms:
             tasks={name: file.task() for name, file in ladder.tasks.items()},
             metric=ladder.metric,
         )
+
+
+def _mean_shares(mixtures: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """So that a tokenizer which is learnt favours none of the mixtures."""
+    names = sorted({name for weights in mixtures for name in weights})
+    totals = [math.fsum(weights.values()) for weights in mixtures]
+    return {
+        name: round(fmean(weights.get(name, 0) / total for weights, total in zip(mixtures, totals, strict=True)), 12)
+        for name in names
+    }

@@ -69,10 +69,10 @@ def _where_it_belongs(key: str, table: type[Table]) -> str:
 
 def _table_at(steps: list[int | str]) -> type[Table]:
     table: type[Table] = Ladder
-    remaining = iter(steps)
+    remaining = (step for step in steps if isinstance(step, str))
     for step in remaining:
-        annotation = table.model_fields[str(step)].annotation
-        if typing.get_origin(annotation) in (dict, list):
+        annotation = table.model_fields[step].annotation
+        if typing.get_origin(annotation) is dict:
             next(remaining)
         table = next(_tables_in(annotation))
     return table

@@ -11,6 +11,7 @@ from marin_steps import ArtifactStep
 from experiments.errors import LadderError
 from experiments.runs import Arm, Corpus, Lab, Measured, Round, Rounds, Run, together
 from experiments.runs.census import Census, census_step
+from experiments.studies.ladder.climb import check_climb
 from experiments.studies.ladder.study import LadderStudy
 from experiments.studies.ladder.sweep import check_budgets, grid_runs
 from experiments.studies.ladder.targets import Targets, expected_candidate
@@ -63,6 +64,7 @@ class Workflow:
             with self.makers.blaming(arm.name):
                 check_budgets(arm, self.budgets)
                 self.targets.check(arm)
+                check_climb(arm, self.budgets, ladder.sweep, self.targets.largest_flops(arm))
                 if ladder.tune:
                     self.tuner(arm).probes(arm)
         self.searcher = self._searcher()
@@ -150,10 +152,10 @@ class Workflow:
                 )
 
     def check_limits(self, available: dict[Corpus, dict[str, int]]) -> None:
-        if self.searcher:
-            self.searcher.limits(available[self.searcher.arm.data.corpus])
         if faults := [fault for arm in self.arms for fault in self.excess_epochs(arm, available[arm.data.corpus])]:
             raise LadderError("\n".join({fault.partition(":")[0]: fault for fault in reversed(faults)}.values()))
+        if self.searcher:
+            self.searcher.limits(available[self.searcher.arm.data.corpus])
 
     def _counting(self) -> Rounds[None]:
         ladder, corpora = self.ladder, list(self.makers.corpora.values())
@@ -196,8 +198,7 @@ class Workflow:
         if not (search := self.ladder.search):
             return None
         arm = self.makers.given()
-        largest = max((expected_candidate(arm, target).flops for target in self.ladder.targets), default=0)
-        flops = search.flops or min(self.budgets, default=float(f"{largest / 100:.1g}"))
+        flops = search.flops or min(self.budgets, default=float(f"{self.targets.largest_flops(arm) / 100:.1g}"))
         searcher = Searcher(arm, search, flops, self.longest_tokens(arm))
         searcher.check()
         return searcher

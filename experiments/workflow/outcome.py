@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from marin_scaling import AccuracyForecast, Comparison, VariantComparison
+from marin_scaling import AccuracyForecast, Comparison, IsoFlopRecord, VariantComparison
 
-from experiments.runs import Measured
+from experiments.runs import Measured, Run
 from experiments.studies.ladder.analysis import Optimum
 from experiments.studies.ladder.study import MOST_EPOCHS, Aim, LadderStudy
 from experiments.studies.mixture.study import Searched
 from experiments.studies.tuning.law import TunedRates
+from experiments.studies.variants.difference import Difference, paired_difference
 from experiments.workflow.order import Workflow
 
 
@@ -43,10 +44,11 @@ class TargetOutcome:
     optimal_params: float | None
     assumes_fresh_text: bool
     is_a_test: bool
-    """False where the forecast was fitted to this run, or to runs that cost as much."""
+    """False where the forecast was fitted to runs that reach as far."""
     sources: dict[str, float]
     tasks: dict[str, TaskOutcome]
     mean_accuracy: TaskOutcome | None
+    against_baseline: Difference | None
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def findings_of(workflow: Workflow) -> Findings:
     return Findings(
         workflow.ladder.metric,
         workflow.arms[0].name,
-        {study.arm.name: _arm_outcome(study) for study in workflow.studies},
+        {study.arm.name: _arm_outcome(study, workflow.studies[0]) for study in workflow.studies},
         verdicts.by_law,
         verdicts.variants,
         searched,
@@ -91,8 +93,8 @@ def findings_of(workflow: Workflow) -> Findings:
     )
 
 
-def _arm_outcome(study: LadderStudy) -> ArmOutcome:
-    targets = tuple(_target_outcome(study, aim) for aim in study.aims)
+def _arm_outcome(study: LadderStudy, baseline: LadderStudy) -> ArmOutcome:
+    targets = tuple(_target_outcome(study, aim, baseline) for aim in study.aims)
     notes = [*_run_notes(study), *study.notes]
     if (analysis := study.analysis) is None:
         return ArmOutcome(targets=targets, warnings=tuple(notes))
@@ -114,13 +116,11 @@ def _run_notes(study: LadderStudy) -> Iterator[str]:
     yield from (f"tasks.{name}: {note}" for name, score in tasks.items() for note in score.too_long.notes())
 
 
-def _target_outcome(study: LadderStudy, aim: Aim) -> TargetOutcome:
+def _target_outcome(study: LadderStudy, aim: Aim, baseline: LadderStudy) -> TargetOutcome:
     metric, expected = study.arm.scoring.metric, aim.expected
     runs = study.target_runs(aim)
     run, finished = runs[0], [each for each in aim.measured if not each.result.divergence]
-    fitted = {each.trial.training for each in (*study.sweep, *study.beside)}
-    is_fitted = any(study.lab.trial(each, study.arm.scoring).training in fitted for each in runs)
-    largest = max((budget.flops for budget in study.analysis.budgets), default=0) if study.analysis else 0
+    partners = [each for other in baseline.aims if other.target == aim.target for each in other.measured]
     scored = finished[0].scores.sources if finished else {}
     tasks, mean_accuracy = _task_outcomes(list(study.arm.scoring.tasks), finished, aim.accuracy)
     return TargetOutcome(
@@ -137,13 +137,22 @@ def _target_outcome(study: LadderStudy, aim: Aim) -> TargetOutcome:
         runs=tuple(each.folder for each in aim.measured),
         optimal_params=aim.optimal_params,
         assumes_fresh_text=bool(expected and expected.assumes_fresh_text),
-        is_a_test=bool(expected) and not is_fitted and (aim.target.flops or math.inf) > largest,
+        is_a_test=bool(expected) and _is_beyond_the_fit(aim, run, study.records),
         sources={
             name: fmean(getattr(e.scores.sources[name], metric) for e in finished if name in e.scores.sources)
             for name in scored
         },
         tasks=tasks,
         mean_accuracy=mean_accuracy,
+        against_baseline=None if study is baseline else paired_difference(partners, aim.measured, metric),
+    )
+
+
+def _is_beyond_the_fit(aim: Aim, run: Run, fitted: Sequence[IsoFlopRecord]) -> bool:
+    if aim.target.flops:
+        return aim.target.flops > max(each.budget or each.flops for each in fitted)
+    return any(
+        getattr(run, size) > max(getattr(each, size) for each in fitted) for size in ("flops", "params", "tokens")
     )
 
 

@@ -1,6 +1,7 @@
 """What can be known to fail before anything is trained. `delphi plan` and `delphi run` both say it."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,8 +12,9 @@ from marin_data import DataError, TextEncoder, TextFiles, check_dataset, check_t
 from experiments.errors import LadderError
 from experiments.files import is_url
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
-from experiments.runs import Corpus, Run, Source
+from experiments.runs import Corpus, Part, Run, Source
 from experiments.runs.corpus import hub_config
+from experiments.runs.parts import untaken_settings
 from experiments.runs.training import train_config
 from experiments.studies.ladder.sweep import check_span
 from experiments.tasks import read_task, too_long
@@ -20,6 +22,8 @@ from experiments.workflow.order import Workflow
 
 # Such a file has no more tokens than bytes.
 _PLAIN_SUFFIXES = (".jsonl", ".json", ".txt", ".md", ".csv", ".tsv")
+# A ladder always ends its documents.
+_NO_EOS_ADVICE = r",? or (set )?add_eos=False[^.]*"
 
 
 def preflight(workflow: Workflow, runs: Iterable[Run]) -> list[str]:
@@ -28,7 +32,7 @@ def preflight(workflow: Workflow, runs: Iterable[Run]) -> list[str]:
     _check_store_is_apart(workflow)
     if not any(study.sweep for study in workflow.studies):
         check_span(workflow.budgets)
-    notes = list(ladder.tracking.lacking()) if ladder.tracking else []
+    notes = [*(ladder.tracking.lacking() if ladder.tracking else ()), *_idle_overrides(workflow)]
 
     corpora = list(workflow.makers.corpora.values())
     waiting = {name for corpus in corpora for name, cache in corpus.caches.items() if not lab.is_finished(cache)}
@@ -54,6 +58,19 @@ def missing_inputs(workflow: Workflow) -> list[str]:
     paths = [path for source in workflow.ladder.sources.values() for path in (source.path, source.validation_path)]
     paths += [*(tokenizer.path for tokenizer in workflow.makers.corpora), table.path if table else None]
     return [path for path in paths if path and not is_url(path) and not os.path.exists(path)]
+
+
+def _idle_overrides(workflow: Workflow) -> Iterator[str]:
+    for name, variant in workflow.makers.variants.items():
+        choice = variant.laid_over(workflow.ladder.recipe)
+        if not (choice.overrides and (choice.optimizer or choice.schedule)):
+            continue
+        idle = untaken_settings(choice.optimizer or Part(), choice.schedule or Part()) & choice.overrides.keys()
+        if idle:
+            yield (
+                f"overrides: the optimizer and the schedule of {name!r} do not take {', '.join(sorted(idle))} from the "
+                "recipe. Their own fields go in their tables, as in optimizer = { name = ..., beta1 = 0.8 }."
+            )
 
 
 def _is_here(path: str | None) -> bool:
@@ -107,10 +124,11 @@ def _tokenizer_of(workflow: Workflow, corpus: Corpus) -> Iterator[str | None]:
 def _check_tokenizer(corpus: Corpus, location: str) -> None:
     try:
         encoder = TextEncoder(location, corpus.settings.eos_token)
-        size, _ = encoder.vocab_size, encoder.eos_id
     except DataError as error:
-        raise LadderError(f"tokenizer: {error}") from error
-    if size > (declared := corpus.settings.vocab_size or size):
+        raise LadderError(f"tokenizer: {re.sub(_NO_EOS_ADVICE, '', str(error))}") from error
+    if encoder.eos_id is None:
+        raise LadderError("tokenizer.eos_token: the tokenizer names no token that ends a text, so name one of its own.")
+    if (size := encoder.vocab_size) > (declared := corpus.settings.vocab_size or size):
         raise LadderError(f"tokenizer.vocab_size: {declared} is less than the tokenizer's {size}.")
 
 

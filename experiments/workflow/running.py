@@ -34,6 +34,11 @@ class Outcome:
         whole |= whole.pop("findings")
         baseline = whole["mixtures"].get(whole["baseline"], {})
         whole |= {"budgets": baseline.get("budgets", []), "target": (baseline.get("targets") or [None])[-1]}
+        for name, arm in whole["mixtures"].items():  # Without a sweep, the largest target gives the verdict.
+            if arm["targets"] and (found := arm["targets"][-1]["against_baseline"]):
+                whole["variants"].setdefault(
+                    name, dict.fromkeys(["multiplier", "low", "high"]) | {"verdict": found["verdict"]}
+                )
         if search := whole["search"]:
             search |= search.pop("found")
         finite: dict[str, Any] = _without_nan(whole)

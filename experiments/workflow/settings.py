@@ -156,7 +156,7 @@ class Ladder(Table):
         unused = self.mixtures.keys() - {variant.mixture for variant in self.variants.values()}
         if self.variants and unused and (len(self.mixtures) > 1 or self.search):
             raise ValueError(f"mixtures.{min(unused)}: no variant names it, so nothing would train on it")
-        if self.metric == "loss" and len({v.tokenizer or self.tokenizer for v in self.variants.values()}) > 1:
+        if self.metric == "loss" and len({v.tokenizer_over(self.tokenizer) for v in self.variants.values()}) > 1:
             raise ValueError('metric: variants with different tokenizers compare only in "bits_per_byte"')
         return self
 

@@ -24,11 +24,14 @@ class Supply:
     def epochs(self, tokens: float) -> dict[str, float]:
         return {name: share * tokens / self.available[name] for name, share in self.shares.items()}
 
+    def most_epochs(self, tokens: float) -> float:
+        return max(self.epochs(tokens).values(), default=0)
+
     def unique_tokens(self, tokens: float) -> float:
         return sum(min(share * tokens, self.available[name]) for name, share in self.shares.items())
 
     def model(self, size: CandidateConfig) -> ChosenModel:
-        repeats = max(self.epochs(size.tokens).values(), default=0) > 1
+        repeats = self.most_epochs(size.tokens) > 1
         return ChosenModel(size.params, size.tokens, self.unique_tokens(size.tokens) if repeats else None, size.flops)
 
 

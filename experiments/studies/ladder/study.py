@@ -81,34 +81,38 @@ class LadderStudy:
             if not self.has_climbed:
                 self.notes.append("There are too few budgets for a climb to save anything, so the sweep is a grid.")
         if self.has_climbed:
-            farthest = max((expected_candidate(arm, target).flops for target in self.targets.each), default=0)
-            self.sweep = yield from climb(lab, arm, self.budgets, settings, farthest or 10 * max(self.budgets))
+            self.sweep = yield from climb(lab, arm, self.budgets, settings, self.targets.largest_flops(arm))
         else:
             self.sweep = yield from grid(lab, arm, self.budgets, settings)
 
     def forecasting(self, available: Mapping[str, int], is_baseline: bool) -> Rounds[None]:
         """Only the baseline must give a law. A variant without one is still compared with it, run by run."""
+        targets = self.targets.each
         if not (self.sweep or self.settings.table):
-            self.aims = self._sorted([Aim(t, expected_candidate(self.arm, t)) for t in self.targets.each])
+            self.aims = self._sorted([Aim(t, expected_candidate(self.arm, t)) for t in targets])
             return
         if why := self._lack_of_a_law():
             if is_baseline:
                 raise LadderError(why)
-            self.notes.append(why)
+            self.notes.append(why + "\nIts targets that are budgets are not trained." * any(t.flops for t in targets))
+            self.aims = self._sorted([Aim(t, expected_candidate(self.arm, t)) for t in targets if not t.flops])
             return
         self.fit = analysis_step(
-            self.arm, self.settings.table or self._rows(), self.targets.each, self.targets.arms == 1, self.has_climbed
+            self.arm, self.settings.table or self._rows(), targets, self.targets.arms == 1, self.has_climbed
         )
         yield Round("Fit and forecast", steps=[self.fit], is_arithmetic=True)
         self.analysis = self.lab.result(self.fit)
-        aims = [self._aim(target, self.analysis) for target in self.targets.each]
+        aims = [self._aim(target, self.analysis) for target in targets]
 
         if self.sweep and (sized := [aim.model for aim in aims if not aim.target.flops]):
             law = ScalingFit(self.analysis.alpha, self.analysis.A)
             self.beside += yield from measure_long_runs(self.lab, self.arm, self.sweep, law, sized)
         supply = Supply(self.arm.data.shares, available) if available else None
+        counted = []
         for aim in aims:
-            yield from self._expecting(aim, supply)
+            counted.append((yield from self._measuring_repeats(aim, supply)))
+        for aim, counts_repeats in zip(aims, counted, strict=True):
+            yield from self._expecting(aim, supply, counts_repeats)
         if aims and self.arm.scoring.tasks and self.sweep:
             question = self._question([aim.model for aim in aims], supply)
             accuracies = yield from self.lab.deciding("Forecast", self._name("tasks"), expect_accuracies, question)
@@ -171,14 +175,11 @@ class LadderStudy:
             target, model, Expectation(forecast.loss, forecast.low, forecast.high), optimal_params=forecast.params
         )
 
-    def _expecting(self, aim: Aim, supply: Supply | None) -> Rounds[None]:
+    def _expecting(self, aim: Aim, supply: Supply | None, counts_repeats: bool) -> Rounds[None]:
         """Forecasts a target that the law of optimal runs does not cover: of a chosen size, or repeating its text."""
-        epochs = max(supply.epochs(aim.model.tokens).values()) if supply else 0
-        counts_repeats = False
-        if supply and self.sweep and epochs > MOST_EPOCHS:
-            counts_repeats = yield from self._measuring_repeats(aim, supply)
         if aim.expected and not counts_repeats:
-            aim.expected = replace(aim.expected, assumes_fresh_text=epochs > 1)
+            repeats = supply is not None and supply.most_epochs(aim.model.tokens) > 1
+            aim.expected = replace(aim.expected, assumes_fresh_text=repeats)
             return
         sizes = [aim.model]
         if aim.target.flops:
@@ -200,7 +201,9 @@ class LadderStudy:
         aim.model, aim.question, aim.expected = sizes[best], question.models[best], expected[best]
         aim.optimal_params = None
 
-    def _measuring_repeats(self, aim: Aim, supply: Supply) -> Rounds[bool]:
+    def _measuring_repeats(self, aim: Aim, supply: Supply | None) -> Rounds[bool]:
+        if not (supply and self.sweep and supply.most_epochs(aim.model.tokens) > MOST_EPOCHS):
+            return False
         fresh = [each for each in (*self.sweep, *self.beside) if each.run.role != "repeats"]
         runs = repeating_runs(fresh, supply, aim.model)
         if not self._limits_its_text() and self._are_finished(self.target_runs(aim)) and not self._are_finished(runs):

@@ -10,7 +10,7 @@ from experiments.runs import Arm, Lab, Measured, Rounds, Run
 from experiments.studies.ladder.settings import Sweep
 
 # Below this ratio of the largest budget to the smallest, one size's error decides the law.
-_LEAST_SPAN = 2
+_LEAST_SPAN = 1.5
 
 
 def check_budgets(arm: Arm, budgets: Sequence[float]) -> None:

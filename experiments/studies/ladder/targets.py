@@ -39,6 +39,9 @@ class Targets:
     def expected_runs(self, arm: Arm) -> list[Run]:
         return [run for target in self.each for run in self.runs(arm, target, expected_candidate(arm, target))]
 
+    def largest_flops(self, arm: Arm) -> float:
+        return max((expected_candidate(arm, target).flops for target in self.each), default=0)
+
     def check(self, arm: Arm) -> None:
         for target in self.each:
             if target.flops:

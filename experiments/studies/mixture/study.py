@@ -84,14 +84,23 @@ class Searcher:
     def limits(self, available: Mapping[str, int]) -> MixtureLimits:
         """Raises if no mixture meets them. A source whose size is not `available` yet has no limit on its epochs."""
         sources = {name: self.arm.data.corpus.sources[name] for name in self.arm.data.weights}
+        data, first_share = self.arm.data, min(self.arm.data.stages, default=1)
+        total = sum(data.weights.values())
+        # Only the first stage is searched. The later ones use up some of each source's epochs.
+        later = {name: data.shares.get(name, 0) - first_share * data.weights[name] / total for name in sources}
+        epochs_left = {
+            name: source.max_epochs - (later[name] * self.target_tokens / available[name] if data.stages else 0)
+            for name, source in sources.items()
+            if source.max_epochs and available.get(name)
+        }
         try:
             return MixtureLimits(
                 given=dict(self.arm.data.weights),
                 floors={name: source.min_share for name, source in sources.items() if source.min_share is not None},
                 caps={name: source.max_share for name, source in sources.items() if source.max_share is not None},
                 source_tokens={name: available[name] for name in sources if name in available},
-                target_tokens=self.target_tokens,
-                max_epochs={n: s.max_epochs for n, s in sources.items() if s.max_epochs and n in available},
+                target_tokens=first_share * self.target_tokens,
+                max_epochs=epochs_left,
             )
         except ScalingError as error:
             raise LadderError(f"search: {error} The limits are min_share, max_share and max_epochs.") from error

@@ -22,5 +22,16 @@ class Variant(Table):
     def laid_over(self, base: RecipeChoice) -> RecipeChoice:
         own = self.recipe or RecipeChoice()
         changes = {key: getattr(own, key) for key in own.model_fields_set}
-        changes |= {key: getattr(self, key) for key in self.model_fields_set & {"optimizer", "schedule", "model"}}
+        for key in "optimizer", "schedule", "model":
+            if part := getattr(self, key) or getattr(own, key):
+                changes[key] = part.laid_over(getattr(base, key))
         return base.model_copy(update=changes | {"overrides": base.overrides | own.overrides | self.overrides})
+
+    def tokenizer_over(self, base: Tokenizer) -> Tokenizer:
+        """An empty table means bytes. One that names no tokenizer changes the ladder's."""
+        own = self.tokenizer
+        if own is None:
+            return base
+        if own.path or own.hub or own.train or not own.model_fields_set:
+            return own
+        return base.model_copy(update=own.model_dump(exclude_unset=True))

@@ -46,6 +46,8 @@ def _target_text(target: TargetOutcome, unit: str) -> Iterator[str]:
         yield f"  Forecast  {phrases.forecast_of(target, unit)}"
     if target.runs:
         yield f"  Observed  {phrases.observation_of(target, unit)}"
+    if target.against_baseline:
+        yield f"  Against the baseline  {phrases.difference_of(target.against_baseline)}"
     yield from (f"  {line}" for line in table_of(phrases.task_rows(target)) if line)
 
 

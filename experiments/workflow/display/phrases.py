@@ -1,6 +1,7 @@
 """The sentences and rows that the terminal and the report share."""
 
 from experiments.studies.tuning.law import PowerLaw, TunedRates
+from experiments.studies.variants.difference import Difference
 from experiments.workflow.outcome import TargetOutcome, TaskOutcome
 
 Row = dict[str, object]
@@ -27,8 +28,16 @@ def observation_of(target: TargetOutcome, unit: str) -> str:
         return observed
     observed += f", {target.observed / target.forecast - 1:+.1%} from the forecast"
     if not target.is_a_test:
-        return f"{observed}. This is no test of it, since the law was fitted to runs of this budget or more"
+        return f"{observed}. This is no test of it, since the law was fitted to runs that reach as far"
     return f"{observed} and {'inside' if target.low <= target.observed <= target.high else 'OUTSIDE'} the interval"
+
+
+def difference_of(found: Difference) -> str:
+    if found.low is None or found.high is None:
+        return f"{found.change:+.2%}. One seed cannot show the noise, so list more under `seeds`"
+    return (
+        f"{found.change:+.2%} ({found.low:+.2%} to {found.high:+.2%}) over {found.seeds} paired seeds: {found.verdict}"
+    )
 
 
 def task_rows(target: TargetOutcome) -> list[Row]:

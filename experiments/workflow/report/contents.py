@@ -32,16 +32,20 @@ def report_step(workflow: Workflow) -> ArtifactStep[None]:
 
 def _arm_page(workflow: Workflow, study: LadderStudy, outcome: ArmOutcome) -> ArmPage:
     metric, measured = workflow.ladder.metric, study.measured
-    by_law = [aim for aim in study.aims if aim.optimal_params]
+    budgets = tuple(aim.target.flops for aim in study.aims if aim.target.flops and not aim.question)
+    # The page fits its records again. The law of optimal runs rests on the sweep, and other forecasts on every run.
+    is_by_law = bool(budgets and study.beside)
+    records = [each.record(metric) for each in study.sweep] if is_by_law else study.records
+    shown = [aim for aim in study.aims if aim.expected and not (is_by_law and aim.question)]
     longest = max(measured, key=lambda each: each.run.tokens, default=None)
     return ArmPage(
         name=study.arm.name,
         recipe=_recipe_text(workflow, study.arm),
         notes=tuple(note for note in outcome.warnings if not study.analysis or note not in study.analysis.warnings),
-        records=tuple(study.records) if study.analysis else (),
-        budgets=tuple(aim.target.flops for aim in by_law if aim.target.flops),
-        models=tuple(aim.question for aim in study.aims if aim.question),
-        observed=tuple(each.record(metric) for aim in study.aims if aim.expected for each in aim.measured),
+        records=tuple(records) if study.analysis else (),
+        budgets=budgets,
+        models=tuple(aim.question for aim in shown if aim.question),
+        observed=tuple(each.record(metric) for aim in shown for each in aim.measured),
         curves=tuple(_curve(each) for each in measured if each.run.role in ("sweep", "target")),
         longest_run=longest.run.name if longest else "",
         sources=longest.result.sources if longest else (),

@@ -144,6 +144,8 @@ def _target_text(target: TargetOutcome, unit: str) -> Iterator[str]:
         yield f"Forecast: {phrases.forecast_of(target, unit)}."
     if target.runs:
         yield f"Observed: {phrases.observation_of(target, unit)}."
+    if target.against_baseline:
+        yield f"Against the baseline: {phrases.difference_of(target.against_baseline)}."
 
 
 def _run_row(row: Row, metric: str) -> phrases.Row:
