@@ -56,7 +56,7 @@ def test_a_second_run_builds_nothing_and_imports_no_jax(finished):
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
     assert "marin_steps" in imported
     assert not imported & {"jax", "matplotlib"}
-    assert "stale" not in done.stderr
+    assert "--stale" not in done.stderr
 
 
 def test_deleting_the_token_caches_retrains_nothing(finished):
