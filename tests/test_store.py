@@ -88,10 +88,12 @@ def test_a_bad_line_is_named_and_either_remedy_works(fresh):
     assert run(fresh)["trained"] == 1
 
 
-def test_garbage_collection_keeps_what_the_ladder_file_wants(finished):
-    finished.edit("targets = [5e9]", "targets = [4e9]")
-    before = run(finished)
-    command = [Path(DELPHI).with_name("marin-steps"), "gc", finished.file, "--store", finished.store, "--delete"]
+def test_garbage_collection_keeps_what_the_ladder_file_wants(fresh):
+    one_model(fresh)
+    (unwanted,) = run(fresh)["target"]["runs"]
+    fresh.edit("tokens = 1e4", "tokens = 2e4")
+    wanted = run(fresh)["target"]
+    command = [Path(DELPHI).with_name("marin-steps"), "gc", fresh.file, "--store", fresh.store, "--delete"]
     subprocess.run(command, check=True, capture_output=True)
-    assert not list(finished.store.glob("runs/5e09-*/1-*"))
-    assert (run(finished)["built"], run(finished)["target"]) == (0, before["target"])
+    outcome = run(fresh)
+    assert (Path(unwanted).exists(), outcome["built"], outcome["target"]) == (False, 0, wanted)

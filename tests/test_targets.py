@@ -25,7 +25,8 @@ def test_a_long_target_gets_long_runs_and_a_forecast_of_its_own(finished):
     beside = [row for row in outcome["rows"] if row["role"] != "sweep"]
     assert "long" in {row["role"] for row in beside}
     assert sum(float(row["flops"]) for row in beside) < outcome["target"]["flops"]
-    assert outcome["target"]["low"] < outcome["target"]["forecast"] < finished.outcome["target"]["observed"]
+    of_its_width = [float(row["bits_per_byte"]) for row in outcome["rows"] if row["width"] == "8"]
+    assert outcome["target"]["low"] < min(of_its_width) < 1.1 * outcome["target"]["forecast"]
     assert run(finished, until="forecast")["new"] == []
 
 

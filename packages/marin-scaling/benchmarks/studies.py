@@ -42,6 +42,10 @@ def variants(folder):
             power = np.mean([c.verdict == "better" for c in found])
             cells.append(f"{power:.0%} ({np.mean([c.low <= truth <= c.high for c in found]):.0%})")
         print(f"  noise {noise:.1%}, {seeds} seeds:", *cells)
+    print("Verdicts on equal variants with one seed, and noise of 1.5% and 3%")
+    for name, structure in variant_trials.STRUCTURES.items():
+        found = [variant_trials.comparisons(TRIALS, rng, structure=structure, noise=noise) for noise in (0.015, 0.03)]
+        print(f"  {name}:", *(f"{np.mean([c.verdict != 'undecided' for c in each]):.1%}" for each in found))
     if (path := folder / "marin_optimizers.csv").exists():
         runs = read_runs(path)
         for comparison in compare_variants(runs, runs[0].label).values():

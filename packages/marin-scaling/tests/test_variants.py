@@ -89,3 +89,21 @@ def test_equal_variants_seldom_get_a_verdict_and_unequal_ones_mostly_do():
     ]
     assert equal.count("undecided") >= 0.95 * len(equal)
     assert [found.verdict for found in comparisons(30, rng, multiplier=1.3, seeds=3)].count("better") >= 27
+
+
+def test_a_large_effect_is_not_hidden_by_differing_from_size_to_size():
+    sizes = [
+        (flops, params, per_token)
+        for flops in (4e8, 1e9, 2.5e9)
+        for params, per_token in ((1142, 4116), (5324, 21072), (62644, 310752))
+    ]
+    losses = {
+        "noisy": [4.454, 4.283, 5.672, 4.257, 3.846, 4.883, 4.317, 3.682, 4.615],
+        "clean": [4.256, 3.777, 4.868, 4.199, 3.628, 4.547, 4.057, 3.460, 4.046],
+    }
+    runs = [
+        IsoFlopRecord(flops / per_token, loss, flops, params, label, flops)
+        for label, column in losses.items()
+        for (flops, params, per_token), loss in zip(sizes, column, strict=True)
+    ]
+    assert compare_variants(runs, "noisy")["clean"].verdict == "better"
