@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_scaling import ScalingError, compare_variants
+from marin_scaling import IsoFlopRecord, ScalingError, compare_variants
 from variant_trials import STRUCTURES, comparisons, trial
 
 
