@@ -9,6 +9,9 @@ import sysconfig
 from pathlib import Path
 from statistics import fmean, stdev
 
+from marin_scaling import compare_variants, read_runs
+from marin_scaling.report import variants_figure
+
 DELPHI = Path(sysconfig.get_path("scripts"), "delphi")
 VARIANTS = """
 [variants.adamh]
@@ -54,6 +57,8 @@ def variants(folder):
     for name, found in outcome["variants"].items():
         print(name, "{verdict}: {multiplier:.2f} ({low:.2f} to {high:.2f}), trend {trend}".format(**found))
     print(outcome["tuning"], outcome["report"], sep="\n")
+    compared = compare_variants(read_runs(outcome["runs_csv"], where={"role": "sweep"}), "adamh", 3e12)
+    variants_figure(compared.values()).savefig(folder / "variants.png", dpi=130)
 
 
 def tuning(folder):
