@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import run
 
 from experiments.cli import main
 from experiments.errors import LadderError
@@ -19,7 +20,7 @@ from experiments.workflow.settings import Ladder
 
 def fingerprints(file):
     workflow = open_workflow(file)
-    return [workflow.lab.trial(run, arm.scoring).training.fingerprint() for arm, run in workflow.expected_runs()]
+    return [workflow.lab.trial(one, arm.scoring).training.fingerprint() for arm, one in workflow.expected_runs()]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +125,13 @@ def test_what_would_fail_later_is_refused_before_anything_is_built(fresh, old, n
     assert not fresh.store.exists()
 
 
+def test_a_source_with_nothing_held_out_is_refused_before_any_run(fresh):
+    (fresh.folder / "code.jsonl").write_text('{"text": "pass"}')
+    with pytest.raises(LadderError, match=r"sources\.code: none of its documents is held out"):
+        run(fresh)
+    assert not (fresh.store / "runs").exists()
+
+
 def test_the_plan_names_a_missing_source(fresh):
     (fresh.folder / "code.jsonl").unlink()
     assert (
@@ -175,4 +183,4 @@ def test_each_recipe_has_a_sweep_for_every_budget_in_its_range(case):
     recipe = replace(recipe, heuristic=replace(recipe.heuristic, vocab_size=vocab_size))
     runs = recipe.likeliest(budget, 4)
     assert len(runs) == 4
-    assert [run.flops for run in runs] == pytest.approx([budget] * 4, rel=0.03)
+    assert [each.flops for each in runs] == pytest.approx([budget] * 4, rel=0.03)

@@ -17,6 +17,7 @@ class CensusConfig:
     trained: dict[str, str]
     scored: dict[str, str]
     held_out: tuple[str, ...]
+    counts_overlap: bool
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Census:
     """In the training documents of each source that is trained on."""
     overlaps: dict[str, Overlap]
     """For each scored source of which some documents are trained on."""
+    with_none_held_out: tuple[str, ...]
+    """Sources that are to be scored on their held-out documents, and have none."""
 
     def available(self, corpus: Corpus) -> dict[str, int]:
         """The tokens that a run may read of each source before it repeats any."""
@@ -40,17 +43,14 @@ class Census:
             )
 
 
-def census_step(corpus: Corpus, trained: Iterable[str], scoring: Scoring | None) -> ArtifactStep[Census]:
-    """Without `scoring` it looks for no overlap."""
+def census_step(corpus: Corpus, trained: Iterable[str], scoring: Scoring, counts_overlap: bool) -> ArtifactStep[Census]:
     trained = sorted(trained)
 
     def build_config(ctx: StepContext) -> CensusConfig:
         def paths(names: Iterable[str]) -> dict[str, str]:
             return {name: ctx.artifact_path(corpus.caches[name]) for name in names}
 
-        if scoring is None:
-            return CensusConfig(paths(trained), {}, ())
-        return CensusConfig(paths(trained), paths(scoring.sources), scoring.held_out)
+        return CensusConfig(paths(trained), paths(scoring.sources), scoring.held_out, counts_overlap)
 
     return ArtifactStep(CENSUS, "1", take_census, build_config)
 
@@ -60,8 +60,10 @@ def take_census(config: CensusConfig) -> Census:
     overlaps = {
         name: overlap(TokenizedCache(path), trained, held_out=name in config.held_out)
         for name, path in sorted(config.scored.items())
+        if config.counts_overlap
     }
     return Census(
         {name: cache.num_tokens("train") for name, cache in trained.items()},
         {name: found for name, found in overlaps.items() if found.trained_on},
+        tuple(name for name in config.held_out if not TokenizedCache(config.scored[name]).num_tokens("validation")),
     )

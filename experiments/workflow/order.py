@@ -160,14 +160,17 @@ class Workflow:
     def _counting(self) -> Rounds[None]:
         ladder, corpora = self.ladder, list(self.makers.corpora.values())
         scoring = self.arms[0].scoring
-        censuses = [
-            census_step(corpus, ladder.trained, scoring if ladder.count_overlap else None) for corpus in corpora
-        ]
+        censuses = [census_step(corpus, ladder.trained, scoring, ladder.count_overlap) for corpus in corpora]
         if not all(map(self.lab.is_finished, censuses)) and self._has_swept_without_its_caches():
             return
         sizes: list[ArtifactStep[Any]] = [corpus.size_step() for corpus in corpora if not corpus.settings.own_size]
         yield Round("Tokenize", steps=[*censuses, *sizes], is_arithmetic=True)
         self.censuses = {corpus: self.lab.result(step) for corpus, step in zip(corpora, censuses, strict=True)}
+        for name in self.censuses[corpora[0]].with_none_held_out:
+            raise LadderError(
+                f"sources.{name}: none of its documents is held out to score it on. Raise its `validation_share`, give "
+                "it a `validation_path`, or list other sources under `validation`."
+            )
         self.check_limits({corpus: census.available(corpus) for corpus, census in self.censuses.items()})
 
     def _has_swept_without_its_caches(self) -> bool:
