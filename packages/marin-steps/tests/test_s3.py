@@ -39,6 +39,7 @@ def test_workers_keep_their_logs_in_the_bucket_and_a_step_needs_no_files(s3_pref
 
 
 def test_a_cached_check_downloads_no_output(s3_prefix, monkeypatch):
+    monkeypatch.setattr("marin_steps._store.manifest._CLOCK_TICK", 60)  # An ETag holds however young its file is.
     write(f"{s3_prefix}/outside/in.txt", "in")
     top = text_step("top", ArtifactStep.adopt("raw", "1", f"{s3_prefix}/outside/in.txt"))
     StepRunner(s3_prefix).run([top])

@@ -132,7 +132,7 @@ def _hash(files: Files, path: str, entry: Listed) -> FileHash:
 def _settled_stamp(entry: Listed) -> str:
     # A second write within one tick of the file system's clock leaves the stamp as it was. So a young file is
     # either waited for or, if it is small, left without a stamp and read at every check.
-    if abs(time.time() - entry.changed) < _CLOCK_TICK:
+    if not entry.is_version and abs(time.time() - entry.changed) < _CLOCK_TICK:
         if entry.size <= _SMALL:
             return ""
         time.sleep(_CLOCK_TICK)
