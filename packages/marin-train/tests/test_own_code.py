@@ -66,6 +66,7 @@ def ideas(monkeypatch):
         ("b1=0.9", "b1=0.8"),
         ("b1=0.9", "b2=0.9"),
         ('role == "matrix"', 'role != "matrix"'),
+        ('if role not in {"a", "b"}', 'if role in {"a", "b"}'),
         ("FLOOR = 0.25", "FLOOR = 0.5"),
         ("return 1 - (", "return 1 + ("),
         ("max_delta=1.0", "max_delta=2.0"),
@@ -87,6 +88,15 @@ def test_an_edit_to_anything_that_the_class_uses_changes_its_digest(ideas, edit)
 )
 def test_comments_layout_other_classes_and_the_files_name_do_not(ideas, edit):
     assert code_digest(ideas(*edit, name="renamed").Lion(0.2)) == code_digest(ideas().Lion(0.1)) is not None
+
+
+def test_a_branch_differs_from_its_opposite_and_a_handler_counts():
+    def digest(test="x", handled="1"):
+        scope = {"__name__": "__main__"}
+        exec(f"def f(x):\n try:\n  if {test}: x()\n except KeyError:\n  x = {handled}\n while True: pass", scope)
+        return code_digest(scope["f"])
+
+    assert len({*map(digest, ["x", "not x", "x is None", "x is not None"]), digest(handled="2")}) == 5
 
 
 def test_a_class_that_was_sent_to_a_worker_is_the_same(ideas):

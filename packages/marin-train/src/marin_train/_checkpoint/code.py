@@ -13,6 +13,8 @@ from functools import cached_property, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from marin_train._checkpoint.flow import steps_of
+
 PYTHON = sys.implementation.cache_tag
 """Digests can be compared only where this is the same."""
 
@@ -76,16 +78,13 @@ class _Walk:
                 yield from self.words(cell.cell_contents, True)
 
     def _code(self, code: CodeType, scope: Mapping[str, Any]) -> Iterator[str]:
-        steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
         named: Any = None
-        for step in steps:
-            yield step.opname
+        for step, name, followers in steps_of(code):
+            yield f"{name} {followers}"
             argument = code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
             if isinstance(argument, CodeType):
                 yield from self._code(argument, scope)
-            elif step.opcode in dis.hasjrel:  # An offset would depend on where the lines break.
-                yield str(sum(other.offset < step.argval for other in steps))
-            else:
+            elif step.opcode not in dis.hasjrel:
                 yield from self.words(argument, True)
             if step.opname == "LOAD_GLOBAL":
                 named = scope.get(step.argval)
