@@ -1,5 +1,6 @@
 """The run kit, as a script uses it."""
 
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -66,6 +67,13 @@ def test_branches_share_a_trunk_and_equal_whole_runs_bit_for_bit(lab, run, tmp_p
         alone.runner.run([(whole := alone.trial(each.run, SCORING).training).lower()])
         assert weights(load_model(whole.path(alone.runner.prefix))) == weights(load_model(each.folder))
         assert alone.result(whole).curve == each.result.curve
+
+
+def test_trunks_of_different_lengths_are_trained_side_by_side(lab, run, capsys):
+    annealed = replace(run, data=replace(run.data, stages={0.8: {"prose": 1}}))
+    lab.measure([run], SCORING)
+    lab.measure([annealed, replace(annealed, tokens=2 * run.tokens)], SCORING)
+    assert re.findall(r"\[(\d/\d).*trunks/.* built in", capsys.readouterr().err) == ["1/2", "2/2"]
 
 
 def test_two_classes_of_one_name_never_share_a_result_and_an_edit_is_noticed(lab, run, tmp_path):

@@ -1,6 +1,5 @@
 """Where runs are trained and scored: a store, and the hardware that fills it."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -166,10 +165,12 @@ class Lab:
         print(text, file=sys.stderr, flush=True)
 
     def _grow_trunks(self, planned: Sequence[Stretch]) -> None:
-        for _, group in itertools.groupby(sorted(planned, key=lambda s: s.start), key=lambda s: s.start):
-            branches = [(stretch.step, stretch.trunk) for stretch in group if stretch.trunk]
-            if branches:
-                self._run([trunk for _, trunk in branches])
+        """All the trunks of one depth grow side by side."""
+        for depth in sorted({stretch.depth for stretch in planned if stretch.trunk}):
+            branches = [
+                (stretch.step, stretch.trunk) for stretch in planned if stretch.trunk and stretch.depth == depth
+            ]
+            self._run([trunk for _, trunk in branches])
             for step, trunk in branches:
                 # A branch's record does not name its trunk, so a doubtful one must not reach it.
                 if trunk.fingerprint() not in self.stale and not self.result(trunk).divergence:

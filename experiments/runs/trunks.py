@@ -19,6 +19,8 @@ class Stretch:
     trunk: ArtifactStep[RunResult] | None
     start: int
     stop: int
+    depth: int
+    """How many trunks lie under it."""
 
     @property
     def is_trunk(self) -> bool:
@@ -41,7 +43,7 @@ def stretches(trials: Iterable[Trial], trunk_of: Callable[[Run, int], ArtifactSt
     for training, run in runs.items():
         shared = [cut for stop in stops if stop < run.steps and (cut := (trunk_of(run, stop), stop)) in cuts]
         trunk, start = None, 0
-        for step, stop in [*shared, (training, run.steps)]:
-            found.setdefault(step, Stretch(run, step, trunk, start, stop))
+        for depth, (step, stop) in enumerate([*shared, (training, run.steps)]):
+            found.setdefault(step, Stretch(run, step, trunk, start, stop, depth))
             trunk, start = step, stop
     return list(found.values())
