@@ -1,10 +1,14 @@
 """What a ladder file's [hardware] asks of a cluster."""
 
+import sys
+
 import pytest
-from marin_steps import Resources
+from marin_steps import Resources, StepError
 
 from experiments.errors import LadderError
 from experiments.workflow.opening import open_workflow
+from experiments.workflow.plan import plan_ladder
+from experiments.workflow.running import run_workflow
 
 
 def with_hardware(ladder, text):
@@ -45,3 +49,12 @@ def test_sweep_runs_share_a_gpu_and_a_target_has_its_own(fresh):
 def test_settings_that_would_not_do_what_they_say_are_refused(fresh, text, message):
     with pytest.raises(LadderError, match=message):
         with_hardware(fresh, text)
+
+
+def test_a_machine_without_ray_can_plan_for_a_cluster_and_is_told_what_running_needs(fresh, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    workflow = with_hardware(fresh, 'ray = "auto"')
+    assert any("--extra ray" in note for note in plan_ladder(workflow).notes)
+    with pytest.raises(StepError, match="needs the ray extra"):
+        run_workflow(workflow, None)
+    assert not fresh.records()

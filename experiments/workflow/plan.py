@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from marin_steps import Entry, Resources
 
@@ -83,6 +84,8 @@ def plan_ladder(workflow: Workflow) -> Plan:
     runs = list({each.entry.fingerprint: each for each in runs}.values())
     to_train = [each for each in runs if each.entry.state == "build"]
     notes = preflight(workflow, [each.run for each in to_train]) if to_train else []
+    if to_train and hardware.ray and not find_spec("ray"):
+        notes.append("Ray is not installed here. To run the ladder from this machine, `uv sync --extra ray`.")
     scoring = {step.fingerprint() for trial in (*known, *later) for step in trial.scoring_steps}
     listed = scoring | {each.entry.fingerprint for each in runs}
     return Plan(
