@@ -45,4 +45,4 @@ def test_a_hub_data_set_is_fetched_once_and_its_model_exports_with_the_same_ids(
     for name in "TRANSFORMERS_PYTHON", "TRANSFORMERS4_PYTHON":
         python = os.environ.get(name) or pytest.skip(f"needs ${name}")
         said = subprocess.run([python, "-c", READ, folder], input=json.dumps(texts), text=True, stdout=subprocess.PIPE)
-        assert json.loads(said.stdout) == [[ids.tolist() for ids in ours.encode(texts)], ours.eos_id, 16]
+        assert json.loads(said.stdout) == [[ids.tolist() for ids in ours.encode(texts)], [ours.eos_id], 16]

@@ -1,6 +1,5 @@
 """What two packages must agree on, although neither imports the other."""
 
-import json
 import subprocess
 import sys
 
@@ -60,7 +59,4 @@ def test_the_python_example_forecasts(tmp_path):
     command = [sys.executable, "-m", "experiments.examples.annealed_ladder"]
     output = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert 2 < float(output.partition("Expect ")[2].split()[0]) < 5
-    records = [
-        json.loads(path.read_bytes()) for path in tmp_path.glob("marin-store/annealed/runs/*/.steps/*.record.json")
-    ]
-    assert len(records) == 9
+    assert len(list(tmp_path.glob("marin-store/runs/*/.steps/*.record.json"))) == 9

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import subprocess
 import time
 from importlib.util import find_spec
@@ -23,12 +24,20 @@ def one_model(ladder, tokens, tracking):
 
 
 def wandb_records(file):
+    """The client has no reader for its offline log, which is LevelDB's: records in fragments, in blocks of 32 KiB."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(file))
-    return [Record.FromString(data) for data in iter(store.scan_data, None)]
+    block, header, whole, last = 32768, struct.Struct("<IHB"), 1, 4
+    log, at, record = file.read_bytes(), len(b":W&B") + 3, b""
+    while at < len(log):
+        if (left := -at % block) < header.size:
+            at += left
+        _, size, kind = header.unpack_from(log, at)
+        at += header.size + size
+        record += log[at - size : at]
+        if kind in (whole, last):
+            yield Record.FromString(record)
+            record = b""
 
 
 def test_tracking_is_in_no_fingerprint(finished):
