@@ -3,12 +3,12 @@
 import sys
 
 import pytest
-from marin_steps import Resources, StepError
+from click.testing import CliRunner
+from marin_steps import Resources
 
+from experiments.cli import main
 from experiments.errors import LadderError
 from experiments.workflow.opening import open_workflow
-from experiments.workflow.plan import plan_ladder
-from experiments.workflow.running import run_workflow
 
 
 def with_hardware(ladder, text):
@@ -53,8 +53,7 @@ def test_settings_that_would_not_do_what_they_say_are_refused(fresh, text, messa
 
 def test_a_machine_without_ray_can_plan_for_a_cluster_and_is_told_what_running_needs(fresh, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    workflow = with_hardware(fresh, 'ray = "auto"')
-    assert any("--extra ray" in note for note in plan_ladder(workflow).notes)
-    with pytest.raises(StepError, match="needs the ray extra"):
-        run_workflow(workflow, None)
-    assert not fresh.records()
+    fresh.edit("[recipe]", '[hardware]\nray = "auto"\n[recipe]')
+    plan, run = (CliRunner().invoke(main, [command, str(fresh.file)]) for command in ("plan", "run"))
+    assert (plan.exit_code, "--extra ray" in plan.output) == (0, True)
+    assert (run.exit_code, "needs the ray extra" in run.output) == (1, True)

@@ -48,7 +48,7 @@ def init(file: Path | None, template: str) -> None:
 )
 def plan(file: Path | None, store: str | None, compile_: bool) -> None:
     """List a ladder's runs, their cost and what is cached, and its forecast if that is known. Nothing is trained."""
-    workflow = _workflow(file, store)
+    workflow = _workflow(file, store, only_to_read=True)
     planned = plan_ladder(workflow)
     click.echo("\n".join(plan_text(planned)))
     if found := "\n".join(findings_text(findings_of(workflow))).strip():
@@ -113,9 +113,9 @@ def cancel(file: Path | None, store: str | None) -> None:
     click.echo(f"Cancelled {len(cancelled)} job{'s' * (len(cancelled) != 1)}.")
 
 
-def _workflow(file: Path | None, store: str | None, stale: Any = "warn") -> Workflow:
+def _workflow(file: Path | None, store: str | None, stale: Any = "warn", *, only_to_read: bool = False) -> Workflow:
     # This process only checks classes and exports weights. Accelerators are for the workers.
     os.environ["JAX_PLATFORMS"] = "cpu"
     if not file and USUAL_FILE.exists():
         click.echo(f"Note: this is the built-in ladder. To use {USUAL_FILE}, name it on the command line.", err=True)
-    return open_workflow(file, store, stale)
+    return open_workflow(file, store, stale, only_to_read=only_to_read)

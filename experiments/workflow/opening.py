@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from marin_steps import ArtifactStep
+from marin_steps import ArtifactStep, InProcess
 
 from experiments.runs import Lab
 from experiments.runs.lab import OnStale
@@ -15,20 +15,24 @@ from experiments.workflow.recall import recall
 from experiments.workflow.report.contents import report_step
 
 
-def open_workflow(file: str | Path | None, store: str | None = None, stale: OnStale = "warn") -> Workflow:
-    """Without a file, the built-in ladder."""
+def open_workflow(
+    file: str | Path | None, store: str | None = None, stale: OnStale = "warn", *, only_to_read: bool = False
+) -> Workflow:
+    """Without a file, the built-in ladder. `only_to_read` does without the cluster's client, which may be missing."""
     ladder = read_ladder(file) if file else default_ladder()
     tracking = ladder.tracking
     if tracking and "group" not in tracking.model_fields_set:
         is_titled = "title" in ladder.model_fields_set or not file
         tracking = tracking.model_copy(update={"group": ladder.title if is_titled else Path(str(file)).stem})
     owner = os.path.realpath(file) if file else None
-    return Workflow(ladder, Lab(store or ladder.store, ladder.hardware, stale=stale, tracking=tracking, owner=owner))
+    backend = InProcess() if only_to_read else None
+    lab = Lab(store or ladder.store, ladder.hardware, stale=stale, tracking=tracking, owner=owner, backend=backend)
+    return Workflow(ladder, lab)
 
 
 def steps_of(file: str, store: str) -> list[ArtifactStep[Any]]:
     """All that a ladder file wants of a store, as far as that is known yet. `marin-steps gc LADDER.toml` calls it."""
-    workflow = open_workflow(file, store)
+    workflow = open_workflow(file, store, only_to_read=True)
     lab, recalled = workflow.lab, recall(workflow)
     trials = [trial for round_ in recalled.rounds for trial in round_.trials]
     if not recalled.is_whole:

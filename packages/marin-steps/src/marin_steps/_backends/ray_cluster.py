@@ -43,6 +43,8 @@ class Ray(WorkerPool):
         autoscaling: bool | None = None,
     ) -> None:
         super().__init__(retries)
+        if importlib.util.find_spec("ray") is None:
+            raise StepError('The Ray backend needs the ray extra: pip install "./packages/marin-steps[ray]"')
         self._address, self._env, self._wait_seconds = address, env, wait_seconds
         self._can_scale = autoscaling
         self._connection = contextlib.ExitStack()
@@ -53,8 +55,6 @@ class Ray(WorkerPool):
             super().close()
 
     def _connect(self) -> Any:
-        if importlib.util.find_spec("ray") is None:
-            raise StepError('The Ray backend needs the ray extra: pip install "./packages/marin-steps[ray]"')
         import ray
 
         if not ray.is_initialized():
