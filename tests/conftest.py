@@ -6,6 +6,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 from miniature import Miniature
+from same_runs import FEW_STEPS, TARGET
 
 # Left to themselves, libtpu and the AWS clients look for a cloud's metadata server.
 os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -38,6 +39,16 @@ def finished(undisturbed, tmp_path):
     """A copy of it, in another place, to change."""
     ladder = Miniature(shutil.copytree(undisturbed.folder, tmp_path / "moved"))
     ladder.outcome = undisturbed.outcome
+    return ladder
+
+
+@pytest.fixture(scope="session")
+def with_few_steps(undisturbed, tmp_path_factory):
+    """The same, with the target that the tests on clusters give to two hosts."""
+    ladder = Miniature(shutil.copytree(undisturbed.folder, tmp_path_factory.mktemp("few") / "steps"))
+    shutil.rmtree(next(ladder.store.glob(f"{TARGET}*")))
+    ladder.edit("[5e9]", f"[{{ {FEW_STEPS} }}]")
+    ladder.run()
     return ladder
 
 

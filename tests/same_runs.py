@@ -3,12 +3,14 @@
 import pytest
 
 TARGET = "runs/5e09"
+# Two hosts take 40 ms to agree on a step, so their target takes few.
+FEW_STEPS = "flops = 5e9, batch_size = 64"
 
 
-def assert_same_batches_and_losses(records, undisturbed):
+def assert_same_batches_and_losses(records, local):
     there, here = (
         {record["name"]: record["result"]["fields"] for record in each}
-        for each in (records, undisturbed.records("runs").values())
+        for each in (records, local.records("runs").values())
     )
     assert there.keys() == here.keys()
     for name, result in there.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from miniature import DELPHI
-from same_runs import assert_same_batches_and_losses
+from same_runs import FEW_STEPS, assert_same_batches_and_losses
 
 # Not importorskip, since Ray reads its switches on import.
 pytestmark = [
@@ -38,9 +38,9 @@ def services(tmp_path, monkeypatch):
         yield fsspec.filesystem("s3", use_listings_cache=False), f"{bucket}/store", cluster
 
 
-def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(services, fresh, undisturbed, tmp_path):
+def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(services, fresh, with_few_steps, tmp_path):
     s3, store, cluster = services
-    fresh.edit("targets = [5e9]", "targets = [{ flops = 5e9, hosts = 2 }]")
+    fresh.edit("[5e9]", f"[{{ {FEW_STEPS}, hosts = 2 }}]")
     fresh.edit("[recipe]", f'[hardware]\nray = "{cluster.address}"\n[recipe]')
 
     with (tmp_path / "messages").open("w") as messages:
@@ -61,7 +61,7 @@ def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(servi
     assert "lost" in (tmp_path / "messages").read_text()
 
     records = [json.loads(s3.cat_file(path)) for path in s3.glob(f"{store}/runs/*/.steps/*.record.json")]
-    assert_same_batches_and_losses(records, undisturbed)
+    assert_same_batches_and_losses(records, with_few_steps)
 
     outcome = json.loads(output)
     first_line = s3.cat_file(f"{outcome['target']['runs'][0]}/metrics.jsonl").splitlines()[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from miniature import DELPHI
-from same_runs import TARGET, assert_same_batches_and_losses
+from same_runs import FEW_STEPS, TARGET, assert_same_batches_and_losses
 
 pytestmark = pytest.mark.full
 _SERVICE = runpy.run_path(str(Path(__file__).parents[1] / "packages/marin-steps/tests/slurm_service.py"))
@@ -34,8 +34,8 @@ def job_in_mid_run(ladder, runs):
     return None
 
 
-def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cluster, fresh, undisturbed, tmp_path):
-    fresh.edit("targets = [5e9]", "targets = [{ flops = 5e9, hosts = 2 }]")
+def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cluster, fresh, with_few_steps, tmp_path):
+    fresh.edit("[5e9]", f"[{{ {FEW_STEPS}, hosts = 2 }}]")
     fresh.edit("[recipe]", '[hardware.slurm]\npartition = "main"\ntime = "1:00:00"\nmax_jobs = 2\n[recipe]')
     messages = tmp_path / "messages"
     with messages.open("w") as stream:
@@ -52,7 +52,7 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
             process.kill()
     assert process.returncode == 0, messages.read_text()
     assert len(re.findall(r"its job \d+ .*; trying again", messages.read_text())) == 2, messages.read_text()
-    assert_same_batches_and_losses(fresh.records("runs").values(), undisturbed)
+    assert_same_batches_and_losses(fresh.records("runs").values(), with_few_steps)
 
     (target,) = json.loads(output)["target"]["runs"]
     assert json.loads(Path(target, "metrics.jsonl").read_text().splitlines()[0])["run/mesh/data"] == 2

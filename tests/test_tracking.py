@@ -56,7 +56,7 @@ def test_a_tracker_that_fails_is_named_and_the_run_goes_on(fresh, capfd):
 def test_a_run_that_is_terminated_saves_and_continues_its_curves(fresh):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    one_model(fresh, 2e6, 'wandb = "project"\ntensorboard = true')
+    one_model(fresh, 7e5, 'wandb = "project"\ntensorboard = true')
     switches = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(fresh.folder)}
     process = subprocess.Popen(
         [DELPHI, "run", fresh.file], env=os.environ | switches, stderr=subprocess.PIPE, text=True
