@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from marin_train._kernels.cross_entropy import choose_cross_entropy
@@ -20,6 +21,8 @@ from marin_train._training.plan import Plan
 Result = TypeVar("Result")
 Sums = dict[str, jax.Array]
 """What the model reported, as `Ops.sums` gives it."""
+
+_SMALL_PARAMETERS = 1_000_000
 
 
 def loss_gradient_and_metrics(
@@ -43,10 +46,14 @@ def loss_gradient_and_metrics(
 
         zeros = jax.tree.map(jnp.zeros_like, (model, (z_loss, outline(plan.model).reported)))
         grads, (loss, sums) = fold_microbatches(add, zeros, batch, plan.microbatch_rows)
-        # Along an axis that splits a weight, its gradient is complete already.
-        grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)
-        means = {name: _sum_over(AXES, value, plan) / tokens for name, value in sums.items()}
-        return _sum_over(AXES, loss, plan), grads, as_metrics(means)
+        if _is_worth_one_message(plan):
+            parts, unravel = ravel_pytree((grads, loss, sums))
+            grads, loss, sums = unravel(_sum_over(AXES, parts, plan))
+        else:
+            # Along an axis that splits a weight, its gradient is complete already.
+            grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)
+            loss, sums = jax.tree.map(lambda part: _sum_over(AXES, part, plan), (loss, sums))
+        return loss, grads, as_metrics({name: total / tokens for name, total in sums.items()})
 
     whole = PartitionSpec()
     on_mesh = _per_device(on_device, (specs, PartitionSpec(ROW_AXES), whole), (whole, specs, whole), plan)
@@ -77,6 +84,12 @@ def _forward(
     cross_entropy = choose_cross_entropy(compute.platform, compute.in_c).run
     objective, losses = cross_entropy(hidden.reshape(len(labels), -1), head, labels, weights, z_loss)
     return objective, jnp.sum(weights * losses), ops.sums()
+
+
+def _is_worth_one_message(plan: Plan) -> bool:
+    """CPUs meet anew for each array that they sum, which for a small model costs more than joining the arrays."""
+    is_replicated = plan.mesh.shape["data"] == plan.mesh.size > 1
+    return plan.compute.platform == "cpu" and is_replicated and plan.model.parameter_count < _SMALL_PARAMETERS
 
 
 def _sum_over(axes: tuple[str, ...] | list[str], x: jax.Array, plan: Plan) -> jax.Array:
