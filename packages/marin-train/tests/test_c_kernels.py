@@ -79,12 +79,20 @@ def test_norm_rope_and_swiglu(shape):  # The larger is shared among threads.
     check()
 
 
-@given(seeds, st.sampled_from([(8, 8, 16), (24, 56, 32), (16, 40, 224)]))
+@given(seeds, st.sampled_from([(8, 8, 16), (24, 56, 32), (16, 40, 224), (8, 72, 88), (8, 24, 8)]))
 def test_narrow_products(seed, sizes):
     tokens, inputs, outputs = sizes
     x, weight, d_out = normal(np.random.default_rng(seed), (tokens, inputs), (inputs, outputs), (tokens, outputs))
     out, backward = jax.vjp(c_matmul, x, weight)
     assert_close((out, *backward(d_out)), (x @ weight, d_out @ weight.T, x.T @ d_out), 1e-6)
+
+
+@pytest.mark.skipif("avx512f" not in library.cpu_flags(), reason="needs AVX-512")
+@pytest.mark.parametrize("outputs", [16, 24, 56, 64, 72, 136])
+def test_the_width_of_a_vector_changes_no_bit_of_a_product(outputs):
+    arrays = normal(np.random.default_rng(0), (24, 40), (40, outputs), (24, outputs))
+    narrow, wide = (library.kernel("matmul.c", "matmul_backward", *arrays[:2], WIDTH=n)(*arrays) for n in (8, 16))
+    jax.tree.map(np.testing.assert_array_equal, narrow, wide)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "float32"), ((37, 19), "bfloat16"), ((536, 267), "float32")])

@@ -17,7 +17,7 @@ from marin_train._kernels.cpu.processor import cpu_flags
 
 LANES = 8
 
-# One instruction set, and not the best of each machine, so that all machines round alike.
+# One instruction set, and not the best of each machine, so that all machines round alike. See also matmul.c.
 _FLAGS = ["-O2", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC"]
 _REGISTERING = threading.Lock()  # XLA refuses a second function under one name.
 

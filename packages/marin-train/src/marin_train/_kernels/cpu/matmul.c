@@ -5,6 +5,16 @@
 
 #define UNROLLED _Pragma("GCC unroll 8")
 
+// A vector holds WIDTH columns, and no matrix has fewer. Each entry is one chain of sums, so WIDTH changes no bit.
+typedef float Columns __attribute__((vector_size(4 * WIDTH), aligned(4)));
+#if WIDTH == 16
+#define WITH_REGISTERS __attribute__((target("avx512f")))
+#define MOST_VECTORS 4
+#else
+#define WITH_REGISTERS
+#define MOST_VECTORS 3
+#endif
+
 // c [m, n] = a [m, k] times b [k, n]. An entry of `a` lies at row * down + column * across, so it may be transposed.
 typedef struct {
   float *c;
@@ -15,25 +25,29 @@ typedef struct {
 } Product;
 
 // `vectors` vectors of columns, `rows` rows at a time, whose sums stay in registers.
-INLINE void multiply_columns(Product p, long column, int vectors, int rows) {
+WITH_REGISTERS INLINE void multiply_columns(Product p, long column, int vectors, int rows) {
+  long at[4];  // A last vector that would overhang is moved back, and works out some columns a second time.
+  UNROLLED for (int v = 0; v < vectors; v++) at[v] = v < vectors - 1 ? v * WIDTH : MIN(v * WIDTH, p.n - WIDTH - column);
   for (long row = 0; row < p.m; row += rows) {
-    Vector sums[12] = {0};
+    Columns sums[16] = {0};
     float *c = p.c + row * p.n + column;
     const float *a = p.a + row * p.down, *b = p.b + column;
     _Pragma("GCC unroll 2") for (long j = 0; j < p.k; j++, a += p.across, b += p.n)
       UNROLLED for (int i = 0; i < rows; i++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[i * vectors + v] += a[i * p.down] * ((Vector *)b)[v];
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i * vectors + v] += a[i * p.down] * *(Columns *)(b + at[v]);
     UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int v = 0; v < vectors; v++) ((Vector *)(c + i * p.n))[v] = sums[i * vectors + v];
+      UNROLLED for (int v = 0; v < vectors; v++) *(Columns *)(c + i * p.n + at[v]) = sums[i * vectors + v];
   }
 }
 
-static void multiply(Product p) {
-  for (long done = 0, left; (left = p.n / LANES - done);) {
-    const int vectors = left == 4 ? 2 : MIN(left, 3);  // One vector alone is the slowest, so it is avoided.
-    if (vectors == 3) multiply_columns(p, done * LANES, 3, 4);
-    if (vectors == 2) multiply_columns(p, done * LANES, 2, 4);
-    if (vectors == 1) multiply_columns(p, done * LANES, 1, 8);
+WITH_REGISTERS static void multiply(Product p) {
+  for (long done = 0, left; (left = howmany(p.n, WIDTH) - done);) {
+    // One vector alone is the slowest, so it is avoided.
+    const int vectors = left == MOST_VECTORS + 1 ? 2 : MIN(left, MOST_VECTORS);
+    if (MOST_VECTORS == 4 && vectors == 4) multiply_columns(p, done * WIDTH, 4, 4);
+    if (vectors == 3) multiply_columns(p, done * WIDTH, 3, 4);
+    if (vectors == 2) multiply_columns(p, done * WIDTH, 2, 4);
+    if (vectors == 1) multiply_columns(p, done * WIDTH, 1, 8);
     done += vectors;
   }
 }

@@ -5,15 +5,14 @@ import jax
 from marin_train._kernels.cpu.library import fits, kernel
 from marin_train._kernels.cpu.processor import cpu_flags
 
-_MOST_TOKENS, _MOST_WEIGHTS = 1024, 128 * 512
+_MOST_TOKENS = 1024
+_MOST_WEIGHTS = {8: 128 * 512, 16: 96 * 384}  # By the width of a vector. Beyond these, XLA's routines win.
 
 
 def is_narrow(x: jax.Array, weight: jax.Array) -> bool:
-    """Whether `c_matmul` takes this product and is the faster. With AVX-512, XLA's vectors are twice as long."""
-    small = len(x) <= _MOST_TOKENS and weight.size <= _MOST_WEIGHTS and "avx512f" not in cpu_flags()
-    return (
-        small and weight.ndim == 2 and x.dtype == weight.dtype == "float32" and all(map(fits, x.shape + weight.shape))
-    )
+    """Whether `c_matmul` takes this product and is the faster."""
+    is_plain = weight.ndim == 2 and x.dtype == weight.dtype == "float32" and all(map(fits, x.shape + weight.shape))
+    return is_plain and len(x) <= _MOST_TOKENS and weight.size <= _MOST_WEIGHTS[_vector_width(weight)]
 
 
 @jax.custom_vjp
@@ -21,11 +20,16 @@ def c_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     """[tokens, inputs] by [inputs, outputs]. All three sizes are multiples of `LANES`."""
     # This raises for sizes that do not match, which C would not notice.
     shape = jax.eval_shape(jax.lax.dot, x, weight)
-    result: jax.Array = kernel("matmul.c", "matmul", shape)(x, weight)[0]
+    result: jax.Array = kernel("matmul.c", "matmul", shape, WIDTH=_vector_width(weight))(x, weight)[0]
     return result
 
 
-c_matmul.defvjp(
-    lambda x, weight: (c_matmul(x, weight), (x, weight)),
-    lambda saved, d_result: tuple(kernel("matmul.c", "matmul_backward", *saved)(*saved, d_result)),
-)
+def _backward(saved: tuple[jax.Array, jax.Array], d_result: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(kernel("matmul.c", "matmul_backward", *saved, WIDTH=_vector_width(saved[1]))(*saved, d_result))
+
+
+def _vector_width(weight: jax.Array) -> int:
+    return 16 if "avx512f" in cpu_flags() and min(weight.shape) >= 16 else 8
+
+
+c_matmul.defvjp(lambda x, weight: (c_matmul(x, weight), (x, weight)), _backward)
