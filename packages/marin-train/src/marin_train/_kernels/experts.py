@@ -74,12 +74,11 @@ def _forward(platform: str, tiles: jax.Array, owners: jax.Array, turns: Any, mat
         gated, raised = (product("td,di->ti", tiles[index], matrix, platform) for matrix in (gate, up))
         result = product("ti,id->td", _swiglu(gated, raised).astype(tiles.dtype), down, platform)
         parts = zip(stacks, (result, gated, raised), strict=True)
-        return tuple(stack.at[index].set(part.astype(tiles.dtype)) for stack, part in parts)
+        return tuple(stack.at[index].set(part.astype(stack.dtype)) for stack, part in parts)
 
-    inner = jnp.zeros((*tiles.shape[:2], matrices[0].shape[-1]), tiles.dtype)
-    results, *kept = lax.fori_loop(
-        0, len(tiles) if turns is None else turns, turn, (jnp.zeros_like(tiles), inner, inner)
-    )
+    outer, inner = (_blank_tiles(tiles, width, platform) for width in matrices[0].shape[1:])
+    filled = lax.fori_loop(0, len(tiles) if turns is None else turns, turn, (outer, inner, inner))
+    results, *kept = (stack.astype(tiles.dtype) for stack in filled)
     return results, (tiles, owners, turns, matrices, [checkpoint_name(x, "matmul") for x in kept])
 
 
@@ -98,14 +97,19 @@ def _backward(platform: str, saved: Any, d_results: jax.Array) -> Any:
             lax.dynamic_update_index_in_dim(total, total[owner] + times("ta,tb->ab", *pair), owner, 0)
             for total, pair in zip(grads[1], factors, strict=True)
         )
-        return grads[0].at[index].set(d_x.astype(x.dtype)), tuple(sums)
+        return grads[0].at[index].set(d_x.astype(grads[0].dtype)), tuple(sums)
 
-    zeros = jnp.zeros_like(tiles), tuple(jnp.zeros(stack.shape) for stack in matrices)
+    zeros = _blank_tiles(tiles, tiles.shape[-1], platform), tuple(jnp.zeros(stack.shape) for stack in matrices)
     d_tiles, d_matrices = lax.fori_loop(0, len(tiles) if turns is None else turns, turn, zeros)
-    return d_tiles, None, None, tuple(total.astype(tiles.dtype) for total in d_matrices)
+    return d_tiles.astype(tiles.dtype), None, None, tuple(total.astype(tiles.dtype) for total in d_matrices)
 
 
 _through_owners.defvjp(_forward, _backward)
+
+
+def _blank_tiles(tiles: jax.Array, width: int, platform: str) -> jax.Array:
+    """For a loop to fill. To write one tile in bfloat16, XLA on a CPU would convert them all, there and back."""
+    return jnp.zeros((*tiles.shape[:2], width), jnp.float32 if platform == "cpu" else tiles.dtype)
 
 
 def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
