@@ -39,7 +39,7 @@ def plan_for(platform, model=MODEL, mesh=CONFIG.mesh, dtype="bfloat16", remat="m
 def lowered(plan):
     batch = Batch(*(jax.ShapeDtypeStruct((2, SEQ), dtype) for dtype in ("int32", "int32", "float32", "int32")))
     step = jax.jit(lambda model, batch: loss_gradient_and_metrics(model, batch, np.float32(0), plan))
-    platform = {"gpu": "cuda", "tpu": "tpu"}[plan.compute.platform]
+    platform = {"gpu": "cuda", "tpu": "tpu", "cpu": "cpu"}[plan.compute.platform]
     return step.trace(abstract_model(plan.model, plan.mesh), batch).lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -92,3 +92,12 @@ def test_peaks(kind, tflops):
 def test_the_memory_estimate_has_the_heads_scratch():
     narrow = ModelConfig(128_256, hidden_dim=64, num_layers=1, num_heads=1, head_dim=64, mlp_dim=256)
     assert _bytes_needed(narrow, Compute("bfloat16", "gpu", "full"), rows=8, seq_len=1024) > 4096 * 128_256 * 6
+
+
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_no_loop_on_a_cpu_writes_into_a_bfloat16_array(remat):
+    """Each write would convert the whole array, so the cost would grow with the square of the layers and the tiles."""
+    model = MoeConfig(**vars(replace(MODEL, num_layers=5)))
+    written = re.findall(r"dynamic_update_slice.*x(\w+)>$", lowered(plan_for("cpu", model, remat=remat)), re.MULTILINE)
+    assert "f32" in written
+    assert "bf16" not in written

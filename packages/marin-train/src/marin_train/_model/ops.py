@@ -70,10 +70,9 @@ class Ops:
             return x, inner.records[earlier:]
 
         if self.compute.remat != "none":
-            step = jax.checkpoint(
-                step, policy=_is_costly if self.compute.remat == "matmuls" else None, prevent_cse=False
-            )
-        scan = _unrolled_scan if self.compute.platform == "cpu" and self._count <= _UNROLLED_LAYERS else lax.scan
+            policy = _is_costly if self.compute.remat == "matmuls" else None
+            step = jax.checkpoint(step, policy=policy, prevent_cse=False)
+        scan = _unrolled_scan if _is_unrolled(self.compute, self._count) else lax.scan
         x, records = scan(step, x, (np.arange(self._count, dtype=np.int32), self._layers))
         self.records += records
         return x
@@ -141,6 +140,13 @@ class Ops:
             for name, total in record.items():
                 sums[name] = sums.get(name, 0) + (total if name.endswith("/") else total.mean())
         return sums
+
+
+def _is_unrolled(compute: Compute, layers: int) -> bool:
+    # To keep one layer's values in bfloat16, a CPU's loop converts those of all the layers, there and back. But only a
+    # loop makes it rematerialise.
+    keeps_bfloat16 = compute.dtype == "bfloat16" and compute.remat == "none"
+    return compute.platform == "cpu" and (layers <= _UNROLLED_LAYERS or keeps_bfloat16)
 
 
 def _unrolled_scan(step: Callable[..., Any], x: Any, stacked: Any) -> Any:

@@ -26,11 +26,6 @@ _USABLE = 0.85  # Of a device's memory.
 _CPU_ACTIVATION_BYTES = 4 << 30
 _MICROBATCH_TOKENS = {"cpu": 512, "gpu": 32768, "tpu": 32768}  # A CPU wants its caches; the others want to be full.
 _CALL_FLOPS = {"cpu": 2e10, "gpu": 2e13, "tpu": 2e13}  # A fraction of a second, which dwarfs the cost of a call.
-_REMATS: dict[str, list[Remat]] = {
-    "cpu": ["none", "matmuls", "full"],
-    "gpu": ["matmuls", "full"],
-    "tpu": ["matmuls", "full"],
-}
 _MAX_STEPS_PER_CALL = 256
 # On a CPU each call maps its scratch memory afresh, and the page faults cost up to a tenth of a step. So a few steps
 # share them, while the call stays within some seconds.
@@ -88,7 +83,7 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
 
     options = [
         (Compute(dtype, platform, remat, shape.fsdp, shape.tensor, in_c=platform == "cpu"), rows)
-        for remat in (_REMATS[platform] if config.remat == "auto" else [config.remat])
+        for remat in (_remats(platform, dtype) if config.remat == "auto" else [config.remat])
         for rows in _microbatch_sizes(config, seq_len, shape, platform, dtype)
     ]
     fitting = (option for option in options if _bytes_needed(model, *option, seq_len) < _USABLE * memory)
@@ -113,6 +108,13 @@ def _dtype(config: TrainConfig, device: Device) -> str:
     # A CPU spends more on converting narrow matrices than it saves on their products.
     wide = device.platform != "cpu" or width_of(config.model) >= 128
     return "bfloat16" if wide and has_fast_bfloat16(device) else "float32"
+
+
+def _remats(platform: str, dtype: str) -> list[Remat]:
+    """The fastest first. A CPU recomputes products in bfloat16 sooner than its loop over the layers keeps them."""
+    if platform != "cpu":
+        return ["matmuls", "full"]
+    return ["none", "matmuls", "full"] if dtype == "float32" else ["none", "full"]
 
 
 def _microbatch_sizes(config: TrainConfig, seq_len: int, shape: MeshShape, platform: str, dtype: str) -> list[int]:
