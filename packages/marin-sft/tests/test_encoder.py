@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from chats import QUOTES, assistant, call, conversations, supervised, user
 from hypothesis import given
-from marin_sft import ChatEncoder, ChatError, pack, prepare_tokenizer, render
+from marin_sft import ChatEncoder, ChatError, NotAChatTokenizer, pack, prepare_tokenizer, render
 from small_tokenizers import MARKERS, gemma_style, gpt2_style, llama_3_style, load, save
 
 TWO_REPLIES = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -125,5 +125,5 @@ def test_an_encoder_can_be_sent_to_another_process(encoder):
 
 
 def test_a_base_tokenizer_is_refused_with_the_remedy(tmp_path):
-    with pytest.raises(ChatError, match="prepare_tokenizer"):
+    with pytest.raises(NotAChatTokenizer, match="prepare_tokenizer"):
         ChatEncoder(save(gpt2_style(), tmp_path / "base"))

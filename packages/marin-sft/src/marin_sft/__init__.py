@@ -1,6 +1,6 @@
 """The Delphi chat format: exact chat tokens, loss masks and packing."""
 
-from marin_sft._errors import ChatError
+from marin_sft._errors import ChatError, NotAChatTokenizer
 from marin_sft._format.layout import DELPHI_V0_CHAT_TEMPLATE, render
 from marin_sft._format.reply import Reply, parse_reply
 from marin_sft._packing.rows import PackedRows, pack
@@ -14,6 +14,7 @@ __all__ = [
     "ChatError",
     "Conversation",
     "Example",
+    "NotAChatTokenizer",
     "PackedRows",
     "PreparedTokenizer",
     "Reply",

@@ -1,4 +1,4 @@
-"""The one error that a user's mistake raises."""
+"""The errors that a user's mistake raises."""
 
 import importlib
 from collections.abc import Mapping
@@ -7,6 +7,10 @@ from types import ModuleType
 
 class ChatError(ValueError):
     """A conversation, file or tokenizer that cannot be used. The message says where, and what to do."""
+
+
+class NotAChatTokenizer(ChatError):
+    """A tokenizer that `prepare_tokenizer` has not prepared."""
 
 
 def describe(value: object) -> str:

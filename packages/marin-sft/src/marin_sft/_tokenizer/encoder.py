@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from marin_sft._errors import ChatError
+from marin_sft._errors import ChatError, NotAChatTokenizer
 from marin_sft._format.layout import Span, TrainOn, generation_prompt, lay_out
 from marin_sft._format.markers import BLANK_LINE, Marker, Piece
 from marin_sft._format.messages import ROLES, Message, Tool
@@ -46,7 +46,7 @@ class ChatEncoder:
         try:
             self._load(read_local(Path(folder)))
         except ChatError as error:
-            raise ChatError(f'Cannot encode chats with the tokenizer "{folder}": {error}') from error
+            raise type(error)(f'Cannot encode chats with the tokenizer "{folder}": {error}') from error
 
     def encode(
         self, messages: Sequence[Message], tools: Sequence[Tool] | None = None, *, train_on: TrainOn = "all"
@@ -118,7 +118,7 @@ class ChatEncoder:
             special = {token["content"] for token in definition.get("added_tokens", []) if token.get("special")}
             if all(marker.value in special for marker in Marker) and with_exact_turns(definition) == definition:
                 return definition
-        raise ChatError("it is not a chat tokenizer; make one from it with prepare_tokenizer or `marin-sft prepare`")
+        raise NotAChatTokenizer("it is not a chat tokenizer; make one with prepare_tokenizer or `marin-sft prepare`")
 
     def _encode_spans(self, spans: list[Span]) -> tuple[list[int], list[int]]:
         tokens: list[int] = []
