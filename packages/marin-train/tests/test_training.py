@@ -140,7 +140,7 @@ def test_divergence_stops_the_run_and_names_the_step(tmp_path):
 
 @pytest.mark.parametrize("rate", [1000, 33])
 def test_a_loss_that_blows_up_but_stays_finite_is_called_diverged(tmp_path, rate):
-    with pytest.raises(Diverged, match=r"the loss is [\d.e+]+, where a uniform guess has 3.61"):
+    with pytest.raises(Diverged, match=r"the loss is [\d.e+]+ at step \d+, where a uniform guess has 3.61"):
         train(replace(CONFIG, optimizer=AdamH(0.03, rate)), toy_data(), tmp_path, progress=False)
     assert not (tmp_path / "checkpoints").exists()
 

@@ -6,6 +6,7 @@ from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import Diverged, Preempted, TrainError
 from marin_train._hf.load import load_hf
 from marin_train._hf.save import save_hf
+from marin_train._inspection import ModelInfo, inspect_model
 from marin_train._model.check import check_model
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
@@ -29,6 +30,7 @@ from marin_train._training.evaluation import Evaluation, evaluate
 from marin_train._training.likelihood import Likelihood, log_likelihoods
 from marin_train._training.loop import TrainResult, train
 from marin_train._training.mesh import check_mesh
+from marin_train._training.resuming import resumable_step
 
 __all__ = [
     "AdamH",
@@ -44,6 +46,7 @@ __all__ = [
     "MeshConfig",
     "Model",
     "ModelConfig",
+    "ModelInfo",
     "MoeConfig",
     "Muon",
     "MuonH",
@@ -71,9 +74,11 @@ __all__ = [
     "grow_vocabulary",
     "init_model",
     "initialize_distributed",
+    "inspect_model",
     "load_hf",
     "load_model",
     "log_likelihoods",
+    "resumable_step",
     "save_hf",
     "train",
 ]

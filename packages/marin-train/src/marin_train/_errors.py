@@ -12,6 +12,15 @@ class TrainError(ValueError):
 class Diverged(TrainError):
     """The loss blew up, or the gradient stopped being finite. Nothing from that step on was saved."""
 
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause = cause
+        """The finding alone, such as "the validation loss is nan at step 12"."""
+        self._advice = advice
+
+    def __str__(self) -> str:
+        return f"Training diverged: {self.cause}. {self._advice}".rstrip()
+
 
 class Preempted(TrainError):
     """The run was asked to stop, and did so after it had saved. The same call resumes it."""

@@ -71,6 +71,8 @@ class Checkpointer:
 
         def branch(checkpoint: Checkpoint, manifest: dict[str, Any]) -> tuple[int, Tree]:
             self._run.check_can_follow(checkpoint.url, manifest, template, own=False)
+            if self._run.start is not None:
+                self._run.check_same_start(checkpoint.url, manifest)
             self._run = dataclasses.replace(self._run, start=self._run.start_from(manifest))
             return manifest["step"], checkpoint.read(manifest, template)
 
@@ -107,7 +109,7 @@ class Checkpointer:
         arrays = copy_to_host(state)
         not_finite = on_any_host(*(not array.is_finite() for array in arrays.values()))
         if name := next(itertools.compress(arrays, not_finite), None):
-            raise Diverged(f'Training diverged: "{name}" is not finite after step {step}. That state was not saved.')
+            raise Diverged(f'"{name}" is not finite after step {step}', "That state was not saved.")
         checkpoint = Checkpoint.under(self._output_path, step, is_final=step == self._run.steps)
         self._writing = self._writer.submit(self._write, checkpoint, arrays, self._run.describe(step))
         self._last_save, self._saved_step = time.monotonic(), step

@@ -1,11 +1,13 @@
 """One checkpoint in storage: a manifest, and a zarr array for each leaf of a pytree."""
 
+import itertools
 import logging
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -87,23 +89,48 @@ class Checkpoint:
             stored = manifest["arrays"].get(name, "nothing")
             if stored != (needed := {"shape": list(leaf.shape), "dtype": leaf.dtype.name}):
                 raise TrainError(f'{self.url} holds {stored} for "{name}", where this run needs {needed}.')
-        chunks = manifest.get("chunks", {})
-        specs = {name: self._spec(name, leaf, chunks.get(name)) for name, leaf in wanted.items()}
-        opening = {name: ts.open(spec, open=True) for name, spec in specs.items()}
+        opening = {name: self._open(manifest, name) for name in wanted}
         arrays = []
         for name, leaf in wanted.items():
-            try:
-                fault = opening[name].exception()
-                if fault and name in chunks and not _UNREACHABLE.match(str(fault)):
-                    logger.warning("%s is damaged: arrays/%s/zarr.json is wrong. The manifest serves.", self.url, name)
-                    opening[name] = ts.open(specs[name], open=True, assume_metadata=True)
-                arrays.append(read_shards(opening[name].result(), leaf))
-            except ValueError as error:
-                if _UNREACHABLE.match(str(error)):
-                    raise TrainError(f"Cannot reach {self.url}: {reason_of(error)}") from None
-                raise Damaged(f'{self.url} is damaged: "{name}" cannot be read ({reason_of(error)})') from None
+            with self._reading(name):
+                arrays.append(read_shards(self._opened(manifest, name, opening[name]), leaf))
         restored: Tree = jax.tree.unflatten(jax.tree.structure(template), arrays)
         return restored
+
+    def verify(self, manifest: Mapping[str, Any]) -> None:
+        """Raises `Damaged` unless every chunk matches its checksum. It holds one chunk at a time, on no device."""
+        for name in manifest["arrays"]:
+            with self._reading(name):
+                store = self._opened(manifest, name, self._open(manifest, name))
+                sizes: Any = store.chunk_layout.read_chunk.shape
+                slices = [
+                    [slice(start, min(start + size, length)) for start in range(0, length, size)]
+                    for length, size in zip(store.shape, sizes, strict=True)
+                ]
+                for chunk in itertools.product(*slices):
+                    store[chunk].read().result()
+
+    def _open(self, manifest: Mapping[str, Any], name: str, assume_metadata: bool = False) -> Any:
+        like = jax.ShapeDtypeStruct(**manifest["arrays"][name])
+        spec = self._spec(name, like, manifest.get("chunks", {}).get(name))
+        return ts.open(spec, open=True, assume_metadata=assume_metadata)
+
+    def _opened(self, manifest: Mapping[str, Any], name: str, opening: Any) -> ts.TensorStore:
+        fault = opening.exception()
+        if fault and "chunks" in manifest and not _UNREACHABLE.match(str(fault)):
+            logger.warning("%s is damaged: arrays/%s/zarr.json is wrong. Using the manifest's copy.", self.url, name)
+            opening = self._open(manifest, name, assume_metadata=True)
+        store: ts.TensorStore = opening.result()
+        return store
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if _UNREACHABLE.match(str(error)):
+                raise TrainError(f"Cannot reach {self.url}: {reason_of(error)}") from None
+            raise Damaged(f'{self.url} is damaged: "{name}" cannot be read ({reason_of(error)})') from None
 
     def _spec(self, name: str, like: Any, chunk_shape: list[int] | None) -> dict[str, Any]:
         return zarr_spec(f"{self.url}/arrays/{name}", like, chunk_shape)

@@ -54,7 +54,7 @@ def load_model(
             raise TrainError(f"{checkpoint.url} holds another model than config describes ({changed}).")
         if config is not None:
             check_code(checkpoint.url, manifest, "model", code_digest(config), accept_edits)
-        template = _template(config or _stored_config(checkpoint, manifest["model"]), sharded)
+        template = _template(config or stored_config(checkpoint, manifest["model"]), sharded)
         return checkpoint.read(manifest, {"model": template})["model"]
 
     model, _ = read_newest(location, read, together=sharded, fall_back=not finished)
@@ -108,7 +108,7 @@ def read_newest(
     return None, set()
 
 
-def _stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig:
+def stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig:
     fields = dict(fields)
     name = fields.pop("class", "ModelConfig")
     if (kind := BUILT_IN.get(name)) is None:

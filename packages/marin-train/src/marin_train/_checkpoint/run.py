@@ -39,6 +39,7 @@ class Run:
     code: Mapping[str, str | None] = field(default_factory=dict)
     """The `code_digest` of the "model" and of the "optimizer"."""
     accept_edits: bool = False
+    seq_len: int | None = None
 
     @property
     def last_step(self) -> int:
@@ -49,6 +50,7 @@ class Run:
         return {
             "steps": self.steps,
             "rows": rows,
+            "seq_len": self.seq_len,
             "rows_identity": self.rows_identity(rows),
             "model": describe_model(self.model),
             "settings": _as_stored({**self.settings, "start": self.start}),
@@ -84,15 +86,17 @@ class Run:
             )
         check_code(url, manifest, "model", self.code.get("model"), self.accept_edits)
 
-    def check_same_run(self, url: str, manifest: Manifest) -> None:
-        """What must also hold for a run that resumes."""
-        settings, ours = dict(manifest["settings"]), self.describe(manifest["step"])["settings"]
-        if (start := settings.pop("start", ours["start"])) != ours["start"]:
+    def check_same_start(self, url: str, manifest: Manifest) -> None:
+        if (start := manifest["settings"].get("start", self.start)) != self.start:
             raise TrainError(
                 f"{url} belongs to a run that started from {_named(start)}, and this one starts from "
                 f"{_named(self.start)}. Repeat that run's arguments, or train into another folder."
             )
-        if changed := changes(settings, ours):
+
+    def check_same_run(self, url: str, manifest: Manifest) -> None:
+        """What must also hold for a run that resumes."""
+        self.check_same_start(url, manifest)
+        if changed := changes(manifest["settings"], self.describe(manifest["step"])["settings"]):
             raise TrainError(
                 f"{url} was trained with other settings ({changed}). "
                 "Train into another folder, with continue_from if the new run should start from this checkpoint."
@@ -109,12 +113,10 @@ class Run:
     def start_from(self, trunk: Manifest) -> Start:
         """A branch with its trunk's settings and length is the same run as one trained whole, and starts as that."""
         settings = dict(trunk["settings"])
-        start: Start = settings.pop("start", None)
+        start: Start = settings.pop("start", self.start)
         rule = trunk.get("code", {}).get("optimizer")
-        is_same = not changes(settings, _as_stored(self.settings)) and not _is_edited(
-            trunk, "optimizer", self.code.get("optimizer")
-        )
-        if trunk["steps"] == self.steps and is_same:
+        is_edited = not self.accept_edits and _is_edited(trunk, "optimizer", self.code.get("optimizer"))
+        if trunk["steps"] == self.steps and not changes(settings, _as_stored(self.settings)) and not is_edited:
             return start
         history = json.dumps([trunk["settings"], trunk["steps"], rule], sort_keys=True)
         return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}

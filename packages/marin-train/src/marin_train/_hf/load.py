@@ -15,6 +15,7 @@ from marin_train._hf.config import from_hf_config
 from marin_train._hf.folder import HfFolder, open_folder
 from marin_train._hf.ownership import warn_if_changed
 from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
+from marin_train._model.config import ModelConfig
 from marin_train._model.transformer import Transformer, build_model
 from marin_train._storage import Location
 
@@ -25,12 +26,7 @@ def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
     if os.path.isfile(os.path.join(os.path.expanduser(source), "adapter_config.json")):
         raise TrainError(f"{os.fspath(source)} holds a PEFT adapter. Merge it into the weights, and save them alone.")
     with open_folder(source) as folder, ExitStack() as opened:
-        folder.require("config.json")
-        described = folder.json("config.json")
-        try:
-            config = from_hf_config(described)
-        except TrainError as error:
-            raise TrainError(f"Cannot use config.json of {folder.name}: {str(error).rstrip('.')}.") from None
+        config = read_config(folder)
         tensors = _Tensors(folder, opened)
 
         def weight(field: str, shape: tuple[int, ...]) -> Any:
@@ -47,6 +43,15 @@ def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
         if unused := sorted(name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")):
             raise TrainError(f'{folder.name} has tensors that its config.json has no place for, such as "{unused[0]}".')
         return model
+
+
+def read_config(folder: HfFolder) -> ModelConfig:
+    folder.require("config.json")
+    described = folder.json("config.json")
+    try:
+        return from_hf_config(described)
+    except TrainError as error:
+        raise TrainError(f"Cannot use config.json of {folder.name}: {str(error).rstrip('.')}.") from None
 
 
 class _Tensors:

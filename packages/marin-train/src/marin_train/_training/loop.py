@@ -1,29 +1,24 @@
 """The training loop."""
 
-import dataclasses
 import logging
 import math
 import os
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import jax
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from marin_train._checkpoint.checkpointer import Checkpointer
-from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.folder import run_folder
-from marin_train._checkpoint.run import Run, changes, describe_model
-from marin_train._errors import Diverged, Preempted, TrainError, require_counts
+from marin_train._checkpoint.run import changes, describe_model
+from marin_train._errors import Diverged, Preempted, TrainError
 from marin_train._model.protocol import Model
 from marin_train._model.transformer import Transformer
 from marin_train._optim.protocol import check_optimizer, is_rate, rule_of
@@ -36,6 +31,7 @@ from marin_train._training.evaluation import Evaluation, check_sources, evaluate
 from marin_train._training.metrics import Metrics, MetricsLog, evaluation_metrics, is_first_host
 from marin_train._training.pace import Pace
 from marin_train._training.plan import Plan, make_plan
+from marin_train._training.resuming import describe_run
 from marin_train._training.step import abstract_state, compiled_step, initial_state, step_settings
 from marin_train._training.stopping import DivergenceWatch, sigterm_watch
 
@@ -67,7 +63,8 @@ def train(
     """Train to `config.steps`, resuming from the newest good checkpoint under `output_path` if there is one.
 
     Args:
-        initial_model: Weights to start from, with a fresh optimizer and the data's first row.
+        initial_model: Weights to start from, with a fresh optimizer and the data's first row. With `continue_from`,
+            the weights that that run started from.
         callback: Called on the first host with each record of `output_path/metrics.jsonl`.
         progress: Whether to draw a bar on standard error.
         continue_from: Another run or checkpoint to go on from, optimizer and step included.
@@ -79,8 +76,8 @@ def train(
         Diverged: The loss blew up, or the gradient stopped being finite.
         Preempted: The run was asked to stop, and has saved.
     """
-    _check(config, data, initial_model, continue_from)
-    folder, run = os.fspath(output_path), _describe(config, data, initial_model, until, accept_edits)
+    _check(config, data, initial_model)
+    folder, run = os.fspath(output_path), describe_run(config, data, initial_model, until, accept_edits)
     plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer)
     logger.info("Training with %s", plan.summary())
     if fallback := plan.summary().get("fallback"):
@@ -120,7 +117,7 @@ def train(
                     evaluation = evaluate_with(state["model"], data.validation, scoring, stop_if_asked)
                     log.write([_totals(plan, step) | evaluation_metrics(evaluation)])
                     if not math.isfinite(evaluation.loss):
-                        raise Diverged(f"Training diverged: the validation loss is {evaluation.loss} at step {step}.")
+                        raise Diverged(f"the validation loss is {evaluation.loss} at step {step}")
                 if step == run.last_step:
                     checkpoints.save(step, state)  # A branch that had no step left to take has not saved yet.
                     return TrainResult(state["model"], evaluation, plan.summary())
@@ -142,7 +139,7 @@ def train(
                 checkpoints.after_step(step, state, before_save=log.flush)
 
 
-def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, continue_from: Location | None) -> None:
+def _check(config: TrainConfig, data: TrainingData, model: Transformer | None) -> None:
     if data.vocab_size > config.model.vocab_size:
         raise TrainError(
             f"The data has a vocabulary of {data.vocab_size}, but the model has only {config.model.vocab_size}. "
@@ -157,40 +154,9 @@ def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, c
         )
     elif not type(config.optimizer).__module__.startswith("marin_train."):
         check_optimizer(config.optimizer)
-    if model is not None and continue_from is not None:
-        raise TrainError("Give initial_model to start a new run, or continue_from to go on with one, but not both.")
     if model is not None and model.config != config.model:
         changed = changes(describe_model(config.model), describe_model(model.config))
         raise TrainError(f"initial_model does not match config.model ({changed}). Use model=initial_model.config.")
-
-
-def _describe(
-    config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None, accept_edits: bool
-) -> Run:
-    """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
-    optimizer: Any = config.optimizer
-    recorded = {"kind": type(optimizer).__name__}
-    code = {"model": code_digest(config.model)}
-    if not isinstance(optimizer, optax.GradientTransformation):
-        code["optimizer"] = code_digest(optimizer)
-        recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
-    settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
-    start = None if initial_model is None else {"initial_model": _checksum(initial_model)}
-    run = Run(config.model, config.batch_size, config.steps, data.identity, settings, start, until, code, accept_edits)
-    if until is not None:
-        require_counts(run, "until")
-        if until > config.steps:
-            raise TrainError(f"until ({until}) is beyond the run's {config.steps} steps.")
-    return run
-
-
-def _checksum(model: Transformer) -> str:
-    crc = 0
-    for weight in jax.tree.leaves(model):
-        is_here = getattr(weight, "is_fully_addressable", True)
-        whole = weight if is_here else multihost_utils.process_allgather(weight, tiled=True)
-        crc = zlib.crc32(np.ascontiguousarray(whole, np.float32).data, crc)
-    return f"{crc:08x}"
 
 
 @lru_cache(maxsize=32)

@@ -99,6 +99,16 @@ class MetricsLog:
             logger.warning("%s holds lines that train() did not write. It is kept as %s.", self._path, copy)
 
 
+def read_log(run: Location) -> list[Metrics]:
+    """The records of a run's log, if it has one. A damaged line gives an empty record."""
+    fs, folder = filesystem(run)
+    try:
+        *lines, _torn = fs.cat_file(f"{folder}/metrics.jsonl").split(b"\n")
+    except FileNotFoundError:
+        return []
+    return [_record(line) for line in lines]
+
+
 def evaluation_metrics(evaluation: Evaluation) -> Metrics:
     metrics = {"eval/macro_loss": evaluation.loss, "eval/macro_bpb": evaluation.bits_per_byte}
     for name, score in evaluation.sources.items():

@@ -79,7 +79,7 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     hosts = len({device.process_index for device in devices})
     split_weights = platform != "cpu" and model.parameter_count * _STATE_BYTES > memory / 4
     shape = choose_mesh(config, seq_len, len(devices), hosts, on_cpu=platform == "cpu", split_weights=split_weights)
-    dtype = _dtype(config, devices[0])
+    dtype = choose_dtype(config, devices[0])
 
     options = [
         (Compute(dtype, platform, remat, shape.fsdp, shape.tensor, in_c=platform == "cpu"), rows)
@@ -102,7 +102,7 @@ def _memory_of(devices: Sequence[Device], model: Model) -> int:
     return device_memory(local) or int((state + _CPU_ACTIVATION_BYTES) / _USABLE)
 
 
-def _dtype(config: TrainConfig, device: Device) -> str:
+def choose_dtype(config: TrainConfig, device: Device) -> str:
     if config.compute_dtype != "auto":
         return config.compute_dtype
     # A CPU spends more on converting narrow matrices than it saves on their products.

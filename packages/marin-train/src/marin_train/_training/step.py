@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from marin_train._model.batch import Batch, item
 from marin_train._model.check import metric_names
 from marin_train._model.initialization import init_sharded
-from marin_train._model.transformer import Transformer
+from marin_train._model.protocol import Model
+from marin_train._model.transformer import Transformer, build_model
 from marin_train._optim.adam import AdamState, global_norm
 from marin_train._optim.placement import place_state
 from marin_train._optim.protocol import Rule, abstract_settings, rule_of, settings_at, transformation
@@ -75,6 +76,12 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
 
     out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
     return jax.jit(train_steps, out_shardings=out_shardings, donate_argnums=0, compiler_options=plan.compiler_options)
+
+
+def state_shapes(config: Model, rule: Rule) -> State:
+    """The state's shapes and dtypes, which need no devices."""
+    model = build_model(config, lambda _, shape: jax.ShapeDtypeStruct(shape, "float32"))
+    return {"model": model, "optimizer": jax.eval_shape(partial(_init_optimizer, rule), abstract_settings(rule), model)}
 
 
 @lru_cache(maxsize=32)

@@ -44,10 +44,12 @@ class DivergenceWatch:
         blown_up = loss > max(_HOPELESS_AT_ONCE * self._uniform, self._first)
         if step == self._steps:
             blown_up |= min(loss, fmean(self._recent)) > max(_HOPELESS_AT_THE_END * self._uniform, self._first)
-        if math.isfinite(loss + gradient_norm) and not blown_up:
+        if not math.isfinite(loss):
+            cause = f"the loss is not finite at step {step}"
+        elif not math.isfinite(gradient_norm):
+            cause = f"the gradient is not finite at step {step}"
+        elif blown_up:
+            cause = f"the loss is {loss:.4g} at step {step}, where a uniform guess has {self._uniform:.3g}"
+        else:
             return None
-        return Diverged(
-            f"Training diverged at step {step}: the loss is {loss:.4g}, where a uniform guess has {self._uniform:.3g}, "
-            f"and the gradient's norm is {gradient_norm:.4g}. Earlier checkpoints are kept. "
-            "Try a lower learning rate or a longer warm-up."
-        )
+        return Diverged(cause, "Earlier checkpoints are kept. Try a lower learning rate or a longer warm-up.")

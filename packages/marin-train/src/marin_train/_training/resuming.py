@@ -1,0 +1,105 @@
+"""What identifies a run, and how much of it a folder already holds."""
+
+import dataclasses
+import os
+import zlib
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+from marin_train._checkpoint.code import code_digest
+from marin_train._checkpoint.folder import Checkpoint, run_folder
+from marin_train._checkpoint.reading import read_newest
+from marin_train._checkpoint.run import Run
+from marin_train._errors import TrainError, require_counts
+from marin_train._model.transformer import Transformer
+from marin_train._optim.protocol import rule_of
+from marin_train._parallel.hardware import all_devices
+from marin_train._storage import Location
+from marin_train._training.config import TrainConfig
+from marin_train._training.data import TrainingData
+from marin_train._training.metrics import read_log
+from marin_train._training.plan import choose_dtype
+from marin_train._training.step import state_shapes
+
+
+def resumable_step(
+    config: TrainConfig, data: TrainingData, folder: Location, initial_model: Transformer | None = None
+) -> int:
+    """The step from which `train(..., continue_from=folder)` would go on as if this run had never stopped, or 0.
+
+    The newest undamaged checkpoint must have this run's model, optimizer, length, seed, start, rows and compute dtype,
+    and the log must be whole up to it. Edits to a class's code are not looked for.
+    """
+    location = os.fspath(folder)
+    run = describe_run(config, data, initial_model, until=None, accept_edits=True)
+    shapes = state_shapes(config.model, rule_of(config.optimizer))
+    dtype = config.compute_dtype if config.compute_dtype != "auto" else choose_dtype(config, all_devices()[0])
+
+    def own_step(checkpoint: Checkpoint, manifest: dict[str, Any]) -> int:
+        step, without_code = manifest["step"], {key: value for key, value in manifest.items() if key != "code"}
+        if manifest["steps"] != config.steps:
+            return 0
+        run.check_can_follow(checkpoint.url, without_code, shapes, own=True)
+        run.check_same_run(checkpoint.url, without_code)
+        checkpoint.verify(manifest)
+        return step if _is_logged(location, step, config.log_every, dtype) else 0
+
+    try:
+        return read_newest(location, own_step, together=False)[0] or 0
+    except (TrainError, OSError):
+        return 0
+
+
+def _is_logged(location: str, step: int, log_every: int, dtype: str) -> bool:
+    """Whether the log covers the steps up to `step`, and shows no other compute dtype in them."""
+    folder = run_folder(location)
+    records = [] if folder is None else read_log(folder)
+    if not records or not all(records):
+        return False
+    logged = {record["step"] for record in records if "train/loss" in record}
+    dtypes = {record.get("run/compute_dtype", dtype) for record in records if record["step"] < step}
+    return logged.issuperset(range(log_every, step + 1, log_every)) and dtypes == {dtype}
+
+
+def describe_run(
+    config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None, accept_edits: bool
+) -> Run:
+    """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
+    optimizer: Any = config.optimizer
+    recorded = {"kind": type(optimizer).__name__}
+    code = {"model": code_digest(config.model)}
+    if not isinstance(optimizer, optax.GradientTransformation):
+        code["optimizer"] = code_digest(optimizer)
+        recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
+    settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
+    start = None if initial_model is None else {"initial_model": _checksum(initial_model)}
+    run = Run(
+        config.model,
+        config.batch_size,
+        config.steps,
+        data.identity,
+        settings,
+        start,
+        until,
+        code,
+        accept_edits,
+        data.seq_len,
+    )
+    if until is not None:
+        require_counts(run, "until")
+        if until > config.steps:
+            raise TrainError(f"until ({until}) is beyond the run's {config.steps} steps.")
+    return run
+
+
+def _checksum(model: Transformer) -> str:
+    crc = 0
+    for weight in jax.tree.leaves(model):
+        is_here = getattr(weight, "is_fully_addressable", True)
+        whole = weight if is_here else multihost_utils.process_allgather(weight, tiled=True)
+        crc = zlib.crc32(np.ascontiguousarray(whole, np.float32).data, crc)
+    return f"{crc:08x}"
