@@ -118,6 +118,13 @@ def test_golden_row_orders(shuffle, start, expected):
     assert " ".join(f"{source}{row}" for source, row in order) == expected
 
 
+def test_golden_seeds_of_other_orders():
+    config = lm_mixture_data_config({"text": TEXT}, {"text": 1}, seed=7)
+    assert config.reordered(0) == config
+    assert config.reordered(1) == dataclasses.replace(config, seed=4510293043983046726)
+    assert config.reordered(2).seed == 4335274677294738293
+
+
 def test_golden_batches():
     data = lm_mixture_data_config({"text": TEXT, "chat": ROWS}, {"text": 5, "chat": 1}).open(6)
     digest = hashlib.sha256(json.dumps([array.tolist() for array in data.rows(0, 200)]).encode()).hexdigest()

@@ -20,7 +20,15 @@ from corpora import (
     unigram_spec,
     write,
 )
-from marin_data import DataError, TokenizeConfig, TokenizedCache, lm_mixture_data_config, tokenize, vocabulary_size
+from marin_data import (
+    DataError,
+    NoEosError,
+    TokenizeConfig,
+    TokenizedCache,
+    lm_mixture_data_config,
+    tokenize,
+    vocabulary_size,
+)
 from marin_data._build import shard
 from marin_data._text import documents
 from marin_data._tokenizer import windows
@@ -127,6 +135,12 @@ def test_ids_around_sixteen_bits_are_stored_whole(tmp_path, largest):
     cache = build(tmp_path, ["abx"], byte_spec(["a b"], filler=largest - 258))
     assert cache.vocab_size == largest + 1
     assert lm_mixture_data_config({"a": cache}, {"a": 1}).open(3).rows(0, 1).tokens.tolist() == [[largest, 120, EOS]]
+
+
+def test_a_missing_eos_has_an_error_of_its_own(tmp_path):
+    with pytest.raises(NoEosError, match="or set add_eos=False") as error:
+        build(tmp_path, ["a"], eos_token="<none>")
+    assert error.value.finding.endswith("Set eos_token to one of its tokens (it has <|endoftext|>, <|begin_of_text|>).")
 
 
 def test_a_document_that_normalizes_to_nothing_is_kept(tmp_path):

@@ -4,7 +4,7 @@ from marin_data._build.learn import LearnTokenizerConfig, LearntTokenizer, learn
 from marin_data._build.store_rows import store_rows
 from marin_data._build.tokenize import TokenizeConfig, tokenize
 from marin_data._cache.finished import TokenizedCache
-from marin_data._errors import DataError
+from marin_data._errors import DataError, NoEosError
 from marin_data._hub.fetch import HubDataset, HubDatasetConfig, check_dataset, fetch_dataset
 from marin_data._mixture.config import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
 from marin_data._mixture.data import MixtureData
@@ -13,6 +13,7 @@ from marin_data._mixture.pytorch import TorchDataset, transformers_inputs
 from marin_data._mixture.rows import Batch
 from marin_data._mixture.validation import ValidationSet, validation_set
 from marin_data._order.shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
+from marin_data._text.formats import Record, read_records
 from marin_data._text.source import TextFiles, TextSource, check_text
 from marin_data._tokenizer.files import tokenizer_files, vocabulary_size
 from marin_data._tokenizer.text_encoder import TextEncoder
@@ -29,7 +30,9 @@ __all__ = [
     "LearntTokenizer",
     "LmDataConfig",
     "MixtureData",
+    "NoEosError",
     "Overlap",
+    "Record",
     "TextEncoder",
     "TextFiles",
     "TextSource",
@@ -44,6 +47,7 @@ __all__ = [
     "lm_mixture_data_config",
     "mixture",
     "overlap",
+    "read_records",
     "store_rows",
     "tokenize",
     "tokenizer_files",

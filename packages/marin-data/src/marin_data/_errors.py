@@ -9,6 +9,18 @@ class DataError(ValueError):
     """A fault in the settings, the input files or a cache. The message says where, and what to do."""
 
 
+class NoEosError(DataError):
+    """The tokenizer has no token that is known to end a text."""
+
+    @property
+    def finding(self) -> str:
+        """The message, without the advice that only a `TokenizeConfig` can follow."""
+        return f"{self.args[0]}."
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, or set add_eos=False."
+
+
 def whole_number(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:
     """`value` as a Python int, so that arithmetic on it cannot overflow and NumPy's ints hash like any other."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:

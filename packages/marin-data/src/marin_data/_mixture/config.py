@@ -122,6 +122,11 @@ class LmDataConfig:
         component = next(self.components[name] for name, weight in self.train_weights.items() if weight)
         return component.source.tokenizer if component.source else f"{component.cache_path.rstrip('/')}/tokenizer"
 
+    def reordered(self, n: int) -> "LmDataConfig":
+        """The same mixture in its `n`th order of rows. Order 0 is its own, and each other has a seed of its own."""
+        n = whole_number("n", n, 0, 2**64 - 1)
+        return replace(self, seed=hash_to_int({"seed": self.seed, "order": n})) if n else self
+
     def open(
         self,
         seq_len: int,

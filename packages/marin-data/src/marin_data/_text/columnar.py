@@ -5,19 +5,22 @@ from contextlib import contextmanager
 from typing import Any
 
 from marin_data._errors import DataError, missing_extra
-from marin_data._text.fields import Fields
-from marin_data._text.records import BUFFER_BYTES, InputFile, Piece, Records, opened
+from marin_data._text.records import BUFFER_BYTES, InputFile, Piece, Records, Wanted, opened
 
 _BATCH_ROWS = 256
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def parquet_records(piece: Piece, fields: Fields) -> Records:
-    return Records(enumerate(_parquet_rows(piece, fields), 1), fields.text, "row")
+def parquet_records(piece: Piece, wanted: Wanted) -> Records:
+    return Records(enumerate(_parquet_rows(piece, wanted), 1), _as_is, "row")
 
 
-def arrow_records(piece: Piece, fields: Fields) -> Records:
-    return Records(enumerate(_arrow_rows(piece.file, fields), 1), fields.text, "row")
+def arrow_records(piece: Piece, wanted: Wanted) -> Records:
+    return Records(enumerate(_arrow_rows(piece.file, wanted), 1), _as_is, "row")
+
+
+def _as_is(row: dict[str, Any]) -> dict[str, Any]:
+    return row
 
 
 def row_groups(file: InputFile) -> list[Any]:
@@ -25,18 +28,18 @@ def row_groups(file: InputFile) -> list[Any]:
         return [table.metadata.row_group(group) for group in range(table.num_row_groups)]
 
 
-def _parquet_rows(piece: Piece, fields: Fields) -> Iterator[dict[str, Any]]:
+def _parquet_rows(piece: Piece, wanted: Wanted) -> Iterator[dict[str, Any]]:
     with _parquet(piece.file) as table:
         leaves = {table.schema.column(number).path for number in range(len(table.schema))}
-        columns = _columns(piece.file, table.schema_arrow, fields)
-        # A nested field is read without its siblings, which may be large.
-        columns = fields.keys if leaves.issuperset(fields.keys) else columns
+        columns = _columns(piece.file, table.schema_arrow, wanted)
+        if not wanted.other_fields and leaves.issuperset(wanted.keys):
+            columns = list(wanted.keys)  # A nested field is read without its siblings, which may be large.
         for group in range(table.num_row_groups)[piece.start : piece.stop]:
             for batch in table.iter_batches(_BATCH_ROWS, row_groups=[group], columns=columns, use_threads=False):
                 yield from _rows(batch)
 
 
-def _arrow_rows(file: InputFile, fields: Fields) -> Iterator[dict[str, Any]]:
+def _arrow_rows(file: InputFile, wanted: Wanted) -> Iterator[dict[str, Any]]:
     with using_pyarrow(file.location, "Arrow") as pyarrow, opened(file) as stream:
         if stream.peek(6).startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(stream)
@@ -46,7 +49,7 @@ def _arrow_rows(file: InputFile, fields: Fields) -> Iterator[dict[str, Any]]:
             # pyarrow accepts a stream that stops between two batches, as that of a killed writer does.
             if not file.compression and file.fs.cat_file(file.path, file.size - 8, file.size) != _END_OF_STREAM:
                 raise DataError(f"{file.location} is cut short. Fetch it again.")
-        columns = _columns(file, reader.schema, fields)
+        columns = _columns(file, reader.schema, wanted)
         for batch in batches:
             (chosen := batch.select(columns)).validate(full=True)
             for start in range(0, len(batch), _BATCH_ROWS):
@@ -60,13 +63,15 @@ def _rows(batch: Any) -> list[dict[str, Any]]:
     return [{name: value} for value in batch.column(0).to_pylist()]
 
 
-def _columns(file: InputFile, schema: Any, fields: Fields) -> list[str]:
-    """The top-level columns that hold the fields."""
-    columns = {key if key in schema.names else key.partition(".")[0]: key for key in fields.keys}
+def _columns(file: InputFile, schema: Any, wanted: Wanted) -> list[str]:
+    """The top-level columns to read."""
+    columns = {key if key in schema.names else key.partition(".")[0]: key for key in wanted.keys}
+    if wanted.other_fields:
+        columns = {name: name for name in schema.names} | columns
     for column, key in columns.items():
         if column not in schema.names:
             names = [leaf.name for field in schema for leaf in field.flatten()]
-            raise DataError(f'{file.location} has no column "{key}". {fields.advice(names)}.')
+            raise DataError(f'{file.location} has no column "{key}". {wanted.advice(names)}.')
         if schema.names.count(column) > 1:
             raise DataError(f'{file.location} has several columns named "{column}". Rename all but one.')
     return list(columns)

@@ -50,7 +50,7 @@ def cut(file: InputFile, piece_bytes: int, parsing: Parsing) -> Iterator[Piece]:
                 piece = Piece(file, number, None, 0)
             piece = replace(piece, size=piece.size + group.total_byte_size)
         yield piece
-    elif file.format == "lines" or (file.format == "jsonl" and holds_json_lines(file, parsing.fields)):
+    elif file.format == "lines" or (file.format == "jsonl" and holds_json_lines(file, parsing.fields.keys)):
         for start in range(0, file.size, piece_bytes):
             stop = min(start + piece_bytes, file.size)
             yield Piece(file, start, stop, stop - start)

@@ -1,18 +1,19 @@
-"""CSV and TSV, with a header that names the columns."""
+"""CSV and TSV."""
 
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import TextIO
 
 from marin_data._errors import DataError
-from marin_data._text.fields import Fields
 from marin_data._text.records import (
+    BLANK,
     BUFFER_BYTES,
     MAX_DOCUMENT_BYTES,
     BadFile,
@@ -20,114 +21,204 @@ from marin_data._text.records import (
     InputFile,
     Piece,
     Records,
+    Wanted,
     decode,
     opened,
 )
 
-_MOST_TITLE_ROWS = 20
+Row = tuple[int, list[str]]
+
+_ROWS_SAMPLED = 40
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_QUOTED_CELL = re.compile(r'(?m)(?<![^\t\n])"(?:[^"]++|"")*+(?:"(?=\t|$)|\Z)')
+_QUOTED_CELL = re.compile(r'(?m)(?<![^\t\n])"(?:[^"]++|"")*+"(?=\t|$)')
 
 
 @dataclass(frozen=True)
 class _Header:
+    line: int
     names: list[str]
-    row: int
     columns: dict[str, int]
-    """Where each field is."""
-    dialect: dict[str, Any]
+    """The place of each column that is read."""
+    delimiter: str
+
+    @property
+    def width(self) -> int:
+        return max(place for place, name in enumerate(self.names, 1) if name)
 
 
-def delimited_records(piece: Piece, fields: Fields) -> Records:
+def delimited_records(piece: Piece, wanted: Wanted) -> Records:
+    file = piece.file
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
-    with opened(piece.file) as stream:
+    with opened(file) as stream:
         head = _text_of(stream).read(BUFFER_BYTES)
     if not head.strip():  # Spark writes such files for partitions with no rows.
         return Records(iter(()), str, "line")
-    header = _find_header(piece.file, head, fields)
-    return Records(_rows(piece.file, header), partial(_parse, fields, header), "line")
+    if "\0" in head[:4096]:
+        raise DataError(f"{file.location} is not UTF-8 text. Save it as UTF-8.")
+    samples = {delimiter: _sample(head, delimiter) for delimiter in ("\t,;|" if file.format == "tsv" else ",;\t|")}
+    if wanted.keys:
+        header = _header_naming(file, samples, wanted)
+    else:
+        delimiter = "\t" if file.format == "tsv" else max(samples, key=lambda delimiter: _evenness(samples[delimiter]))
+        if not wanted.header:
+            return Records(_rows_after(file, 0, delimiter, _is_spaced(samples[delimiter][:1])), _as_list, "line")
+        header = _first_full_row(file, samples[delimiter], delimiter)
+    is_spaced = _is_spaced([row for row in samples[header.delimiter] if row[0] == header.line])
+    return Records(_rows_after(file, header.line, header.delimiter, is_spaced), partial(_as_dict, header), "line")
 
 
-def _text_of(stream: Any) -> io.TextIOWrapper:
-    # Bytes that are not UTF-8 pass here, so that `_parse` can name their row.
+def _text_of(stream: io.BufferedReader) -> TextIO:
+    # Bytes that are not UTF-8 pass here, so that `_checked` can name their row.
     return io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape")
 
 
-def _find_header(file: InputFile, head: str, fields: Fields) -> _Header:
-    """The delimiter is the one under which a row names the fields, in any letter case. Titles may stand above it."""
-    if "\0" in head[:4096]:
-        raise DataError(f"{file.location} is not UTF-8 text. Save it as UTF-8.")
-    headers, widest = [], list[str]()
-    for delimiter in "\t,;|" if file.format == "tsv" else ",;\t|":
-        dialect = {"delimiter": delimiter, "quoting": _quoting(head) if delimiter == "\t" else csv.QUOTE_MINIMAL}
+def _sample(head: str, delimiter: str) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(BadFile):
+        rows.extend(islice(_rows(io.StringIO(head), delimiter, strict=False), _ROWS_SAMPLED))
+    return rows
+
+
+def _filled(cells: list[str]) -> int:
+    """How many cells hold something. A comment, or Excel's "sep=;", counts as an empty row."""
+    count = sum(bool(cell.strip()) for cell in cells)
+    return 0 if count == 1 and cells[0].lstrip().startswith(("#", "sep=")) else count
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, int]:
+    """The most common number of cells, and how many rows have it."""
+    widths = Counter(len(cells) for _, cells in rows if _filled(cells))
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+
+
+def _evenness(rows: list[Row]) -> tuple[int, int]:
+    """The right delimiter splits the most rows into one number of cells."""
+    width, count = _usual_width(rows)
+    return (count, width) if width > 1 else (0, 0)
+
+
+def _is_spaced(rows: list[Row]) -> bool:
+    """Whether a space follows each delimiter, as in "id, text"."""
+    return any(len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]) for _, cells in rows)
+
+
+def _first_full_row(file: InputFile, rows: list[Row], delimiter: str) -> _Header:
+    """The header is the first row that is not a title. A title has one cell, in a table that has more."""
+    rows = [(line, cells) for line, cells in rows if _filled(cells)]
+    if not rows:
+        raise DataError(f"{file.location} has no header that names the columns.")
+    wide = [(line, cells) for line, cells in rows if _filled(cells) > 1 or (len(cells) > 1 and not cells[0])]
+    line, cells = wide[0] if wide and _usual_width(rows)[0] > 1 else rows[0]
+    names = [cell.strip() for cell in cells]
+    return _Header(line, names, _columns(file, names, Wanted()) or {}, delimiter)
+
+
+def _header_naming(file: InputFile, samples: dict[str, list[Row]], wanted: Wanted) -> _Header:
+    """The header is the first row that names the wanted fields, under any delimiter. Titles may stand above it."""
+    headers, first_rows = [], [list[str]()]
+    for delimiter, rows in samples.items():
         above: list[int] = []
-        with suppress(csv.Error):
-            for cells in islice(csv.reader(io.StringIO(head), **dialect), _MOST_TITLE_ROWS):  # type: ignore[arg-type]
-                names, filled = [cell.strip() for cell in cells], sum(bool(cell.strip()) for cell in cells)
-                # A row as wide as those above it is data, in which a cell happens to equal a field's name.
-                is_on_top = max(above, default=0) < filled or (max(above, default=0) == 1 and not above[-1])
-                if is_on_top and (columns := _columns(file, names, fields)):
-                    is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                    headers.append(_Header(names, len(above), columns, dialect | {"skipinitialspace": is_spaced}))
-                    break
-                if filled == 1 and names[0].startswith(("#", "sep=")):
-                    filled = 0
-                if filled > len(widest) and not any(above):
-                    widest = [name[:40] for name in names if name]
-                above.append(filled)
+        for line, cells in rows:
+            names, widest = [cell.strip() for cell in cells], max(above, default=0)
+            # A row as wide as those above it is data, in which a cell happens to equal a field's name.
+            is_on_top = widest < _filled(cells) or (widest == 1 and not above[-1])
+            if is_on_top and (columns := _columns(file, names, wanted)):
+                headers.append(_Header(line, names, columns, delimiter))
+                break
+            if _filled(cells) and not widest:
+                first_rows.append([name[:40] for name in names if name])
+            above.append(_filled(cells))
     if not headers:
-        wanted = " and ".join(f'"{key}"' for key in fields.keys)
-        advice = f"{fields.advice(widest)}, or add a header that names the columns."
-        raise DataError(f"{file.location} has no column {wanted}. {advice}")
-    return min(headers, key=lambda header: header.row)
+        missing = " and ".join(f'"{key}"' for key in wanted.keys)
+        advice = f"{wanted.advice(max(first_rows, key=len))}, or add a header that names the columns."
+        raise DataError(f"{file.location} has no column {missing}. {advice}")
+    return min(headers, key=lambda header: header.line)
 
 
-def _quoting(head: str) -> int:
-    """Spreadsheets and pandas quote a tab-separated cell that holds a quote. Other programs never quote."""
-    has_bare_quotes = '"' in _QUOTED_CELL.sub("", head)
-    has_escapes = any('""' in cell[1:-1] for cell in _QUOTED_CELL.findall(head))
-    return csv.QUOTE_NONE if has_bare_quotes and not has_escapes else csv.QUOTE_MINIMAL
+def _columns(file: InputFile, names: list[str], wanted: Wanted) -> dict[str, int] | None:
+    """Where each column is, or None if a wanted one is missing. That one may be spelt in any letter case."""
+    names = list(names)
+    for key in wanted.keys:
+        if key not in names:
+            names = [key if name.casefold() == key.casefold() else name for name in names]
+    if not set(names).issuperset(wanted.keys):
+        return None
+    read = [name for name in names if name and (wanted.other_fields or name in wanted.keys)]
+    for name, count in Counter(read).items():
+        if count > 1:
+            raise DataError(f'{file.location} has {count} columns named "{name}". Rename all but one.')
+    return {name: names.index(name) for name in read}
 
 
-def _columns(file: InputFile, names: list[str], fields: Fields) -> dict[str, int] | None:
-    columns = {}
-    for key in fields.keys:
-        alike = [place for place, name in enumerate(names) if name.casefold() == key.casefold()]
-        if not (places := [place for place in alike if names[place] == key] or alike):
-            return None
-        if len(places) > 1:
-            raise DataError(f'{file.location} has {len(places)} columns named "{key}". Rename all but one.')
-        columns[key] = places[0]
-    return columns
-
-
-def _rows(file: InputFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _rows_after(file: InputFile, header_line: int, delimiter: str, is_spaced: bool) -> Iterator[Row]:
     with opened(file) as stream:
-        text = _text_of(stream)
-        titles = csv.reader(text, **header.dialect)
-        list(islice(titles, header.row + 1))
-        rows, line = csv.reader(text, strict=True, **header.dialect), titles.line_num + 1
-        try:
-            for cells in rows:
-                yield line, cells
-                line = titles.line_num + rows.line_num + 1
-        except csv.Error as error:
-            reason = f'a cell that starts in this row is not quoted properly ({error}). Inside quotes, write " as ""'
-            raise BadFile(line, reason) from None
+        yield from (row for row in _rows(_text_of(stream), delimiter, is_spaced) if row[0] > header_line)
 
 
-def _parse(fields: Fields, header: _Header, cells: list[str]) -> str | None:
+def _rows(text: TextIO, delimiter: str, is_spaced: bool = False, strict: bool = True) -> Iterator[Row]:
+    """Each row, with the line on which it starts."""
+    lines: Iterator[str] = text
+    lines_read, is_quoted = 0, True
+    if delimiter == "\t":
+        previous = ""
+        while (line := text.readline()) and '"' not in line:
+            lines_read, previous = lines_read + 1, line
+            cells = line.removesuffix("\n").split("\t")
+            yield lines_read, [cell.lstrip(" ") for cell in cells] if is_spaced else cells
+        sample = line + text.read(BUFFER_BYTES) + text.readline()
+        lines, is_quoted = chain(io.StringIO(sample), text), _quotes_cells(previous, sample)
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=is_spaced,
+        strict=strict,
+    )
+    start = lines_read + 1
+    try:
+        for cells in reader:
+            yield start, cells
+            start = lines_read + reader.line_num + 1
+    except csv.Error as error:
+        reason = f'a cell that starts in this row is not quoted properly ({error}). Inside quotes, write " as ""'
+        raise BadFile(start, reason) from None
+
+
+def _quotes_cells(previous_line: str, sample: str) -> bool:
+    """Whether a TSV's quotation marks enclose cells, as pandas and R write it. Otherwise they are text.
+
+    `sample` starts at the first line that has one. They enclose cells if they stand nowhere else, and if some cell
+    needs them or the whole first line has them.
+    """
+    if len(sample) > BUFFER_BYTES and sample.count('"') % 2:  # The sample ends inside a cell.
+        sample += '"'
+    if '"' in _QUOTED_CELL.sub("", sample):
+        return False
+    is_ragged = len({line.count("\t") for line in (previous_line + sample).split("\n") if line.strip()}) > 1
+    for cell in _QUOTED_CELL.findall(sample):
+        # A quotation that opens in one cell and closes in a later one also holds a tab, but leaves the rows even.
+        if '""' in cell[1:-1] or (is_ragged if "\t" in cell else "\n" in cell):
+            return True
+    return not previous_line and not _QUOTED_CELL.sub("", sample.partition("\n")[0]).strip()
+
+
+def _as_list(cells: list[str]) -> object:
+    return [_checked(cell) for cell in cells] if any(map(str.strip, cells)) else BLANK
+
+
+def _as_dict(header: _Header, cells: list[str]) -> object:
     if all(not cell or cell.isspace() for cell in cells):
-        return None
+        return BLANK
     if len(cells) > 1 and [cell[:256].strip(" \ufeff") for cell in cells] == header.names:  # Files that were joined.
-        return None
-    width = max(place for place, name in enumerate(header.names, 1) if name)
-    if len(cells) < width or any(map(str.strip, cells[len(header.names) :])):
+        return BLANK
+    if len(cells) != len(header.names) and (
+        len(cells) < header.width or any(map(str.strip, cells[len(header.names) :]))
+    ):
         raise BadRecord(
             f"this row has {len(cells)} cells and the header has {len(header.names)}; text that holds "
-            f"{header.dialect['delimiter']!r} or a line break must be in quotes"
+            f"{header.delimiter!r} or a line break must be in quotes"
         )
-    return fields.text({key: _checked(cells[place]) for key, place in header.columns.items()})
+    return {name: _checked(cells[place]) for name, place in header.columns.items()}
 
 
 def _checked(cell: str) -> str:

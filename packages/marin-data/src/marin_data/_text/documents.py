@@ -11,21 +11,11 @@ from typing import NamedTuple
 import xxhash
 
 from marin_data._errors import DataError
-from marin_data._text.columnar import arrow_records, parquet_records, row_groups
-from marin_data._text.delimited import delimited_records
+from marin_data._text.columnar import row_groups
 from marin_data._text.fields import Fields
-from marin_data._text.json_text import json_records
-from marin_data._text.plain_text import line_records, text_records
-from marin_data._text.records import BUFFER_BYTES, BadFile, BadRecord, Piece, Records, check_size, lines_before
+from marin_data._text.formats import PLAIN_FORMATS, records_of
+from marin_data._text.records import BLANK, BUFFER_BYTES, BadFile, BadRecord, Piece, Records, check_size, lines_before
 
-_WITH_FIELDS = {
-    "jsonl": json_records,
-    "parquet": parquet_records,
-    "arrow": arrow_records,
-    "csv": delimited_records,
-    "tsv": delimited_records,
-}
-_PLAIN = {"text": text_records, "lines": line_records}
 _RECORDS_TRIED = 1000
 
 
@@ -83,21 +73,21 @@ class PieceReader:
         return f"{file.location}, {self._unit} {line + lines_before(self.piece)}"
 
     def _records(self) -> Records:
-        kind, parsing = self.piece.file.format, self._parsing
-        if kind in _WITH_FIELDS:
-            records = _WITH_FIELDS[kind](self.piece, parsing.fields)
-        elif parsing.template is None:
-            records = _PLAIN[kind](self.piece, parsing.separator)
-        else:
+        """The piece's records, each parsed to its text."""
+        is_plain, fields = self.piece.file.format in PLAIN_FORMATS, self._parsing.fields
+        if is_plain and self._parsing.template is not None:
             raise BadFile(0, "this is plain text, which has no fields for the template. Leave one or the other out")
-        self._unit = records.unit
-        return records
+        records = records_of(self.piece, fields.wanted, self._parsing.separator)
+        self._unit, parse, text_of = records.unit, records.parse, fields.text
+        if is_plain:
+            return records
+        return records._replace(parse=lambda raw: BLANK if (value := parse(raw)) is BLANK else text_of(value))
 
     def _documents(self, records: Records) -> Iterator[Document]:
         parse, separator, has_good_record = records.parse, self._parsing.separator, False
         for self.lines, record in records.numbered:
             try:
-                if (text := parse(record)) is None:
+                if (text := parse(record)) is BLANK:
                     continue
                 documents = _split(text, separator, self.lines) if separator else (_document(text, self.lines),)
             except BadRecord as fault:
@@ -121,7 +111,7 @@ class PieceReader:
         return self._advice_if_all_are_bad()
 
     def _advice_if_all_are_bad(self) -> str:
-        if self.piece.file.format in _PLAIN:
+        if self.piece.file.format in PLAIN_FORMATS:
             return "If the file is not data, leave it out"
         setting = "text_key" if self._parsing.template is None else "the template"
         return f"No record here can be read, so check {setting} and the format, or leave the file out"
@@ -131,7 +121,7 @@ def _any_is_good(records: Records) -> bool:
     with suppress(BadFile):
         for _, record in islice(records.numbered, _RECORDS_TRIED):
             with suppress(BadRecord):
-                if records.parse(record):
+                if records.parse(record) not in ("", BLANK):
                     return True
     return False
 

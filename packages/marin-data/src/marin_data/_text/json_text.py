@@ -3,21 +3,23 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import orjson
 
-from marin_data._text.fields import Fields
+from marin_data._text.fields import has_fields
 from marin_data._text.records import (
+    BLANK,
     BUFFER_BYTES,
     BadFile,
     BadRecord,
     InputFile,
     Piece,
     Records,
+    Wanted,
     check_size,
     decode,
     decode_line,
@@ -32,13 +34,14 @@ _BLANKS = b" \t\r\n\xef\xbb\xbf"
 _DECODER = json.JSONDecoder()
 
 
-def json_records(piece: Piece, fields: Fields) -> Records:
-    if piece.stop is not None or holds_json_lines(piece.file, fields):
-        return Records(lines_of(piece), partial(_parse_line, fields), "line")
-    return Records(_numbered_records(piece.file, fields), partial(_parse_value, fields), "record")
+def json_records(piece: Piece, wanted: Wanted) -> Records:
+    if piece.stop is not None or holds_json_lines(piece.file, wanted.keys):
+        # orjson rounds integers beyond 64 bits, such as hashes that serve as ids.
+        return Records(lines_of(piece), _load_line if wanted.other_fields else _load_line_fast, "line")
+    return Records(_numbered_records(piece.file, wanted.keys), lambda value: value, "record")
 
 
-def holds_json_lines(file: InputFile, fields: Fields) -> bool:
+def holds_json_lines(file: InputFile, keys: Sequence[str]) -> bool:
     """Judges by the first two lines. Either may be a bad record."""
     with opened(file) as stream:
         opening = stream.peek(1)[:4096].lstrip(_BLANKS)[:1]
@@ -53,7 +56,7 @@ def holds_json_lines(file: InputFile, fields: Fields) -> bool:
     if second:
         return ending == b"}" or (second.startswith(b"{") and ending not in (b"[", b"{", b",", b":"))
     with suppress(BadRecord):
-        return fields.are_in(_load_line(first))
+        return _is_record(_load_line(first), keys)
     return False
 
 
@@ -63,8 +66,8 @@ def _next_line(stream: Any, limit: int) -> bytes:
 
 def _load_line(line: bytes) -> object:
     # The standard parser is slower, but it accepts the NaN that Python itself writes into other fields.
-    if (text := decode_line(line) if len(line) <= _ORJSON_BYTES else decode(line)) is None:
-        return ...
+    if (text := decode_line(line) if len(line) <= _ORJSON_BYTES else decode(line)) is BLANK:
+        return BLANK
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -72,33 +75,20 @@ def _load_line(line: bytes) -> object:
         raise BadRecord(f"this is not one JSON object on one line ({reason})") from None
 
 
-def _parse_line(fields: Fields, line: bytes) -> str | None:
+def _load_line_fast(line: bytes) -> object:
     try:
-        record = orjson.loads(line) if len(line) <= _ORJSON_BYTES else _load_line(line)
+        return orjson.loads(line) if len(line) <= _ORJSON_BYTES else _load_line(line)
     except orjson.JSONDecodeError:
-        record = _load_line(line)
-    if isinstance(record, dict):
-        return fields.text(record)
-    if record is ...:
-        return None
-    raise BadRecord(f"this is a JSON {type(record).__name__}, where each line should be one object")
+        return _load_line(line)
 
 
-def _parse_value(fields: Fields, record: object) -> str:
-    if isinstance(record, dict):
-        return fields.text(record)
-    if isinstance(record, str) and len(fields.keys) == 1:
-        return fields.text({fields.keys[0]: record})
-    raise BadRecord(f"this is a JSON {type(record).__name__}, where an object should be")
-
-
-def _numbered_records(file: InputFile, fields: Fields) -> Iterator[tuple[int, object]]:
+def _numbered_records(file: InputFile, keys: Sequence[str]) -> Iterator[tuple[int, object]]:
     number = 0
     with opened(file) as stream:
         values = _Values(io.TextIOWrapper(stream, "utf-8", newline=""))
         try:
             while opening := values.peek():
-                for record in values.items() if opening == "[" else _records_in(values.take(), fields):
+                for record in values.items() if opening == "[" else _records_in(values.take(), keys):
                     number += 1
                     yield number, record
         except UnicodeDecodeError:
@@ -108,19 +98,29 @@ def _numbered_records(file: InputFile, fields: Fields) -> Iterator[tuple[int, ob
             raise BadFile(number + 1, f"this is not valid JSON ({reason}, on line {values.line}). Mend it") from None
 
 
-def _records_in(value: Any, fields: Fields) -> list[Any]:
+def _is_record(value: Any, keys: Sequence[str]) -> bool:
+    """If no field is known, any object is one, unless it has a list under "data" or under its only key."""
+    if keys or not isinstance(value, dict):
+        return has_fields(value, keys)
+    return not any(isinstance(member, list) and (key == "data" or len(value) == 1) for key, member in value.items())
+
+
+def _records_in(value: Any, keys: Sequence[str]) -> list[Any]:
     """An object is one record, unless it is a table as pandas, `datasets` or an API lays it out."""
-    if not isinstance(value, dict) or not value or fields.are_in(value):
+    if not isinstance(value, dict) or not value or _is_record(value, keys):
         return [value]
     members = list(value.values())
     if isinstance(value.get("columns"), list) and isinstance(rows := value.get("data"), list):
         return [dict(zip(value["columns"], row, strict=True)) if isinstance(row, list) else row for row in rows]
-    lists = [member for member in members if isinstance(member, list) and any(map(fields.are_in, member))]
+    if not keys:
+        return list(value.get("data", members[0]))
+    is_record = partial(has_fields, keys=keys)
+    lists = [member for member in members if isinstance(member, list) and any(map(is_record, member))]
     if len(lists) == 1:
         return lists[0]
-    if all(isinstance(member, dict) for member in members) and len(members) > 1 and all(map(fields.are_in, members)):
+    if all(isinstance(member, dict) for member in members) and len(members) > 1 and all(map(is_record, members)):
         return members
-    if fields.keys[0].partition(".")[0] in value or fields.keys[0] in value:
+    if keys[0].partition(".")[0] in value or keys[0] in value:
         if all(isinstance(column, list) and len(column) == len(members[0]) for column in members):
             return [dict(zip(value, row, strict=True)) for row in zip(*members, strict=True)]
         if all(isinstance(column, dict) and all(map(str.isdecimal, column)) for column in members):

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from marin_data._errors import DataError, quoted
 from marin_data._storage import changed_at, filesystem, reaching, scheme_of
@@ -66,7 +66,7 @@ def find_files(paths: Sequence[str], forced: Format | None, is_output: Callable[
             entry = (os.path.realpath(folder) if finder.is_local else folder, base)  # Links may reach a folder twice.
             if entry not in files:
                 names.add(name)
-                kind, compression = _format_of(location, forced), compression_of(location)
+                kind, compression = format_of(location, forced), compression_of(location)
                 size, changed = info["size"] or 0, changed_at(info)
                 files[entry] = InputFile(finder.fs, info["name"], location, name, size, changed, kind, compression)
     return Listing(list(files.values()), passed_over)
@@ -179,7 +179,9 @@ def _suffixes(location: str) -> tuple[str, str, str | None]:
     return stem, inner.lower(), suffix.lower()
 
 
-def _format_of(location: str, forced: Format | None) -> Format:
+def format_of(location: str, forced: Format | None) -> Format:
+    if forced not in (None, *get_args(Format)):
+        raise DataError(f"format must be one of {', '.join(get_args(Format))}, not {forced!r}.")
     if (kind := forced or format_by_name(location)) is None:
         raise DataError(
             f"The name of {location} does not say what it holds ({', '.join(_SUFFIXES)}). Leave it out by using a "

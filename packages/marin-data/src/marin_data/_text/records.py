@@ -1,7 +1,7 @@
 """What the readers of all formats share: a file, a piece of it, and the two kinds of fault."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -11,8 +11,11 @@ from marin_data._text.compression import COMPRESSIONS, DAMAGE
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
 BUFFER_BYTES = 2**20
+NAMES_SHOWN = 12
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines"]
+BLANK = object()
+"""What a blank line or row is parsed to. None would be JSON's null."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,27 @@ class Piece:
     size: int
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a caller needs of each record."""
+
+    keys: Sequence[str] = ()
+    """Fields that each record has. They show a table's header, and where in a JSON object the records are."""
+    other_fields: bool = True
+    header: bool = True
+    remedy: str = "It has"
+    """How the advice about a missing field begins."""
+
+    def advice(self, names: Sequence[str]) -> str:
+        return f"{self.remedy} {list(names[:NAMES_SHOWN])}"
+
+
 class Records(NamedTuple):
     """A piece, as its format's reader gives it."""
 
     numbered: Iterator[tuple[int, Any]]
-    parse: Callable[[Any], str | None]
-    """Gives a record's text, or None for a blank line."""
+    parse: Callable[[Any], Any]
+    """Gives a record's value, or `BLANK`."""
     unit: Literal["line", "row", "record"] | None
     """What the numbers count, from 1 at the start of the piece."""
 
@@ -135,8 +153,8 @@ def decode_text(content: bytes) -> str:
     return decode(content).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def decode_line(line: bytes) -> str | None:
+def decode_line(line: bytes) -> Any:
     text = decode_text(line).removesuffix("\n")
     if "\n" in text and not line.endswith(b"\n"):
         raise BadRecord("the lines end in CR alone; save the file with LF or CRLF")
-    return None if not text or text.isspace() else text
+    return BLANK if not text or text.isspace() else text

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from marin_data._errors import DataError
+from marin_data._errors import DataError, NoEosError
 from marin_data._hashing import hash_json
 from marin_data._storage import filesystem, reaching, scheme_of
 from marin_data._tokenizer.identity import Json, describe_difference, identify_parts, is_byte_level
@@ -70,10 +70,8 @@ class Tokenizer:
             return self._vocabulary[token]
         problem = f"does not say which token is its {role.upper()}" if token is None else f'has no token "{token}"'
         examples = f" (it has {', '.join(list(self._added)[:6])})" if self._added else ""
-        raise DataError(
-            f"The tokenizer {self.location} {problem}. Set {role}_token to one of its tokens{examples}, "
-            f"or set add_{role}=False."
-        )
+        finding = f"The tokenizer {self.location} {problem}. Set {role}_token to one of its tokens{examples}"
+        raise NoEosError(finding) if role == "eos" else DataError(f"{finding}, or set add_bos=False.")
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int32]:
