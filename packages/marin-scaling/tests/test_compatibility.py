@@ -10,9 +10,7 @@ import marin_scaling
 import pytest
 from click.testing import CliRunner
 from marin_scaling._cli import main
-from marin_scaling._isoflop.budget import Parabola
 from marin_scaling._isoflop.laws import MinimaRecord
-from marin_scaling._records import LeftOut
 
 TESTS = Path(__file__).parent
 README = (TESTS.parent / "README.md").read_text(encoding="utf-8")
@@ -56,7 +54,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_exported_names_and_signatures():
     pinned = (TESTS / "interface.txt").read_text().splitlines()
-    assert list(interface(marin_scaling, MinimaRecord, Parabola, LeftOut)) == pinned
+    assert list(interface(marin_scaling, MinimaRecord)) == pinned
 
 
 def test_the_reports_names_and_signatures():

@@ -3,6 +3,7 @@ import itertools
 import math
 import statistics
 from dataclasses import astuple, replace
+from types import SimpleNamespace
 
 import ladders
 import numpy as np
@@ -13,6 +14,7 @@ from marin_scaling import (
     IsoFlopRecord,
     ScalingError,
     ScalingWarning,
+    best_candidate,
     compare_labels,
     fit_loss_surface,
     fit_scaling_laws,
@@ -20,7 +22,7 @@ from marin_scaling import (
 )
 from marin_scaling._display.analysis import Question, analyse
 from marin_scaling._forecast.ensemble import blend
-from sweeps import BUDGETS, LAW, laws, lowest, run, sweep
+from sweeps import BUDGETS, LAW, SIZES, laws, lowest, run, sweep
 
 few = settings(max_examples=6)
 
@@ -197,3 +199,12 @@ def test_a_label_without_a_forecast_is_named():
     with pytest.warns(ScalingWarning, match="'short' cannot be compared"):
         rows = compare_labels(sweep(BUDGETS[:3]) + hopeless + short)
     assert [(row.flops, row.compute_multiple) for row in rows] == [(flops, None) for flops in BUDGETS[:3]]
+
+
+@pytest.mark.parametrize("sizes", [[SIZES] * 5, [SIZES, SIZES, (1.05,), (0.9,), (1.05,)]], ids=["grid", "climb"])
+def test_the_best_candidate_may_have_fewer_tokens_than_the_optimum(sizes):
+    runs = [each for flops, own in zip(BUDGETS, sizes, strict=True) for each in sweep([flops], own)]
+    params, tokens = LAW.optimal_split(1e21)
+    candidates = [SimpleNamespace(tokens=tokens * share, flops=1e21) for share in (0.4, 0.93, 2.4)]
+    best = min(candidates, key=lambda each: LAW.loss(params * tokens / each.tokens, each.tokens))
+    assert best_candidate(runs, candidates) is best is candidates[1]

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
-from marin_scaling import ScalingError, fit_scaling_laws, forecast_loss
+from marin_scaling import ScalingError, compare_variants, fit_scaling_laws, forecast_loss
 from marin_scaling._cli import main
 from sweeps import BUDGETS, LAW, run, sweep, table
 
@@ -36,7 +36,7 @@ def test_the_report_is_self_contained_and_the_same_every_time(tmp_path):
     assert (tmp_path / "new/report.html").read_text(encoding="utf-8") == html
     assert report.write_report(None, RUNS[::-1], [1e20], observed) == html
     page = Page(html)
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 5
     assert all(link.startswith("#") for link in page.links)
     assert {f"{forecast_loss(RUNS, 1e20)[0].loss:.3f}", f"{observed[0].metric:.3f}", "diverged"} <= set(page.texts)
 
@@ -46,8 +46,8 @@ def test_users_text_stays_text():
     section = report.Section(HOSTILE, HOSTILE, table=[{HOSTILE: HOSTILE}])
     html = report.write_report(None, runs + RUNS[:10], title=HOSTILE, metric_name=HOSTILE, sections=[section])
     assert "script" not in Page(html).tags
-    assert HOSTILE in Page(html[html.index("<h2>Comparison") : html.index("</figure>")]).texts
-    assert Page(html[html.rindex("<h2>") :]).texts.count(HOSTILE) == 4
+    assert HOSTILE in Page(html[html.index("<svg") : html.index("</figure>")]).texts
+    assert Page(html[html.index("<details>") : html.index("</details>")]).texts.count(HOSTILE) == 4
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_users_text_stays_text():
         ([], 0),
         ([replace(RUNS[0], metric=math.nan)], 0),
         (RUNS[:1], 1),
-        ([run(6 * n * n * ratio, n) for n in (1.1e7, 4.3e7, 1.5e8) for ratio in (5, 19, 83)], 4),
+        ([run(6 * n * n * ratio, n) for n in (1.1e7, 4.3e7, 1.5e8) for ratio in (5, 19, 83)], 5),
     ],
     ids=["nothing", "diverged", "one run", "no sweep"],
 )
@@ -86,7 +86,7 @@ def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, m
     (tmp_path / "runs.csv").write_text(table([replace(r, label="../a/b") for r in RUNS]))
     result = CliRunner().invoke(main, ["fit", "runs.csv", "--report", "report.html", "--figures", "figures"])
     assert result.exit_code == 0
-    assert "<h2>Scaling law</h2>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<h2>What can 1e19 FLOPs reach?</h2>" in (tmp_path / "report.html").read_text(encoding="utf-8")
     files = sorted((tmp_path / "figures").iterdir())
     assert [file.name for file in files] == [f"1-a-b-{name}.svg" for name in ("isoflop", "law", "residuals", "tokens")]
     assert all(ElementTree.parse(file).getroot().tag.endswith("svg") for file in files)
@@ -104,6 +104,42 @@ def test_observed_runs_are_judged_by_the_forecast_that_fits_them():
     assert "The optimal model, and smaller ones that reach its loss" in texts
     assert "to add next" not in html
     assert html.index("A budget is bracketed when") < html.index("Bracketed")
+
+
+def test_answers_come_first_then_warnings_and_the_rest_is_folded():
+    figure = report.new_axes().figure
+    page = report.render_page(
+        "Title",
+        [
+            report.Section("../Method", figures=[figure, figure], captions=["First"]),
+            report.Section("Careful", "Few runs.", is_warning=True),
+            report.Section("Method?", "Yes.", [figure], table=[["kept"]], number="3 (2 to 4)"),
+        ],
+    )
+    places = [page.html.index(text) for text in ("3 (2 to 4)", "Few runs.", "<details>", "kept", "../Method", "First")]
+    assert places == sorted(places)
+    assert list(page.figures) == ["method.svg", "method-2.svg", "method-3.svg"]
+    assert all(ElementTree.fromstring(svg).tag.endswith("svg") for svg in page.figures.values())
+
+
+def test_labels_share_sections_axes_and_colours():
+    runs = [replace(r, label=label, metric=r.metric * up) for label, up in (("z", 1), ("a", 1.1)) for r in RUNS]
+    sections = {section.title: section for section in report.law_sections(runs, [1e20], metric_name="Loss")}
+    forecasts = sections["Forecasts"]
+    assert [row["Label"] for row in forecasts.table] == forecasts.captions == ["z", "a"]
+    assert len({figure.axes[0].get_ylim() for figure in forecasts.figures}) == 1
+    for figure in (report.law_figure(runs), report.variants_figure(compare_variants(runs, "z").values())):
+        legend = figure.axes[0].get_legend()
+        colours = {
+            text.get_text(): line.get_color() for text, line in zip(legend.texts, legend.get_lines(), strict=True)
+        }
+        assert colours == {"z": report.label_colour(0), "a": report.label_colour(1)}
+
+
+def test_three_sizes_a_budget_show_no_rounding_as_misfit():
+    ax = report.residual_figure(sweep(BUDGETS[:3], sizes=(0.5, 1.1, 2))).axes[0]
+    assert ax.get_ylabel() == "Above the surface (%)"
+    assert ax.get_ylim()[1] >= 0.1
 
 
 def test_a_report_without_a_sweep_lists_its_runs():

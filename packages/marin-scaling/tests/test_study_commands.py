@@ -172,5 +172,5 @@ def test_the_sections_show_their_findings_and_keep_names_as_text():
     ]
     html = report.write_report(None, [], sections=sections)
     assert ("<script>" in html, html.count("<svg")) == (False, 3)
-    for text in (f"should save {proposal.gain:.2%}", "Checked by two runs.", "variant is better than", "20.0B"):
+    for text in (f"lower the loss by {proposal.gain:.1%}", "Checked by two runs.", "less compute than", "20.0B"):
         assert text in html

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_scaling import IsoFlopRecord, ScalingError, compare_variants
+from marin_scaling import IsoFlopRecord, ScalingError, VariantComparison, compare_seeds, compare_variants
+from scipy import stats
 from variant_trials import STRUCTURES, comparisons, trial
 
 
@@ -68,6 +69,44 @@ def test_a_diverged_run_is_named_and_changes_little():
     found = compared([*runs[:-1], replace(runs[-1], metric=math.nan, name="wide")])
     assert found.multiplier == pytest.approx(compared(runs).multiplier, rel=0.02)
     assert "such as wide" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "verdict", "headline"),
+    [
+        ((1.25, 1.04, 1.5), "better", "muon needs 20% less compute than adam (95% interval: 4% to 33%)."),
+        ((0.8, 0.5, 0.9), "worse", "muon needs 25% more compute than adam (95% interval: 11% to 100%)."),
+        (
+            (1, 0.77, 1.14),
+            "undecided",
+            "The runs cannot tell muon from adam: it needs between 12% less and 30% more compute.",
+        ),
+    ],
+)
+def test_the_headline_is_one_sentence_that_starts_the_summary(numbers, verdict, headline):
+    interval = dict(zip(("multiplier", "low", "high"), numbers, strict=True))
+    found = VariantComparison(label="muon", baseline="adam", verdict=verdict, **interval)
+    assert found.headline == headline
+    assert found.summary.startswith(headline)
+
+
+def test_seeds_are_compared_by_a_paired_t_test_that_counts_the_comparisons():
+    baseline, variant = {0: 3.0, 1: 3.2, 2: 3.1, 3: 9.0}, {0: 2.97, 1: 3.16, 2: 3.08}
+    found = compare_seeds(baseline, variant)
+    expected = stats.ttest_rel(np.log([2.97, 3.16, 3.08]), np.log([3.0, 3.2, 3.1])).confidence_interval()
+    assert (found.verdict, found.seeds, found.more_seeds) == ("better", 3, None)
+    assert (found.low, found.high) == pytest.approx(np.expm1(expected))
+    many = compare_seeds(baseline, variant, comparisons=8)
+    assert (many.verdict, many.more_seeds) == ("undecided", 2)
+    assert compare_seeds({0: 3.0}, {0: 2.0}).verdict == "undecided"
+
+
+def test_a_diverged_seed_counts_against_its_side():
+    sound, lower = dict.fromkeys(range(4), 3.0), {0: 2.9, 1: 2.91, 2: 2.9, 3: math.nan}
+    assert compare_seeds(sound, lower).verdict == compare_seeds(lower, sound).verdict == "undecided"
+    assert compare_seeds(sound, {0: math.nan, 1: math.nan}).verdict == "worse"
+    assert compare_seeds({0: math.nan}, sound).verdict == "better"
+    assert compare_seeds({0: math.nan}, {0: math.nan}).verdict == "undecided"
 
 
 def test_what_cannot_be_compared_says_why():

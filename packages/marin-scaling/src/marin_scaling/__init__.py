@@ -2,7 +2,7 @@
 
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.accuracy import Accuracy, AccuracyForecast, forecast_accuracy
-from marin_scaling._forecast.budgets import SmallerModel, forecast_loss, smaller_models
+from marin_scaling._forecast.budgets import SmallerModel, best_candidate, forecast_loss, smaller_models
 from marin_scaling._forecast.compare import Comparison, compare_labels
 from marin_scaling._forecast.models import ChosenModel, ModelForecast, forecast_models
 from marin_scaling._forecast.optimal import Forecast, forecast_law
@@ -27,6 +27,7 @@ from marin_scaling._tuning.grid import Edge, TuningRun, grid_edges
 from marin_scaling._tuning.law import Tuned, TuningLaw, TuningPrior, fit_tuning
 from marin_scaling._variants.compare import compare_variants
 from marin_scaling._variants.result import Multiplier, VariantComparison
+from marin_scaling._variants.seeds import SeedDifference, compare_seeds
 
 __all__ = [
     "Accuracy",
@@ -54,6 +55,7 @@ __all__ = [
     "ScalingHeuristic",
     "ScalingLaws",
     "ScalingWarning",
+    "SeedDifference",
     "SmallerModel",
     "TaskScore",
     "TpuSlice",
@@ -62,9 +64,11 @@ __all__ = [
     "TuningPrior",
     "TuningRun",
     "VariantComparison",
+    "best_candidate",
     "can_climb",
     "choose_tpu_slice",
     "compare_labels",
+    "compare_seeds",
     "compare_variants",
     "design_mixtures",
     "fit_loss_surface",

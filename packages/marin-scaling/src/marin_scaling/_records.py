@@ -99,6 +99,13 @@ def by_label(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]
     return labels
 
 
+def by_label_as_given(records: Iterable[IsoFlopRecord]) -> dict[str, list[IsoFlopRecord]]:
+    """As `by_label`, but with the labels in the order that they first appear."""
+    runs = list(records)
+    labels = by_label(runs)
+    return {run.label: labels[run.label] for run in runs}
+
+
 def only_label(records: Iterable[IsoFlopRecord]) -> list[IsoFlopRecord]:
     """The runs in canonical order, where they are of one label."""
     labels = by_label(records)

@@ -80,7 +80,7 @@ def fit(
         analyses = analyse(records, Question(predict, models, unique_tokens, chance, smaller or bool(report)))
         compared = comparisons(analyses, predict)
         if report or figures:
-            _draw(analyses, compared, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
+            _draw(analyses, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
     if as_json:
         output.echo_json({a.label: _as_json(a, compared, notes) for a in analyses})
     else:
@@ -89,7 +89,6 @@ def fit(
 
 def _draw(
     analyses: list[Analysis],
-    compared: list[Comparison],
     notes: list[str],
     metric_name: str,
     title: str,
@@ -97,13 +96,14 @@ def _draw(
     figures: Path | None,
 ) -> None:
     # Matplotlib is optional, and slow to import.
-    from marin_scaling.report import _page
+    from marin_scaling.report import Section, _laws, _page
 
     if report:
-        _page.save(report, _page.render(analyses, compared, title=title, metric_name=metric_name, notes=notes))
+        sections = [Section("Warnings about the table", "\n\n".join(notes), is_warning=True)] if notes else []
+        _page.save(report, _page.render_page(title, sections + _laws.report_sections(analyses, metric_name)).html)
         click.echo(f"Wrote {report}", err=True)
     if figures:
-        _page.save_figures(figures, analyses, metric_name)
+        _laws.save_figures(figures, analyses, metric_name)
         click.echo(f"Wrote figures to {figures}", err=True)
 
 

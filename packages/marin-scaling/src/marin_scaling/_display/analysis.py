@@ -15,7 +15,7 @@ from marin_scaling._forecast.optimal import Forecast, Forecaster, fit_forecaster
 from marin_scaling._isoflop.budget import has_failed_next
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, sweep_warnings
 from marin_scaling._planning.design import same_runs
-from marin_scaling._records import IsoFlopRecord, by_label
+from marin_scaling._records import IsoFlopRecord, by_label_as_given
 
 # Multiples of the largest run's compute: for the next test of a forecast, and the least that counts as one.
 _NEXT_BUDGET, _TELLING_TEST = 3, 1.5
@@ -32,13 +32,14 @@ class NextRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """`chosen` are the models to forecast: for every label, or by label."""
+    """`chosen` are the models to forecast, for every label or by label. `observed` runs test the forecasts."""
 
     budgets: Sequence[float] = ()
     chosen: Sequence[AnyModel] | Mapping[str, Sequence[AnyModel]] = ()
     unique_tokens: float | None = None
     chance: Mapping[str, float] = field(default_factory=dict)
     wants_trade: bool = False
+    observed: Sequence[IsoFlopRecord] = ()
 
     def models(self, label: str) -> Sequence[AnyModel]:
         return self.chosen.get(label, ()) if isinstance(self.chosen, Mapping) else self.chosen
@@ -46,9 +47,13 @@ class Question:
 
 @dataclass(frozen=True)
 class Analysis:
-    """A warning explains each part that the runs do not allow. `accuracies` are of `every_forecast`."""
+    """A warning explains each part that the runs do not allow. `accuracies` are of `every_forecast`.
+
+    `index` counts the labels in the order that they first appear in the table.
+    """
 
     label: str
+    index: int
     sweep: Sweep
     question: Question
     forecaster: Forecaster | None = None
@@ -62,6 +67,10 @@ class Analysis:
     @property
     def every_forecast(self) -> list[Forecast | ModelForecast]:
         return [*self.forecasts, *self.models]
+
+    @property
+    def observed(self) -> list[IsoFlopRecord]:
+        return [run for run in self.question.observed if run.label == self.label]
 
     @property
     def has_tasks(self) -> bool:
@@ -93,7 +102,7 @@ class Analysis:
     def law(self) -> ScalingFit | None:
         return self.forecaster.law if self.forecaster else self.sweep.law
 
-    def next_run(self, observed: Sequence[IsoFlopRecord] = ()) -> NextRun | None:
+    def next_run(self) -> NextRun | None:
         """The cheapest step towards bracketing a budget that was swept, or else a test that the forecast lacks."""
         for budget in self.sweep.to_bracket if self.sweep.usable else ():
             swept = self.sweep.law is None or len({run.params for run in budget.tried}) > 1
@@ -102,7 +111,7 @@ class Analysis:
         if self.forecaster is None:
             return None
         largest = max(run.budget or run.flops for run in self.sweep.usable)
-        beyond = [*observed, *(left.record for left in self.sweep.left_out)]
+        beyond = [*self.observed, *(left.record for left in self.sweep.left_out)]
         if any((run.budget or run.flops) > _TELLING_TEST * largest for run in beyond):
             return None
         (forecast,) = self.forecaster.predict([float(f"{_NEXT_BUDGET * largest:.0e}")])
@@ -110,11 +119,18 @@ class Analysis:
 
 
 def analyse(records: Iterable[IsoFlopRecord], question: Question) -> list[Analysis]:
-    return [_analyse(label, fit_sweep(runs), question) for label, runs in by_label(records).items()]
+    labels = by_label_as_given(records)
+    named = {
+        *(run.label for run in question.observed),
+        *(question.chosen if isinstance(question.chosen, Mapping) else ()),
+    }
+    if labels and (unknown := named - labels.keys()):
+        raise ScalingError(f"An observed run or a model has the label {min(unknown)!r}, which no fitted run has.")
+    return [_analyse(label, index, fit_sweep(runs), question) for index, (label, runs) in enumerate(labels.items())]
 
 
-def _analyse(label: str, sweep: Sweep, question: Question) -> Analysis:
-    analysis = Analysis(label, sweep, question, warnings=sweep_warnings(sweep))
+def _analyse(label: str, index: int, sweep: Sweep, question: Question) -> Analysis:
+    analysis = Analysis(label, index, sweep, question, warnings=sweep_warnings(sweep))
     if sweep.diverged and not sweep.usable:
         return analysis
     try:

@@ -40,8 +40,8 @@ def summary(analysis: Analysis) -> str:
     return text
 
 
-def advice(analysis: Analysis, observed: Sequence[IsoFlopRecord] = ()) -> str:
-    if (run := analysis.next_run(observed)) is None:
+def advice(analysis: Analysis) -> str:
+    if (run := analysis.next_run()) is None:
         return ""
     size = f"{count(run.params)} parameters on {count(run.tokens)} tokens"
     return f"The run to add next: {size}, at {scientific(run.flops)} FLOPs, {run.purpose}."
@@ -126,9 +126,9 @@ def _run_cells(run: IsoFlopRecord) -> dict[str, str]:
     }
 
 
-def observed_rows(analysis: Analysis, observed: Sequence[IsoFlopRecord]) -> Rows:
+def observed_rows(analysis: Analysis) -> Rows:
     rows = []
-    for run in observed:
+    for run in analysis.observed:
         if forecast := analysis.forecast_of(run):
             verdict = "yes" if forecast.low <= run.metric <= forecast.high else "no"
             rows.append(

@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from statistics import median
 
 import numpy as np
 
 from marin_scaling._arrays import Floats
+from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.models import FRESH_TEXT, ChosenModel, predict_models, shows_repeats
 from marin_scaling._forecast.optimal import Forecast, as_budgets, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._laws.points import LOG_6, Costs, Points
+from marin_scaling._recipes.candidate import CandidateConfig
 from marin_scaling._records import IsoFlopRecord, only_label, positive
 
 # In log tokens, about the optimum for fresh text.
@@ -43,6 +46,33 @@ def forecast_loss(
     sweep = fit_sweep(only_label(records))
     forecasts = fit_forecaster(sweep).predict(as_budgets(flops))
     return forecasts if unique_tokens is None else within_corpus(fit_blend(sweep), forecasts, unique_tokens)
+
+
+def best_candidate(
+    records: Iterable[IsoFlopRecord], candidates: Iterable[CandidateConfig], *, unique_tokens: float | None = None
+) -> CandidateConfig:
+    """Of candidates that spend one budget, the one with the best forecast. The runs must be of one label.
+
+    The law says where the optimum is, and the loss surface what it costs to miss it on either side.
+    """
+    options = sorted(candidates, key=lambda candidate: candidate.tokens)
+    if not options:
+        raise ScalingError("There is no candidate to choose from. Widen the recipe's limits.")
+    sweep = fit_sweep(only_label(records))
+    forecaster = fit_forecaster(sweep)
+    (optimal,) = forecaster.predict([median(candidate.flops for candidate in options)])
+    if unique_tokens is not None and optimal.tokens > unique_tokens:
+        (optimal,) = within_corpus(fit_blend(sweep), [optimal], unique_tokens)
+    surface = forecaster.ensemble.best_surface
+
+    def cost(candidate: CandidateConfig) -> float:
+        ratio = candidate.tokens / optimal.tokens
+        if surface is None:
+            return abs(math.log(ratio))
+        params, tokens = surface.optimal_split(optimal.flops)
+        return surface.loss(params / ratio, tokens * ratio)
+
+    return min(options, key=cost)
 
 
 def within_corpus(blend: Blend, forecasts: Sequence[Forecast], unique_tokens: float | None) -> list[Forecast]:

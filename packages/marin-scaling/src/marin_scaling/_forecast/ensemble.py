@@ -73,6 +73,11 @@ class Ensemble:
         mean, variance = blend(self.weights, *self.methods.predict(log_flops))
         return mean, np.sqrt(self.calibration**2 * variance + self.methods.frontier.noise**2)
 
+    @property
+    def best_surface(self) -> LossSurface | None:
+        surfaces = self.methods.surfaces
+        return surfaces[max(surfaces, key=self.weights.__getitem__)] if surfaces else None
+
     def backtest_errors(self) -> dict[str, float | None]:
         """Each method's mean relative miss."""
         misses = {name: [np.abs(t.forecasts[name] - t.observed).mean() for t in self.trials] for name in self.weights}

@@ -137,8 +137,7 @@ def as_budgets(flops: float | Iterable[float]) -> list[float]:
 def fit_forecaster(sweep: Sweep, backtest: bool = True) -> Forecaster:
     sweep = _in_budget_units(sweep)
     ensemble = fit_ensemble(sweep.usable, sweep.budgets, backtest)
-    surfaces = ensemble.methods.surfaces
-    surface_law = _law_of(surfaces[max(surfaces, key=ensemble.weights.__getitem__)]) if surfaces else None
+    surface_law = _law_of(ensemble.best_surface) if ensemble.best_surface else None
     few_parabolas = sweep.is_climb and sum(budget.bracketed for budget in sweep.budgets) < 3
     law = (None if few_parabolas else sweep.law) or surface_law or _law_of_best_runs(sweep)
     return Forecaster(sweep, ensemble, law, surface_law)

@@ -44,13 +44,25 @@ class MixtureProposal:
     warnings: tuple[str, ...]
 
     @property
+    def headline(self) -> str:
+        """The answer in one sentence."""
+        if self.gain_low > 0:
+            return (
+                f"The proposed mixture should lower the loss by {self.gain:.1%} "
+                f"(95% interval: {self.gain_low:.1%} to {self.gain_high:.1%})."
+            )
+        return (
+            "The runs cannot tell the proposed mixture from the given one: it should change the loss by between "
+            f"{-self.gain_high:+.1%} and {-self.gain_low:+.1%}."
+        )
+
+    @property
     def summary(self) -> str:
         rank = self.skill.rank_correlation
         ranks = "" if rank is None else f"ranks them with a correlation of {rank:.2f}, and "
         return (
-            f"Against the given mixture, the proposed one should save {self.gain:.2%} of the objective "
-            f"(95%: {self.gain_low:.2%} to {self.gain_high:.2%}). "
-            f"On {self.skill.runs} runs that were held out in turn, the law {ranks}misses by {self.skill.error:.2%}."
+            f"{self.headline} On {self.skill.runs} runs that were held out in turn, the law {ranks}misses by "
+            f"{self.skill.error:.2%}."
         )
 
     @property

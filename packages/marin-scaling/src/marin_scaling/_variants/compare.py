@@ -9,7 +9,7 @@ import numpy as np
 from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.screening import Screened, screen
-from marin_scaling._records import IsoFlopRecord, by_label, describe, positive
+from marin_scaling._records import IsoFlopRecord, by_label_as_given, describe, positive
 from marin_scaling._variants.exchange import WIDEST, Exchange, fit_exchange
 from marin_scaling._variants.luck import Posterior, regress
 from marin_scaling._variants.pairs import Pair, pair_runs, valleys
@@ -34,7 +34,7 @@ def compare_variants(
     tokenizer or bits per byte.
     """
     targets = [positive("A budget to compare at", one) for one in (flops if isinstance(flops, Iterable) else [flops])]
-    labels = {label: screen(runs) for label, runs in by_label(records).items()}
+    labels = {label: screen(runs) for label, runs in by_label_as_given(records).items()}
     if baseline not in labels:
         raise ScalingError(f"No run has the baseline's label {baseline!r}. The labels are {list(labels)}.")
     if len(labels) < 2:

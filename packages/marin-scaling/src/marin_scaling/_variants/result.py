@@ -8,6 +8,8 @@ from marin_scaling._text import scientific
 Verdict = Literal["better", "worse", "undecided"]
 Trend = Literal["grows", "shrinks", "undecided"]
 
+# The share of studies in which equal variants may be called better or worse.
+FALSE_VERDICTS = 0.05
 # Seeds are counted for a multiplier no nearer to 1 than this, since no number of them proves equality.
 SMALLEST_OF_INTEREST = 1.05
 
@@ -50,21 +52,31 @@ class VariantComparison:
     warnings: tuple[str, ...] = ()
 
     @property
-    def summary(self) -> str:
-        if self.multiplier is None:
+    def headline(self) -> str:
+        """The answer in one sentence."""
+        if self.multiplier is None or self.low is None or self.high is None:
             return f"{self.label} cannot be compared with {self.baseline}."
-        relation = "cannot be told from" if self.verdict == "undecided" else f"is {self.verdict} than"
-        sentences = [
-            f"{self.label} {relation} {self.baseline}, which needs {self.multiplier:.3g} times the compute to match it "
-            f"({self.low:.3g} to {self.high:.3g})."
-        ]
+        if self.verdict == "undecided":
+            between = f"between {_compute(self.high)} and {_compute(self.low)}"
+            return f"The runs cannot tell {self.label} from {self.baseline}: it needs {between} compute."
+        nearest, farthest = (self.low, self.high) if self.verdict == "better" else (self.high, self.low)
+        return (
+            f"{self.label} needs {_compute(self.multiplier)} compute than {self.baseline} "
+            f"(95% interval: {_percent(nearest)} to {_percent(farthest)})."
+        )
+
+    @property
+    def summary(self) -> str:
+        sentences = [self.headline]
+        if self.multiplier is None:
+            return self.headline
         if self.trend == "undecided":
             sentences.append("The runs do not show whether that changes with scale.")
         else:
             first, last = self.budgets[0], self.budgets[-1]
             sentences.append(
-                f"The multiplier {self.trend} with scale, from {first.multiplier:.3g} at {scientific(first.flops)} "
-                f"FLOPs to {last.multiplier:.3g} at {scientific(last.flops)}."
+                f"That changes with scale, from {_compute(first.multiplier)} at {scientific(first.flops)} FLOPs to "
+                f"{_compute(last.multiplier)} at {scientific(last.flops)}."
             )
         if self.noise is not None:
             sentences.append(
@@ -85,10 +97,19 @@ class VariantComparison:
             {
                 "Variant": self.label,
                 "FLOPs": scientific(point.flops),
-                "Observed": "" if point.observed is None else f"{point.observed:.3g}",
-                "Multiplier": f"{point.multiplier:.3g}",
-                "95% interval": f"{point.low:.3g} to {point.high:.3g}",
+                "Compute for the same loss": _compute(point.multiplier),
+                "95% interval": f"{_compute(point.high)} to {_compute(point.low)}",
                 "Verdict": point.verdict,
             }
             for point in (*self.budgets, *self.targets)
         ]
+
+
+def _compute(multiplier: float) -> str:
+    """What the variant needs, against the baseline: "20% less" for a multiplier of 1.25."""
+    return f"{_percent(multiplier)} {'less' if multiplier >= 1 else 'more'}"
+
+
+def _percent(multiplier: float) -> str:
+    change = abs(1 / multiplier - 1)
+    return f"{change:.1%}" if change < 0.01 or 0.99 < change < 1 else f"{change:,.0%}"

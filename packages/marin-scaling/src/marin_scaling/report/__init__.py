@@ -9,19 +9,24 @@ except ModuleNotFoundError as error:
     ) from error
 
 from marin_scaling.report._figures import isoflop_figure, law_figure, residual_figure, tokens_figure
+from marin_scaling.report._laws import law_sections, write_report
 from marin_scaling.report._mixture import effects_figure, mixture_section
-from marin_scaling.report._page import Section, write_report
-from marin_scaling.report._style import new_axes
+from marin_scaling.report._page import Page, Section, render_page
+from marin_scaling.report._style import label_colour, new_axes
 from marin_scaling.report._tuning import tuning_figure, tuning_section
 from marin_scaling.report._variants import variants_figure, variants_section
 
 __all__ = [
+    "Page",
     "Section",
     "effects_figure",
     "isoflop_figure",
+    "label_colour",
     "law_figure",
+    "law_sections",
     "mixture_section",
     "new_axes",
+    "render_page",
     "residual_figure",
     "tokens_figure",
     "tuning_figure",

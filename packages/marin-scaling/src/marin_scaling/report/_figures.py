@@ -15,10 +15,25 @@ from marin_scaling._forecast.optimal import Forecast, Forecaster
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._records import IsoFlopRecord, only_label
 from marin_scaling._text import count
-from marin_scaling.report._style import COLOURS, INK, MUTED, label_axes, legend, new_axes, power, power_ticks, style
+from marin_scaling.report._style import (
+    CARD,
+    COLOURS,
+    INK,
+    MUTED,
+    figure_of,
+    label_axes,
+    label_colour,
+    legend,
+    new_axes,
+    power,
+    power_ticks,
+    style,
+)
 
 _MOST_POINTS = 2000
-_MOST_CURVES = 14
+_MOST_CURVES = 12
+# In percent. Smaller residuals are rounding, and the axis does not zoom in on them.
+_LEAST_RESIDUAL = 0.1
 _DOTS = {"linestyle": "none", "marker": "o", "markersize": 4, "markeredgewidth": 0}
 
 
@@ -36,7 +51,7 @@ def law_figure(
     ax: Axes | None = None,
 ) -> Figure:
     """Each label's lowest loss against compute, with its 95% band and the runs that were forecast."""
-    return draw_law(ax or new_axes(), analyse(records, Question(predict)), list(observed), metric_name)
+    return draw_law(ax or new_axes(*CARD), analyse(records, Question(predict, observed=list(observed))), metric_name)
 
 
 def tokens_figure(records: Iterable[IsoFlopRecord], predict: Sequence[float] = (), *, ax: Axes | None = None) -> Figure:
@@ -80,29 +95,29 @@ def draw_isoflop(ax: Axes, sweep: Sweep, metric_name: str) -> Figure:
     return _finish(ax, "Training tokens", metric_name)
 
 
-def draw_law(ax: Axes, analyses: Sequence[Analysis], observed: Sequence[IsoFlopRecord], metric_name: str) -> Figure:
+def draw_law(ax: Axes, analyses: Sequence[Analysis], metric_name: str) -> Figure:
+    """Several labels' bands would hide one another, so they have only bars, at their forecasts."""
     entries: list[tuple[Artist, str]] = []
-    alone = len(analyses) == 1
-    for index, analysis in enumerate(analyses):
-        colour = COLOURS[index % len(COLOURS)]
-        own = [run for run in observed if run.label == analysis.label and math.isfinite(run.metric)]
-        marks: list[tuple[Artist, str]] = []
+    for analysis in analyses:
+        colour = label_colour(analysis.index)
+        observed = [run for run in analysis.observed if math.isfinite(run.metric)]
         if analysis.forecaster:
-            curve = _curve(analysis.forecaster, [*(f.flops for f in analysis.forecasts), *(run.flops for run in own)])
+            curve = _curve(analysis.forecaster, [each.flops for each in (*analysis.every_forecast, *observed)])
             line, band = _line_and_band(ax, curve, ("loss", "low", "high"), colour)
             frontier = analysis.forecaster.ensemble.methods.frontier
-            (dots,) = ax.plot(np.exp(frontier.flops), np.exp(frontier.loss), "D", color="white", mec=colour, ms=5)
-            marks += [
-                (dots, "Estimated from runs"),
-                (line, "Forecast" if alone else analysis.label),
-                (band, "95% interval"),
-            ]
-            for forecast in analysis.forecasts:
+            (dots,) = ax.plot(np.exp(frontier.flops), np.exp(frontier.loss), "D", color="white", mec=colour, ms=4)
+            for forecast in analysis.every_forecast:
                 ax.plot([forecast.flops] * 2, [forecast.low, forecast.high], "-_", color=colour, linewidth=1)
-        if own:
+            if len(analyses) > 1:
+                band.remove()
+                entries.append((line, analysis.label))
+            else:
+                entries += [(dots, "Estimated from runs"), (line, "Forecast"), (band, "95% interval")]
+        if observed:
             star = {"marker": "*", "markersize": 11, "markeredgewidth": 0.5, "markeredgecolor": "white", "zorder": 4}
-            marks.append((_scatter(ax, own, "flops", COLOURS[1] if alone else colour, **star), "Observed"))
-        entries += marks if alone else marks[1:2]
+            stars = _scatter(ax, observed, "flops", colour, **star)
+            if len(analyses) == 1:
+                entries.append((stars, "Observed"))
     legend(ax, entries)
     return _finish(ax, "Training FLOPs", metric_name)
 
@@ -127,25 +142,29 @@ def draw_tokens(ax: Axes, analysis: Analysis) -> Figure:
     return _finish(ax, "Training FLOPs", "Optimal tokens")
 
 
+def residuals(analysis: Analysis) -> tuple[str, list[tuple[list[IsoFlopRecord], Floats]]]:
+    """What was fitted, and groups of runs with their fitted losses. A parabola through three sizes has no residuals."""
+    groups = []
+    for budget in analysis.sweep.budgets if analysis.sweep.law else ():
+        if budget.curve and len({run.params for run in budget.runs}) > 3:
+            runs = _thinned(budget.runs)
+            groups.append((runs, np.polyval(budget.curve[:3], np.log10(column(runs, "tokens")))))
+    surfaces = analysis.forecaster.ensemble.methods.surfaces if analysis.forecaster else {}
+    if groups or not surfaces:
+        return "parabola", [groups[index] for index in evenly_spread(len(groups), _MOST_CURVES)]
+    surface, runs = next(iter(surfaces.values())), _thinned(analysis.sweep.usable)
+    return "surface", [(runs, np.array([surface.loss(run.flops / (6 * run.tokens), run.tokens) for run in runs]))]
+
+
 def draw_residuals(ax: Axes, analysis: Analysis) -> Figure:
-    def plot(runs: Sequence[IsoFlopRecord], fitted: Floats, colour: str) -> None:
+    fit, groups = residuals(analysis)
+    for (runs, fitted), colour in zip(groups, _shades(len(groups)), strict=True):
         ratio = column(runs, "tokens") / column(runs, "params")
         ax.plot(ratio, 100 * (column(runs, "metric") / fitted - 1), "o", color=colour, ms=4, mew=0)
-
-    surfaces = analysis.forecaster.ensemble.methods.surfaces if analysis.forecaster else {}
-    budgets = [budget for budget in analysis.sweep.budgets if budget.runs]
-    by_surface = analysis.sweep.law is None and bool(surfaces)
-    if by_surface:
-        surface, runs = next(iter(surfaces.values())), _thinned(analysis.sweep.usable)
-        plot(runs, np.array([surface.loss(run.flops / (6 * run.tokens), run.tokens) for run in runs]), COLOURS[0])
-    else:
-        budgets = [budgets[index] for index in evenly_spread(len(budgets), _MOST_CURVES)]
-        for budget, colour in zip(budgets, _shades(len(budgets)), strict=True):
-            if budget.curve:
-                runs = _thinned(budget.runs)
-                plot(runs, np.polyval(budget.curve[:3], np.log10(column(runs, "tokens"))), colour)
     ax.axhline(0, color=MUTED, linewidth=0.8)
-    return _finish(ax, "Tokens per parameter", f"Above the {'surface' if by_surface else 'parabola'} (%)", plain=True)
+    reach = max(_LEAST_RESIDUAL, *map(abs, ax.get_ylim()))
+    ax.set_ylim(-reach, reach)
+    return _finish(ax, "Tokens per parameter", f"Above the {fit} (%)", plain=True)
 
 
 def _curve(forecaster: Forecaster, also: Sequence[float]) -> list[Forecast]:
@@ -189,6 +208,4 @@ def _finish(ax: Axes, x: str, y: str, plain: bool = False) -> Figure:
     ax.set_xscale("log")
     power_ticks(ax.xaxis, plain)
     label_axes(ax, x, y)
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    return figure_of(ax)

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from marin_scaling._mixture.proposal import MixtureProposal
 from marin_scaling._text import printable
 from marin_scaling.report._page import Section
-from marin_scaling.report._style import INK, MUTED
+from marin_scaling.report._style import INK, MUTED, figure_of
 
 _MOST_LABELLED = 500
 
@@ -29,9 +29,7 @@ def effects_figure(proposal: MixtureProposal, ax: Axes | None = None) -> Figure:
     ax.invert_yaxis()
     ax.spines[:].set_visible(False)
     ax.tick_params(color=MUTED, labelcolor=INK, labelsize=9, length=0)
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    return figure_of(ax)
 
 
 def mixture_section(proposal: MixtureProposal, remarks: str = "") -> Section:

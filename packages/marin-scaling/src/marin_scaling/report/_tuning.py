@@ -14,7 +14,7 @@ from marin_scaling._tuning.grid import TuningRun, cells_of, grid_edges
 from marin_scaling._tuning.law import Tuned
 from marin_scaling._tuning.optima import FAR_ABOVE
 from marin_scaling.report._page import Section
-from marin_scaling.report._style import label_axes, legend, new_axes, power_ticks
+from marin_scaling.report._style import figure_of, label_axes, legend, new_axes, power_ticks
 
 _MOST_CURVES = 8
 
@@ -37,9 +37,7 @@ def tuning_figure(runs: Iterable[TuningRun], *, rate_name: str = "Learning rate"
         power_ticks(ax.xaxis, plain=True)
     label_axes(ax, rate_name, "Loss above the best (%)")
     legend(ax, entries, title="Parameters, tokens")
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    return figure_of(ax)
 
 
 def tuning_section(

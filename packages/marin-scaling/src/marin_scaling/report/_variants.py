@@ -1,5 +1,6 @@
 """Variants against their baseline, as a figure and as a section of the report."""
 
+import math
 from collections.abc import Iterable
 
 from matplotlib.artist import Artist
@@ -9,41 +10,48 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from marin_scaling._variants.result import VariantComparison
 from marin_scaling.report._page import Section
-from marin_scaling.report._style import COLOURS, MUTED, label_axes, legend, new_axes, power_ticks
+from marin_scaling.report._style import CARD, figure_of, label_axes, label_colour, legend, new_axes, power_ticks
+
+_LEGEND_COLUMNS = 3
 
 
 def variants_figure(comparisons: Iterable[VariantComparison], ax: Axes | None = None) -> Figure:
-    """Each variant's multiplier with its 95% band, dashed beyond the runs. A dot is one budget's pairs alone."""
-    ax = ax or new_axes(7.0, 4.0)
-    compared = [one for one in comparisons if one.budgets]
-    entries: list[tuple[Artist, str]] = []
-    for index, one in enumerate(compared):
-        colour = COLOURS[(index + 1) % len(COLOURS)]
+    """The compute that each variant needs to match the baseline, with 95% intervals. Dashed beyond the runs."""
+    ax, variants = ax or new_axes(*CARD), list(comparisons)
+    baseline = variants[0].baseline if variants else "the baseline"
+    entries: list[tuple[Artist, str]] = [(ax.axhline(1, color=label_colour(0), linewidth=1), baseline)]
+    budgets = [point.flops for one in variants for point in (*one.budgets, *one.targets)]
+    for index, one in enumerate(variants):
+        if not one.budgets:
+            continue
+        colour = label_colour(index + 1)
         points = sorted((*one.budgets, *one.targets), key=lambda point: point.flops)
-        flops, swept = [point.flops for point in points], [point.flops for point in one.budgets]
-        ax.fill_between(flops, [p.low for p in points], [p.high for p in points], color=colour, alpha=0.13, linewidth=0)
-        ax.plot(flops, [point.multiplier for point in points], "--", color=colour, linewidth=1.1)
-        (line,) = ax.plot(swept, [point.multiplier for point in one.budgets], color=colour, linewidth=1.8)
-        ax.plot(swept, [point.observed or 1.0 for point in one.budgets], "o", color=colour, markersize=4.5)
-        entries.append((line, f"{one.label}: {one.verdict}"))
-    ax.axhline(1, color=MUTED, linewidth=1)
-    if compared:
+        # Each variant is moved a little sideways, so that their bars do not cover one another.
+        offset = (max(budgets) / min(budgets)) ** (0.015 * (index - (len(variants) - 1) / 2))
+        for point in points:
+            ax.plot([offset * point.flops] * 2, [1 / point.high, 1 / point.low], color=colour, linewidth=1, alpha=0.6)
+        for shown, dashes in ((points, "--"), (one.budgets, "o-")):
+            x, y = [offset * point.flops for point in shown], [1 / point.multiplier for point in shown]
+            (line,) = ax.plot(x, y, dashes, color=colour, linewidth=1.3, markersize=3)
+        entries.append((line, one.label))
+    if budgets:
         ax.set(xscale="log", yscale="log")
         power_ticks(ax.xaxis)
+        # Room at the top for the legend.
+        low, high = ax.get_ylim()
+        ax.set_ylim(low, high * (high / low) ** (0.1 * math.ceil(len(entries) / _LEGEND_COLUMNS)))
         _multiplier_ticks(ax)
-    label_axes(ax, "FLOPs", f"Compute multiplier over {compared[0].baseline if compared else 'the baseline'}")
-    legend(ax, entries)
-    figure = ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+    label_axes(ax, "Training FLOPs", "Compute for the same loss")
+    legend(ax, entries, columns=_LEGEND_COLUMNS)
+    return figure_of(ax)
 
 
 def variants_section(comparisons: Iterable[VariantComparison]) -> Section:
     """For `write_report(sections=...)`, from the values of `compare_variants`."""
     variants = list(comparisons)
     explanation = (
-        "A multiplier is the compute that the baseline needs to match a variant, over the variant's own. Each line is "
-        "fitted to runs paired by budget, size and seed, and its band is a 95% interval. A dot is one budget alone."
+        "Each variant's line is the compute that it needs to reach the baseline's loss, as a multiple of the "
+        "baseline's. Lower is better. It is fitted to runs paired by budget, size and seed, with 95% intervals."
     )
     notes = dict.fromkeys(note for one in variants for note in one.warnings)
     common = [note for note in notes if all(note in one.warnings for one in variants)]
