@@ -81,6 +81,12 @@ def test_a_bad_row_stops_the_summary_unless_skipped(chats):
     assert skipped.stdout.split()[-3:] == ["bad", "rows", "1"]
 
 
+def test_columns_name_the_keys(chats):
+    chats.write_text(json.dumps({"q": "Rain?", "a": "Yes.", "reasoning": "plain"}))
+    shown = run("show", chats, "--columns", "prompt=q", "--columns", "reply=a", "--columns", "reasoning=").stdout
+    assert shown.endswith("⟦Yes.<|eot_id|>⟧\n")
+
+
 def test_a_row_past_the_end(chats):
     result = run("show", chats, "--row", 4)
     assert (result.exit_code, result.stderr) == (1, "Error: There is no row 4: the last is 3.\n")

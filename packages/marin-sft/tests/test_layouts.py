@@ -20,8 +20,8 @@ def result(content, **fields):
     return {"role": "tool", "content": content, **fields}
 
 
-def read(*rows):
-    return list(read_conversations(io.BytesIO("\n".join(map(json.dumps, rows)).encode())))
+def read(*rows, **options):
+    return list(read_conversations(io.BytesIO("\n".join(map(json.dumps, rows)).encode()), **options))
 
 
 def rendered(row):
@@ -210,6 +210,50 @@ def test_prompts_completions_and_preferences_train_the_good_reply(row):
     assert (rendered(row), trained(row)) == (render([ASK, GOOD]), {"Yes.": 1})
 
 
+@pytest.mark.parametrize("key", ["reasoning", "Thinking"])
+@pytest.mark.parametrize("value", ["on", "OFF", "high", True, False, 1, "Clouds, so yes."])
+def test_a_switch_or_a_copy_leaves_the_replys_own_reasoning(key, value):
+    reply = "<think>\nClouds, so yes.\n</think>\n\nYes."
+    expected = render([ASK, assistant("Yes.", reasoning_content="Clouds, so yes.")])
+    assert rendered({"input": [ASK], "output": reply, key: value}) == expected
+    assert rendered([ASK, assistant(reply) | {key: value}]) == expected
+
+
+def test_a_flag_is_never_trained_as_text():
+    assert trained({"input": [ASK], "output": "Yes.", "reasoning": "off"}) == {"Yes.": 1}
+    assert trained({"prompt": "Rain?", "completion": "Yes.", "chosen": "true"}) == {"Yes.": 1}
+    assert trained({"prompt": "Rain?", "completion": "Fish.", "chosen": "False", "rejected": "True"}) == {}
+    assert trained({"prompt": "Rain?", "chosen": "False", "rejected": "True"}) == {"False": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"Q": "Look.\n\nRain?", "gold": "Yes."}, {"prompt": "q", "reply": "Gold"}),
+        ({"instruction": "Look.", "question": "Rain?", "answer": "Yes."}, {"input": "question"}),
+        ({"passage": "Look.", "question": "Rain?", "answer": "Yes."}, {"prompt": "passage", "input": "question"}),
+        ({"prompt": "Look.\n\nRain?", "response": "Fish.", "completion": "Yes."}, {"reply": "completion"}),
+        ({"prompt": "Look.\n\nRain?", "response_b": "Yes.", "chosen": "b", "rejected": "a"}, {"reply": "response_b"}),
+        ({"prompt": "Look.\n\nRain?", "output": "Yes.", "reasoning": "deductive"}, {"reasoning": None}),
+        ({"dialog": [user("Look.\n\nRain?"), GOOD]}, {"messages": "dialog"}),
+    ],
+)
+def test_a_row_that_is_ambiguous_is_refused_until_columns_say_what_it_means(row, columns):
+    with pytest.raises(ChatError, match="`columns`"):
+        read(row)
+    (chat,) = read(row, columns=columns)
+    assert chat.messages == [user("Look.\n\nRain?"), GOOD]
+
+
+def test_columns_can_say_that_one_word_is_text_and_a_misspelt_one_is_refused():
+    row = {"prompt": "Rain?", "output": "Yes.", "reasoning": "Clouds"}
+    assert read(row, columns={"reasoning": "reasoning"})[0].messages[1]["reasoning_content"] == "Clouds"
+    with pytest.raises(ChatError, match='"thoughts", which no usable row has'):
+        read(row, columns={"reasoning": "thoughts"})
+    with pytest.raises(ChatError, match="none of messages"):
+        read(row, columns={"replies": "output"})
+
+
 def test_a_reply_inside_a_prompt_is_not_trained():
     assert trained({"prompt": [ASK, BAD, ASK], "completion": [GOOD]}) == {"Yes.": 1}
 
@@ -245,6 +289,8 @@ def test_what_a_row_says_applies_to_all_its_replies():
         ({"messages": [ASK, BAD], "chosen": GOOD}, "keep one"),
         ({"messages": [ASK, GOOD], "tool_calls": [OSLO]}, "beside the messages"),
         ({"instruction": "Rain?", "output": ["Yes.", "Fish."]}, "list of replies"),
+        ({"prompt": "Rain?", "output": "<think>Hm.</think>Yes.", "reasoning": "thinking on"}, "differs from"),
+        ({"prompt": "Rain?", "output": "Yes.", "chosen": "yes"}, "may be a flag"),
     ],
 )
 def test_a_row_that_cannot_be_honoured_is_refused(row, complaint):

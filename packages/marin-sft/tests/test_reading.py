@@ -100,8 +100,8 @@ def test_an_empty_string_of_arguments_is_an_empty_object():
 
 
 def test_reasoning_and_weights_are_kept():
-    row = {"conversations": [{"from": "gpt", "value": "b", "reasoning": "a", "weight": 0}]}
-    assert read(json.dumps(row)) == [Conversation([assistant("b", reasoning_content="a", weight=0)])]
+    row = {"conversations": [{"from": "gpt", "value": "b", "reasoning": "Hm.", "weight": 0}]}
+    assert read(json.dumps(row)) == [Conversation([assistant("b", reasoning_content="Hm.", weight=0)])]
 
 
 @pytest.mark.parametrize(
@@ -203,10 +203,39 @@ def test_padding_between_xz_streams_ends_nothing():
 def test_a_folders_files_are_read_or_named(tmp_path, caplog):
     (tmp_path / "a.jsonl.zst").write_bytes(zstd.compress(ROW.encode()))
     (tmp_path / "b.json.xz").write_bytes(lzma.compress(ROW.encode()))
-    for name in ("c.csv", "README.md", "dataset_info.json"):
+    for name in ("c.py", "README.md", "dataset_info.json"):
         (tmp_path / name).write_text("{}")
     assert len(list(read_conversations(tmp_path))) == 2
-    assert "not reading 'c.csv', 'dataset_info.json'." in caplog.text
+    assert "not reading 'c.py', 'dataset_info.json'." in caplog.text
+    (tmp_path / "d.csv.gz").touch()
+    with pytest.raises(ChatError, match=r"d\.csv\.gz is not JSONL"):
+        list(read_conversations(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "expected"),
+    [
+        ("train.jsonl test.jsonl Validation-01.json latest.jsonl", ".", "latest.jsonl train.jsonl"),
+        ("train/0.jsonl dev/0.jsonl", ".", "train/0.jsonl"),
+        ("train_sft.jsonl test_sft.jsonl", "*.jsonl", "train_sft.jsonl"),
+        ("train.jsonl test.jsonl", "test.jsonl", "test.jsonl"),
+        ("train.jsonl test-0.jsonl test-1.jsonl", "test-*", "test-0.jsonl test-1.jsonl"),
+        ("val/validation-0.jsonl", "val", "val/validation-0.jsonl"),
+        ("chats.jsonl unit_test_chats.jsonl", ".", None),
+        ("train/a.jsonl train/unit_test_chats.jsonl", ".", None),
+        ("data/test.jsonl", "data", None),
+    ],
+)
+def test_a_held_out_split_is_read_only_when_asked_for(tmp_path, files, given, expected):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(ROW, encoding="utf-8")
+    chats = read_conversations(tmp_path / given)
+    if expected is None:
+        with pytest.raises(ChatError, match="may be a held-out split"):
+            list(chats)
+    else:
+        assert [chat.origin for chat in chats] == [f"{tmp_path / name}, line 1" for name in expected.split()]
 
 
 def test_a_folder_with_brackets_is_not_a_pattern(tmp_path):

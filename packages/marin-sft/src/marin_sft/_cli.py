@@ -15,6 +15,7 @@ import click
 from marin_sft._errors import ChatError
 from marin_sft._format.layout import TrainOn, lay_out
 from marin_sft._format.markers import join_pieces
+from marin_sft._reading.columns import KEYS, Columns
 from marin_sft._reading.conversations import Conversation, read_conversations
 from marin_sft._summary import summarise
 from marin_sft._tokenizer.encoder import ChatEncoder
@@ -26,6 +27,21 @@ _files = click.argument("files", nargs=-1, required=True)
 _tokenizer = click.option("--tokenizer", metavar="SOURCE", help="A Hub name, a tokenizer.json or its folder.")
 _train_on = click.option(
     "--train-on", type=click.Choice(["all", "last"]), default="all", help="Which assistant turns are supervised."
+)
+
+
+def _parse_columns(_context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]) -> Columns:
+    if not all("=" in pair for pair in pairs):
+        raise click.BadParameter("expected MEANING=KEY, as in reply=solution")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+_columns = click.option(
+    "--columns",
+    multiple=True,
+    metavar="MEANING=KEY",
+    callback=_parse_columns,
+    help=f"The key that holds a row's {', '.join(KEYS)}. Repeat it for each. An empty KEY means none.",
 )
 
 
@@ -48,13 +64,16 @@ def main() -> None:
 
 @main.command()
 @_files
+@_columns
 @click.option("--row", type=click.IntRange(min=1), default=1, help="Which conversation, counted from 1.")
 @_tokenizer
 @_train_on
 @click.option("--color/--no-color", default=None, help="By default, colour is used on a terminal, else ⟦brackets⟧.")
-def show(files: tuple[str, ...], row: int, tokenizer: str | None, train_on: TrainOn, color: bool | None) -> None:
+def show(
+    files: tuple[str, ...], columns: Columns, row: int, tokenizer: str | None, train_on: TrainOn, color: bool | None
+) -> None:
     """Show a conversation, with what is supervised in green."""
-    conversation = _nth(read_conversations(files), row)
+    conversation = _nth(read_conversations(files, columns=columns), row)
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if tokenizer:
@@ -73,13 +92,20 @@ def show(files: tuple[str, ...], row: int, tokenizer: str | None, train_on: Trai
 
 @main.command()
 @_files
+@_columns
 @_tokenizer
 @click.option("--seq-len", type=click.IntRange(min=1), default=4096, help="The row length, to count rows and drops.")
 @_train_on
 @click.option("--skip-bad-rows", is_flag=True, help="List and count bad rows, and go on.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def summary(
-    files: tuple[str, ...], tokenizer: str | None, seq_len: int, train_on: TrainOn, skip_bad_rows: bool, as_json: bool
+    files: tuple[str, ...],
+    columns: Columns,
+    tokenizer: str | None,
+    seq_len: int,
+    train_on: TrainOn,
+    skip_bad_rows: bool,
+    as_json: bool,
 ) -> None:
     """Check and count a data set. With --tokenizer, count its tokens and packed rows too."""
     bad_rows = 0
@@ -90,7 +116,7 @@ def summary(
         click.echo(f"Skipped {error}", err=True)
 
     encoder = _encoder(tokenizer) if tokenizer else None
-    conversations = read_conversations(files, on_bad_row=skip if skip_bad_rows else None)
+    conversations = read_conversations(files, columns=columns, on_bad_row=skip if skip_bad_rows else None)
     hidden = not sys.stderr.isatty()
     with click.progressbar(
         conversations, label="Reading", show_pos=True, file=sys.stderr, hidden=hidden, update_min_steps=100

@@ -5,6 +5,7 @@ from typing import Any
 from marin_sft._errors import ChatError, describe
 from marin_sft._format.messages import ARGUMENT_SYNONYMS, TEXT_PART_TYPES
 from marin_sft._format.weights import WEIGHT_KEYS, message_weight, truth
+from marin_sft._reading.columns import KEYS, REASONING_OR_FLAG, looks_like_a_flag
 from marin_sft._reading.fields import Fields, Object, decoded, listed
 from marin_sft._reading.tags import take_calls, take_reasoning
 
@@ -18,8 +19,11 @@ _ROLE_ALIASES = {
 CALL_KEYS = ("tool_calls", "tool_call", "toolcalls", "function_call", "function_calls", "functioncall", "tool_uses")
 _CALL_KINDS = ("tool_call", "tool_calls", "function_call", "function-call", "tool_use")
 _REASONING_KINDS = ("reasoning", "thinking", "think", "reasoning_text")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoningcontent", "tool_plan")
-# What each of these says of a bad reply.
+_REASONING_SWITCHES = (
+    *("on", "off", "true", "false", "yes", "no", "0", "1", "enabled", "disabled"),
+    *("none", "auto", "minimal", "low", "medium", "high"),
+)
+# The value with which each of these keys marks a bad reply.
 _VERDICTS = dict.fromkeys(["label", "chosen", "preferred", "desirable", "accepted", "is_chosen", "is_good"], "false")
 _VERDICTS |= dict.fromkeys(["rejected", "is_rejected", "undesirable", "is_bad"], "true")
 
@@ -36,7 +40,7 @@ def read_message(fields: Fields) -> list[Object]:
         raise ChatError('it has calls under "additional_kwargs"; move them to "tool_calls"')
     content = fields.take("content", "value", "refusal")
     calls = [read_call(call, fields) for call in listed(fields.take(*CALL_KEYS), "tool_calls")]
-    reasoning = fields.take(*REASONING_KEYS)
+    reasoning, content = read_reasoning(fields, content)
     if content is None and not calls and not reasoning:
         raise ChatError(f'there is no "content" or "value" in {describe(fields.values)}')
     # torchtune marks an assistant's call with "ipython".
@@ -52,6 +56,29 @@ def read_message(fields: Fields) -> list[Object]:
         message |= {"content": "", "reasoning_content": text_of(message["content"])}
     messages = results if results and not message["content"] else [*results, message]
     return [{key: value for key, value in each.items() if value is not None} for each in messages]
+
+
+def read_reasoning(fields: Fields, reply: Any) -> tuple[Any, Any]:
+    """The reasoning that is under a key, and the reply without its own copy of it. A switch is not reasoning."""
+    loose = [key for key in REASONING_OR_FLAG if key in fields.values]
+    flags = [key for key in loose if looks_like_a_flag(fields.values[key])]
+    for key in flags:
+        if str(flag := fields.take(key)).strip().lower() not in _REASONING_SWITCHES:
+            raise ChatError(
+                f'"{key}" is {describe(flag)}, which may be a flag; remove the key, or rename it to '
+                '"reasoning_content" to train on it. For a row\'s key, `columns` does either'
+            )
+    texts = [key for key in loose if key not in flags]
+    reasoning = fields.take(*KEYS["reasoning"], *texts)
+    block = take_reasoning(text_of(reply) or "") if texts and reasoning else None
+    if block is None:
+        return reasoning, reply
+    if block[0].strip() not in ("", str(reasoning).strip()):
+        raise ChatError(
+            f'the reply opens with reasoning that differs from "{texts[0]}"; remove that key. '
+            "For a row's key, `columns` does that"
+        )
+    return reasoning, block[1]
 
 
 def role_named(speaker: str) -> str:
@@ -83,7 +110,7 @@ def text_of(content: Any) -> str | None:
 
 
 def is_rejected(fields: Fields) -> bool:
-    """KTO's data sets mark a bad reply with a false label. Any other kind of label is somebody's category."""
+    """KTO's data sets mark a bad reply with a false label. Any other label is a category, and is ignored."""
     if "kto_tag" in fields.values:
         return not truth("kto_tag", fields.take("kto_tag"))
     label = str(fields.values.get("label")).strip().lower()

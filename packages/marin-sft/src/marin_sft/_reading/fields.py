@@ -35,12 +35,9 @@ class Fields:
         self._read.update(present)
         chosen, *others = [key for key in present if self.values[key] not in ("", [])] or present[:1]
         if differing := [key for key in others if self.values[key] != self.values[chosen]]:
-            raise ChatError(f'"{chosen}" and "{differing[0]}" mean the same but hold different values; keep one')
+            remedy = "keep one, or say what each is with `columns`" if self._kind == "row" else "keep one"
+            raise ChatError(f'"{chosen}" and "{differing[0]}" mean the same but hold different values; {remedy}')
         return self.values[chosen]
-
-    def first(self, *keys: str) -> Any:
-        """The value under the first of these keys that is used. The others stay unread."""
-        return next((self.take(key) for key in keys if key in self.values), None)
 
     def mark_read(self, keys: Iterable[str]) -> None:
         self._read.update(self.values.keys() & keys)

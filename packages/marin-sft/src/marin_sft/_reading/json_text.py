@@ -26,7 +26,10 @@ def parse_json(text: str) -> Any:
 
 
 class JsonDocument:
-    """Rows, or arrays of rows, one after another. Only the row being parsed is held in memory."""
+    """Rows, or arrays of rows, one after another. Only the row being parsed is held in memory.
+
+    ijson would give no line numbers, and would silently turn half of a surrogate pair into "?".
+    """
 
     def __init__(self, start: bytes, rest: IO[bytes], name: str, first_line: int) -> None:
         self._rest, self._name = rest, name

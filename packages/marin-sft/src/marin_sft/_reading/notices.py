@@ -19,7 +19,8 @@ class Notices:
             more = " Further keys will not be named." if len(self._named) == _MOST_NAMED else ""
             logger.warning("%s: ignoring %s, here and in later rows.%s", place, ", ".join(new), more)
 
-    def skipped_files(self, folder: str, names: list[str]) -> None:
-        if names:
-            listed = ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
-            logger.warning("%s: not reading %s. To have a file read as chats, give its own path.", folder, listed)
+
+def skipped_files(folder: str, names: list[str]) -> None:
+    if names:
+        listed = ", ".join(map(repr, names[:10])) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+        logger.warning("%s: not reading %s. To have a file read as chats, give its own path.", folder, listed)

@@ -24,7 +24,11 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     """The content decides the format, since many a file called .json holds JSON lines."""
     try:
         stream = decompressed(file)
-        yield from _parquet_rows(file, name) if stream.peek().startswith(b"PAR1") else _json_rows(stream, name)
+        records = _parquet_rows(file, name) if stream.peek().startswith(b"PAR1") else _json_rows(stream, name)
+        yield next(records)
+        yield from records
+    except StopIteration:
+        raise ChatError(f"{name} holds no conversations") from None
     except STREAM_ERRORS as error:
         raise ChatError(f"{name} cannot be read: {error}") from error
 

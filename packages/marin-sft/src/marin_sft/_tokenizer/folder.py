@@ -1,6 +1,5 @@
 """A tokenizer's files: finding them, on disk or on the Hub, and writing them for transformers."""
 
-import hashlib
 import json
 import os
 import re
@@ -13,13 +12,12 @@ from marin_sft._errors import ChatError, import_extra
 from marin_sft._format.layout import DELPHI_V0_CHAT_TEMPLATE
 from marin_sft._format.markers import Marker
 from marin_sft._tokenizer.backend import Definition
+from marin_sft._tokenizer.migrations import is_earlier_template
 from marin_sft._tokenizer.settings import find_roles
 
 FORMAT_VERSION = 1
 _VERSION_KEY = "marin_sft_format"
 _HUB_NAME = re.compile(r"(?:hf://)?(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>[\w./-]+))?")
-# The SHA-256 of each template that an earlier release wrote.
-_EARLIER_TEMPLATES = ("20001fbc07d9fa65dea163b3daaf0e60a6b9643ffb999cc575b5993d29c707d4",)
 
 
 class TokenizerFiles(NamedTuple):
@@ -102,7 +100,7 @@ def _may_replace(folder: Path, name: str, own_keys: set[str]) -> bool:
 
 
 def _is_own_template(template: bytes) -> bool:
-    return template == DELPHI_V0_CHAT_TEMPLATE.encode() or hashlib.sha256(template).hexdigest() in _EARLIER_TEMPLATES
+    return template == DELPHI_V0_CHAT_TEMPLATE.encode() or is_earlier_template(template)
 
 
 def _read_files(locate: Callable[[str], Path | None]) -> TokenizerFiles:
