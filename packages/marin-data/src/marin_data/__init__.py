@@ -6,6 +6,7 @@ from marin_data._build.tokenize import TokenizeConfig, tokenize
 from marin_data._cache.finished import TokenizedCache
 from marin_data._errors import DataError, NoEosError
 from marin_data._hub.fetch import HubDataset, HubDatasetConfig, check_dataset, fetch_dataset
+from marin_data._leaks.search import LeakExample, LeakReport, Leaks, ScoredSource, find_leaks
 from marin_data._mixture.config import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
 from marin_data._mixture.data import MixtureData
 from marin_data._mixture.overlap import Overlap, overlap
@@ -26,6 +27,9 @@ __all__ = [
     "DatasetComponent",
     "HubDataset",
     "HubDatasetConfig",
+    "LeakExample",
+    "LeakReport",
+    "Leaks",
     "LearnTokenizerConfig",
     "LearntTokenizer",
     "LmDataConfig",
@@ -33,6 +37,7 @@ __all__ = [
     "NoEosError",
     "Overlap",
     "Record",
+    "ScoredSource",
     "TextEncoder",
     "TextFiles",
     "TextSource",
@@ -43,6 +48,7 @@ __all__ = [
     "check_dataset",
     "check_text",
     "fetch_dataset",
+    "find_leaks",
     "learn_tokenizer",
     "lm_mixture_data_config",
     "mixture",

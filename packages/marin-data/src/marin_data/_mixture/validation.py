@@ -1,12 +1,13 @@
 """The finite rows on which a source is scored."""
 
 import os
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from marin_data._cache.finished import Cache, TokenizedCache, as_cache, segment_starts
-from marin_data._cache.layout import SPLITS
+from marin_data._cache.layout import SPLITS, Part
 from marin_data._errors import DataError, whole_count, whole_number
 from marin_data._mixture.rows import MAX_SEQ_LEN, PAGE_TOKENS, Batch, RowReader, assemble
 from marin_data._order.interleave import Positions
@@ -51,21 +52,27 @@ def validation_set(
     held_out: bool,
     max_rows: int | None = None,
     max_bytes: int | None = None,
+    leave_out: Iterable[int] = (),
 ) -> ValidationSet:
     """One cache's validation rows, as a mixture would give them.
 
     With `held_out` they are its validation split. Without, they are its `validation_paths`, or else all of it.
     `max_rows` keeps evenly spread rows. `max_bytes` keeps evenly spread whole documents, as many as hold that much text
-    on average, and these are the same documents under any tokenizer.
+    on average, and these are the same documents under any tokenizer. `leave_out` then drops documents by their
+    indices, as `find_leaks` gives them.
     """
     opened, seq_len = as_cache(cache), whole_number("seq_len", seq_len, 1, MAX_SEQ_LEN)
     reader = validation_reader(opened.folder.location, opened, seq_len, held_out)
-    if max_bytes is not None:
-        if max_rows is not None:
-            raise DataError("max_rows would choose other text for each tokenizer. Give it or max_bytes, not both.")
-        if opened.row_length:
-            raise DataError(f"The cache at {opened.folder.location} holds packed rows. Limit it with max_rows.")
-        _keep_documents(reader, whole_count("max_bytes", max_bytes))
+    if max_bytes is not None and max_rows is not None:
+        raise DataError("max_rows would choose other text for each tokenizer. Give it or max_bytes, not both.")
+    documents = sum(part.record["documents"] for part in reader.stream.parts)
+    left_out = [whole_number("Each of leave_out", index, 0, documents - 1) for index in leave_out]
+    if max_bytes is not None or left_out:
+        chosen = np.setdiff1d(scored_documents(opened, reader.stream.parts, max_bytes), left_out)
+        if not len(chosen):
+            raise DataError(f"Every document to be scored in {opened.folder.location} is left out.")
+        if len(chosen) < documents:
+            _keep_documents(reader, chosen)
     return ValidationSet(reader, seq_len, None if max_rows is None else whole_count("max_rows", max_rows))
 
 
@@ -87,13 +94,22 @@ def validation_reader(name: str, cache: Cache, seq_len: int, held_out: bool) -> 
     return reader
 
 
-def _keep_documents(reader: RowReader, max_bytes: int) -> None:
+def scored_documents(cache: Cache, parts: Sequence[Part], max_bytes: int | None) -> Positions:
+    """The indices of the documents that `max_bytes` keeps, counted through `parts`."""
+    if cache.row_length:
+        raise DataError(
+            f"The cache at {cache.folder.location} holds packed rows, not documents. Limit it with max_rows."
+        )
+    documents, size = (sum(part.record[key] for part in parts) for key in ("documents", "bytes"))
+    limit = size if max_bytes is None else whole_count("max_bytes", max_bytes)
+    if limit >= size:
+        return np.arange(documents)
+    count = max(1, documents * limit // size)
+    return _spread(range(count), count, documents)
+
+
+def _keep_documents(reader: RowReader, chosen: Positions) -> None:
     stream = reader.stream
-    documents, size = (sum(part.record[key] for part in stream.parts) for key in ("documents", "bytes"))
-    if max_bytes >= size:
-        return
-    count = max(1, documents * max_bytes // size)
-    chosen = _spread(range(count), count, documents)
     starts, lengths, first_token = [], [], 0
     for part in stream.parts:
         here, chosen = np.split(chosen, [chosen.searchsorted(part.record["documents"])])

@@ -1,0 +1,1 @@
+"""Finds the scored text that also stands in the training text."""
