@@ -44,6 +44,12 @@ def runner(tmp_path):
 
 
 @pytest.fixture
+def lenient(tmp_path):
+    """A runner that serves stale steps, so that a test can read them from the summary."""
+    return StepRunner(tmp_path / "store", on_stale="warn", progress=False)
+
+
+@pytest.fixture
 def signals(tmp_path):
     folder = tmp_path / "signals"
     folder.mkdir()

@@ -88,12 +88,12 @@ def test_data_may_move_and_may_go_once_nothing_needs_it(runner, corpus, tmp_path
         runner.run([text_step("another", moved)])
 
 
-def test_pinning_anew_marks_the_consumers_stale(runner, corpus):
+def test_pinning_anew_marks_the_consumers_stale(lenient, corpus):
     user = text_step("user", ArtifactStep.adopt("raw", "1", corpus))
-    runner.run([user])
+    lenient.run([user])
     write(f"{corpus}/out.txt", "edit")
-    shutil.rmtree(f"{runner.prefix}/raw")
-    assert names(runner.run([user]).stale) == ["user"]
+    shutil.rmtree(f"{lenient.prefix}/raw")
+    assert names(lenient.run([user]).stale) == ["user"]
     assert (corpus / "out.txt").read_text() == "edit"
 
 
@@ -104,26 +104,26 @@ def fail_on_bad_text(config):
 
 
 @pytest.mark.parametrize("resumable", [False, True])
-def test_data_that_a_step_failed_on_may_be_mended(runner, corpus, resumable):
+def test_data_that_a_step_failed_on_may_be_mended(lenient, corpus, resumable):
     def user(version, **options):
         raw = ArtifactStep.adopt("raw", version, corpus)
         return text_step("user", raw, run=fail_on_bad_text, resumable=resumable, **options)
 
     write(f"{corpus}/out.txt", "bad")
     tolerant = text_step("tolerant", ArtifactStep.adopt("raw", "2", corpus))
-    runner.run([tolerant])
+    lenient.run([tolerant])
     with pytest.raises(StepError, match="2 failed"):
-        runner.run([user("1"), user("2")])
+        lenient.run([user("1"), user("2")])
     write(f"{corpus}/out.txt", "good")
-    assert runner.plan([user("1", text="and its config too")])[0].reasons == ("mended since a step failed on it",)
-    runner.run([user("1")])
-    assert output(user("1"), runner) == "gooduser"
+    assert lenient.plan([user("1", text="and its config too")])[0].reasons == ("mended since a step failed on it",)
+    lenient.run([user("1")])
+    assert output(user("1"), lenient) == "gooduser"
     with pytest.raises(StepError, match="raw@2 has changed"):
-        runner.run([tolerant])
-    assert names(runner.run([user("2"), tolerant]).stale) == ["tolerant"]
+        lenient.run([tolerant])
+    assert names(lenient.run([user("2"), tolerant]).stale) == ["tolerant"]
     write(f"{corpus}/out.txt", "edited once more")
     with pytest.raises(StepError, match="raw@2 has changed"):
-        runner.run([user("2")])
+        lenient.run([user("2")])
 
 
 def test_following_the_advice_on_changed_data_works(runner, corpus):
@@ -197,16 +197,16 @@ def test_a_selection_may_narrow_or_widen_without_making_anything_stale(tmp_path,
         (lambda c: (c / "later.txt").touch(), "corpus/later.txt is new"),
     ],
 )
-def test_files_beside_an_adopted_file_are_tracked_from_the_first_run_that_names_them(runner, corpus, change, message):
-    runner.run([text_step("user", ArtifactStep.adopt("raw", "1", corpus / "out.txt"))])
+def test_files_beside_an_adopted_file_are_tracked_from_the_first_run_that_names_them(lenient, corpus, change, message):
+    lenient.run([text_step("user", ArtifactStep.adopt("raw", "1", corpus / "out.txt"))])
     raw = ArtifactStep.adopt("raw", "1", corpus / "out.txt", beside=["other.txt", "later.txt"])
-    summary = runner.run([text_step("user", raw)])
+    summary = lenient.run([text_step("user", raw)])
     assert (summary.built, summary.stale) == ((), ())
     change(corpus)
     with pytest.raises(StepError, match=message):
-        runner.run([text_step("user", raw)])
-    os.remove(runner._store.record_path(raw._key))
-    assert names(runner.run([text_step("user", raw)]).stale) == ["user"]
+        lenient.run([text_step("user", raw)])
+    os.remove(lenient._store.record_path(raw._key))
+    assert names(lenient.run([text_step("user", raw)]).stale) == ["user"]
 
 
 def test_a_data_set_on_the_hub_is_pinned_unread_and_served_without_the_hub(runner, tmp_path, capsys):

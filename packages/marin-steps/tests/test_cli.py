@@ -104,8 +104,8 @@ def test_a_stale_step_is_refused_accepted_or_rebuilt(cli):
     edit(">= shortest", "> shortest")
     assert "code changed: recipe:count" in cli("plan recipe:build")
     assert "Some steps are stale" in cli("plan recipe:build --strict", status=1)
-    assert "code changed: recipe:count" in cli("run recipe:build --stale error", status=1)
-    assert cli("run recipe:build") == "0 built, 3 cached (1 stale)\n"
+    assert "code changed: recipe:count" in cli("run recipe:build", status=1)
+    assert cli("run recipe:build --stale warn") == "0 built, 3 cached (1 stale)\n"
     assert "Warning" in cli.last.stderr
     assert cli("accept recipe:build *").endswith("1 accepted\n")
     cli("plan recipe:build --strict")

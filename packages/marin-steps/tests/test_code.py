@@ -194,10 +194,10 @@ def test_other_edits_do_not(project, old, new):
 def test_a_stale_step_is_served_loudly_until_it_is_rebuilt_or_accepted(project, capsys):
     stale_after(project, "SCALE = 2", "SCALE = 3")
     steps, store = project(), project.folder / "store"
-    runner = StepRunner(store, progress=False)
+    runner = StepRunner(store, on_stale="warn", progress=False)
     old = runner.result(steps[0])
     assert not runner.run(steps).built
-    assert "main@1: code changed: pipe:SCALE\nPass --stale accept" in capsys.readouterr().err
+    assert "main@1: code changed: pipe:SCALE\nPass --stale rebuild" in capsys.readouterr().err
     with pytest.raises(StepError, match="code changed: pipe:SCALE"):
         StepRunner(store, on_stale="error").run(steps)
     runner.accept(steps)

@@ -21,6 +21,7 @@ from marin_steps import StepError, StepRunner
 from marin_steps._cli import main
 from marin_steps._engine.current import RunningStep
 from marin_steps._summary import Failure
+from marin_steps.migration import Migration, StoredStep, canonical
 from toys import TESTS, finish, start_python
 
 README = (TESTS.parent / "README.md").read_text(encoding="utf-8")
@@ -33,7 +34,14 @@ def signature(function):
 
 def interface():
     # Users are handed the last two, and never make them.
-    for value in [*(getattr(marin_steps, name) for name in marin_steps.__all__), Failure, RunningStep]:
+    for value in [
+        *(getattr(marin_steps, name) for name in marin_steps.__all__),
+        Migration,
+        StoredStep,
+        canonical,
+        Failure,
+        RunningStep,
+    ]:
         if inspect.isfunction(value):
             yield value.__name__ + signature(value)
             continue

@@ -132,14 +132,14 @@ def test_partial_output_is_kept_only_for_a_step_that_resumes(runner, monkeypatch
     assert output(appending, runner) == "x"
 
 
-def test_partial_output_of_other_inputs_is_dropped_and_that_of_other_code_is_stale(runner, monkeypatch):
+def test_partial_output_of_other_inputs_is_dropped_and_that_of_other_code_is_stale(lenient, monkeypatch):
     noise = text_step("noise", run=write_noise)
     steps = [
         text_step(name, *inputs, run=append_and_fail_once, resumable=True) for name, *inputs in [("a", noise), ("b",)]
     ]
     with monkeypatch.context() as patch, pytest.raises(StepError):
         patch.setenv("TOY_FAILS", "1")
-        runner.run(steps)
+        lenient.run(steps)
     edited = dataclasses.replace(steps[1], run=lambda config: append_and_fail_once(config))
-    summary = runner.run([steps[0], edited], rebuild=[noise])
-    assert (output(steps[0], runner), output(edited, runner), names(summary.stale)) == ("x", "xx", ["b"])
+    summary = lenient.run([steps[0], edited], rebuild=[noise])
+    assert (output(steps[0], lenient), output(edited, lenient), names(summary.stale)) == ("x", "xx", ["b"])

@@ -90,13 +90,13 @@ def test_an_identity_follows_the_code_and_nothing_else(tmp_path):
     assert code_identity(ideas(tmp_path / "a").unused) != code_identity(ideas(tmp_path / "b", source=reworded).unused)
 
 
-def test_classes_of_one_name_are_never_served_each_others_result_in_silence(runner, tmp_path):
+def test_classes_of_one_name_are_never_served_each_others_result_in_silence(lenient, tmp_path):
     first, copy, other = (ideas(tmp_path / name, scale).Lion() for name, scale in [("a", 2), ("b", 2), ("c", 3)])
     with pytest.raises(StepError, match=r"different classes of one name in it \(code changed: tools.helper:SCALE"):
-        runner.run([applied(first), applied(other)])
-    runner.run([applied(first), applied(copy)])
-    assert not runner.run([applied(copy)]).stale
-    assert names(runner.run([applied(other)]).stale) == ["apply"]
+        lenient.run([applied(first), applied(other)])
+    lenient.run([applied(first), applied(copy)])
+    assert not lenient.run([applied(copy)]).stale
+    assert names(lenient.run([applied(other)]).stale) == ["apply"]
 
 
 @pytest.mark.parametrize(

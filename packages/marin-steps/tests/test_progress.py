@@ -22,13 +22,24 @@ def test_progress_is_plain_in_a_log(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert re.sub(r"(?<=built in ).*|, about .*? left", "", err).splitlines() == [
-        "[0/4] a@1 started: never built",
+        "[0/4] a@1 started",
         "[1/4] a@1 built in ",
-        "[1/4] bad@1 started: never built",
+        "[1/4] bad@1 started",
         "[2/4] bad@1 failed: ValueError: no [bold]data",
         "[3/4] after@1 is not run, as it needs bad@1",
-        "[3/4] b@1 started: never built",
+        "[3/4] b@1 started",
         "[4/4] b@1 built in ",
+    ]
+
+
+def test_quiet_steps_are_left_out_unless_they_fail(tmp_path, capsys):
+    fit = text_step("fit", text_step("a", text_step("before", quiet=True)), quiet=True)
+    with pytest.raises(StepError):
+        StepRunner(tmp_path).run([text_step("bad", fit, run=fail, quiet=True)])
+    assert re.sub(r"(?<=built in ).*|, about .*? left", "", capsys.readouterr().err).splitlines() == [
+        "[0/1] a@1 started",
+        "[1/1] a@1 built in ",
+        "[1/1] bad@1 failed: ValueError: no [bold]data",
     ]
 
 
@@ -40,7 +51,8 @@ def test_a_line_gives_two_reasons_and_the_steps_log_all(tmp_path, capsys):
     assert "c: 1 -> 2" in read(runner._store.log_path(changed._key))
 
 
-def test_a_log_hears_of_a_long_step(tmp_path, monkeypatch):
+@pytest.mark.parametrize("quiet", [False, True])
+def test_a_log_hears_of_a_long_step(tmp_path, monkeypatch, quiet):
     monkeypatch.setattr(marin_steps._display.progress, "_QUIET_SECONDS", 0.02)
     log = tmp_path / "log"
 
@@ -50,7 +62,7 @@ def test_a_log_hears_of_a_long_step(tmp_path, monkeypatch):
 
     with log.open("w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
-        assert StepRunner(tmp_path / "store").run([step(slow)(log)]).built
+        assert StepRunner(tmp_path / "store").run([step(slow, quiet=quiet)(log)]).built
 
 
 @pytest.mark.parametrize("backend", ["InProcess()", "LocalWorkers(1)"])

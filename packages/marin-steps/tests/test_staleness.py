@@ -5,26 +5,78 @@ import shutil
 from collections import OrderedDict
 
 import pytest
-from marin_steps import ArtifactStep, StepError, StepRunner, step
+from marin_steps import ArtifactStep, StaleError, StepError, StepRunner, step
 from toys import Timed, concatenate, names, output, text_step, write, write_noise
 
 
-def test_an_input_that_is_rebuilt_differently_marks_its_consumers_stale(runner, capsys):
+def test_an_input_that_is_rebuilt_differently_marks_its_consumers_stale(lenient, capsys):
     noise = text_step("noise", run=write_noise)
     old, new = text_step("old", noise), text_step("new", noise)
-    runner.run([old])
-    shutil.rmtree(noise.path(runner.prefix))
-    (stale,) = runner.run([old, new]).stale
+    lenient.run([old])
+    shutil.rmtree(noise.path(lenient.prefix))
+    (stale,) = lenient.run([old, new]).stale
     assert (stale.name, stale.reasons) == ("old", ("input noise@1 now has other content than this step read",))
     assert "input noise@1 now has other content" in capsys.readouterr().err
     with pytest.raises(StepError, match="old@1"):
-        StepRunner(runner.prefix, on_stale="error").run([old])
-    assert names(runner.accept([old, new])) == ["old"]
-    assert not runner.run([old]).stale
-    summary = runner.run([old], rebuild=[noise])
+        StepRunner(lenient.prefix, on_stale="error").run([old])
+    assert names(lenient.accept([old, new])) == ["old"]
+    assert not lenient.run([old]).stale
+    summary = lenient.run([old], rebuild=[noise])
     assert (names(summary.built), names(summary.stale)) == (["noise"], ["old"])
-    assert not runner.run([], rebuild=[old]).stale
-    assert output(old, runner) == output(noise, runner) + "old"
+    assert not lenient.run([], rebuild=[old]).stale
+    assert output(old, lenient) == output(noise, lenient) + "old"
+
+
+def test_by_default_a_stale_step_stops_the_run_before_anything_is_built(runner):
+    runner.run([text_step("a")])
+    steps = [text_step("other"), text_step("b", text_step("a", run=write_noise))]
+    for call in runner.check, runner.run:
+        with pytest.raises(StaleError, match=r"--stale rebuild.*--stale accept") as raised:
+            call(steps)
+        (entry,) = raised.value.entries
+        assert (entry.name, "toys" in entry.changed_modules, entry.has_other_reasons) == ("a", True, False)
+    assert not any(map(runner.has, steps))
+
+
+def test_nothing_is_built_on_a_step_that_turns_stale_during_the_run(runner):
+    noise = text_step("noise", run=write_noise)
+    old = text_step("old", noise)
+    runner.run([old])
+    shutil.rmtree(noise.path(runner.prefix))
+    with pytest.raises(StaleError) as raised:
+        runner.run([new := text_step("new", noise, old)])
+    assert [(entry.name, entry.has_other_reasons) for entry in raised.value.entries] == [("old", True)]
+    assert names(raised.value.summary.built) == ["noise"] and not runner.has(new)
+
+
+@pytest.mark.parametrize("on_stale", ["error", "warn", "serve", "rebuild"])
+def test_a_cheap_step_is_rebuilt_unasked_and_so_are_the_cheap_ones_below_it(runner, on_stale):
+    def graph(fit):
+        report = text_step("report", text_step("fit", run=fit, cheap=True), cheap=True)
+        return [text_step("costly", text_step("constant", report, run=write_constant, cheap=True))]
+
+    runner.run(graph(concatenate))
+    runner = StepRunner(runner.prefix, on_stale=on_stale)
+    assert [entry.state for entry in runner.plan(graph(write_noise))] == ["build", "cached", "cached", "cached"]
+    summary = runner.run(graph(write_noise))
+    assert (names(summary.built), summary.stale) == (["constant", "fit", "report"], ())
+
+
+def write_half(config):
+    write(f"{config['out']}/half.txt", "old")
+    raise ValueError("Cut short.")
+
+
+@pytest.mark.parametrize("on_stale", ["rebuild", "accept"])
+def test_an_output_that_other_code_began_is_resumed_only_if_that_is_accepted(runner, on_stale):
+    with pytest.raises(StepError, match="Cut short"):
+        runner.run([text_step("a", run=write_half, resumable=True)])
+    edited = text_step("a", resumable=True)
+    with pytest.raises(StaleError, match=r"a@1: .*code"):
+        runner.run([edited])
+    StepRunner(runner.prefix, on_stale=on_stale).run([edited])
+    assert os.path.exists(f"{runner.path(edited)}/half.txt") == (on_stale == "accept")
+    assert not runner.run([edited]).built
 
 
 def write_with_logs(config):
@@ -45,17 +97,17 @@ def test_volatile_files_and_fields_stay_out_of_the_digest(runner):
     assert not runner.run([train]).built
 
 
-def test_a_foreign_file_marks_a_step_stale_and_destroys_nothing(runner):
+def test_a_foreign_file_marks_a_step_stale_and_destroys_nothing(lenient):
     a = text_step("a")
-    runner.run([a])
-    write(f"{a.path(runner.prefix)}/.DS_Store", "")
-    assert not runner.run([a]).stale
-    write(f"{a.path(runner.prefix)}/notes.txt", "mine")
-    summary = runner.run([a])
+    lenient.run([a])
+    write(f"{a.path(lenient.prefix)}/.DS_Store", "")
+    assert not lenient.run([a]).stale
+    write(f"{a.path(lenient.prefix)}/notes.txt", "mine")
+    summary = lenient.run([a])
     assert not summary.built
     assert summary.stale[0].reasons[0].endswith("notes.txt is new")
-    runner.accept([a])
-    assert not runner.run([a]).stale
+    lenient.accept([a])
+    assert not lenient.run([a]).stale
 
 
 def write_constant(config):
@@ -74,7 +126,7 @@ def test_rebuilding_stale_steps_goes_on_while_outputs_change_and_builds_each_onc
     steps = graph(write_noise)
     summary = StepRunner(runner.prefix, on_stale="rebuild").run([*steps, text_step("new", steps[1])])
     assert names(summary.built) == ["a", "b", "constant", "deleted", "joined", "last", "new"]
-    assert capsys.readouterr().err.count(" started: ") == 7
+    assert capsys.readouterr().err.count(" started") == 7
     assert (names(summary.cached), summary.stale) == (["unaffected"], ())
     assert output(steps[1], runner) == output(text_step("a"), runner) + "bdeletedjoinedlast"
 
@@ -123,25 +175,25 @@ def test_deleting_steps_and_pinning_the_same_data_anew_makes_nothing_stale(runne
     assert (names(summary.built), summary.stale) == (["raw"], ())
 
 
-def test_edited_code_of_a_deleted_step_is_noticed_and_costs_only_that_step_if_it_is_harmless(runner, tmp_path):
+def test_edited_code_of_a_deleted_step_is_noticed_and_costs_only_that_step_if_it_is_harmless(lenient, tmp_path):
     (tmp_path / "in.txt").write_text("text")
-    runner.run(chain(tmp_path / "in.txt", 2))
-    shutil.rmtree(f"{runner.prefix}/s0")
+    lenient.run(chain(tmp_path / "in.txt", 2))
+    shutil.rmtree(f"{lenient.prefix}/s0")
     last = chain(tmp_path / "in.txt", 2, first=lambda config: concatenate(config))[-1]
-    assert runner.run([last]).stale[0].reasons == ("the code of s0@1, which it was made from, has changed",)
-    summary = StepRunner(runner.prefix, on_stale="rebuild").run([last])
+    assert lenient.run([last]).stale[0].reasons == ("the code of s0@1, which it was made from, has changed",)
+    summary = StepRunner(lenient.prefix, on_stale="rebuild").run([last])
     assert (names(summary.built), summary.stale) == (["s0"], ())
-    shutil.rmtree(f"{runner.prefix}/s0")
-    assert not runner.run([last]).stale
+    shutil.rmtree(f"{lenient.prefix}/s0")
+    assert not lenient.run([last]).stale
 
 
-def test_steps_that_are_stale_for_one_cause_share_a_line_that_names_the_flags(runner, capsys):
-    runner.run([text_step(f"s{index}") for index in range(20)])
+def test_steps_that_are_stale_for_one_cause_share_a_line_that_names_the_flags(lenient, capsys):
+    lenient.run([text_step(f"s{index}") for index in range(20)])
     edited = [text_step(f"s{index}", run=write_with_logs) for index in range(20)]
     capsys.readouterr()
-    assert len(StepRunner(runner.prefix, on_stale="serve").run(edited).stale) == 20
+    assert len(StepRunner(lenient.prefix, on_stale="serve").run(edited).stale) == 20
     assert not capsys.readouterr().err
-    runner.run(edited)
+    lenient.run(edited)
     _, *causes, remedy = capsys.readouterr().err.splitlines()
     assert all(line.startswith("  s0@1, s1@1, s2@1, and 17 more: ") for line in causes) and 0 < len(causes) <= 6
     assert "--stale accept" in remedy and "--stale rebuild" in remedy

@@ -7,7 +7,7 @@ from marin_steps._backends.slurm_cluster import Slurm
 from marin_steps._code.digest import code_identity
 from marin_steps._code.loading import import_file
 from marin_steps._engine.current import current_step
-from marin_steps._errors import StepError
+from marin_steps._errors import StaleError, StepError
 from marin_steps._identity.context import StepContext
 from marin_steps._identity.shorthand import step
 from marin_steps._identity.step import ArtifactStep
@@ -25,6 +25,7 @@ __all__ = [
     "Ray",
     "Resources",
     "Slurm",
+    "StaleError",
     "StepContext",
     "StepError",
     "StepRunner",

@@ -23,8 +23,9 @@ from marin_steps._errors import StepError, describe, describe_at, is_storage_err
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import as_steps, in_order
+from marin_steps._planning.staleness import OnStale
 from marin_steps._runner import StepRunner
-from marin_steps._settling import OnStale
+from marin_steps._store.formats import split_key
 from marin_steps._store.patterns import path_of
 from marin_steps._summary import Entry
 
@@ -77,17 +78,12 @@ def _load_function(pipeline: str) -> Steps:
         raise StepError(f"Cannot load {pipeline}: {describe_at(error, folder)}") from error
 
 
-def select(steps: Steps, patterns: Sequence[str]) -> Steps:
+def select(steps: Steps, patterns: Sequence[str], store: str | None) -> Steps:
     """The steps, or their dependencies, that match by name, name@version, key or the start of a fingerprint."""
-    everything = list(dict.fromkeys(in_order(steps)))
+    everything, runner = list(dict.fromkeys(in_order(steps))), StepRunner(store)
     chosen: Steps = []
     for pattern in patterns:
-        matches = [
-            step
-            for step in everything
-            if any(fnmatch.fnmatchcase(label, pattern) for label in (step.name, str(step), step._key))
-            or (len(pattern) >= 6 and step.fingerprint().startswith(pattern))
-        ]
+        matches = [step for step in everything if any(_matches(pattern, key) for key in {step._key, runner.key(step)})]
         if not matches:
             import difflib
 
@@ -95,6 +91,12 @@ def select(steps: Steps, patterns: Sequence[str]) -> Steps:
             raise StepError(f"No step matches {pattern!r}." + "".join(f" Did you mean {name}?" for name in near))
         chosen += matches
     return list(dict.fromkeys(chosen))
+
+
+def _matches(pattern: str, key: str) -> bool:
+    name, version, digits = split_key(key)
+    is_named = any(fnmatch.fnmatchcase(label, pattern) for label in (name, f"{name}@{version}", key))
+    return is_named or (len(pattern) >= 6 and digits.startswith(pattern[:12]))
 
 
 class _Commands(click.Group):
@@ -122,6 +124,13 @@ def main() -> None:
 pipeline_argument = click.argument("pipeline")
 store_option = click.option("--store", metavar="PREFIX", help="Default: $MARIN_PREFIX, else ./marin-store.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+stale_option = click.option(
+    "--stale",
+    type=click.Choice(["error", "rebuild", "accept", "warn"]),
+    default="error",
+    show_default=True,
+    help="What to do about stale steps.",
+)
 
 
 def backend_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -192,18 +201,12 @@ def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
 @click.argument("patterns", metavar="[STEP]...", nargs=-1)
 @store_option
 @backend_options
-@click.option(
-    "--stale",
-    type=click.Choice(["warn", "error", "rebuild", "accept"]),
-    default="warn",
-    show_default=True,
-    help="What to do about stale steps.",
-)
+@stale_option
 @json_option
 def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Build what is missing, or only what the given steps need."""
     steps = load(pipeline, options["store"])
-    _run(select(steps, patterns) or steps, [], owner_of(pipeline), **options)
+    _run(select(steps, patterns, options["store"]) or steps, [], owner_of(pipeline), **options)
 
 
 @main.command()
@@ -211,10 +214,11 @@ def run(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
 @click.argument("patterns", metavar="STEP...", nargs=-1, required=True)
 @store_option
 @backend_options
+@stale_option
 @json_option
 def rebuild(pipeline: str, patterns: tuple[str, ...], **options: Any) -> None:
     """Delete what steps wrote, and build them again."""
-    _run([], select(load(pipeline, options["store"]), patterns), owner_of(pipeline), stale="warn", **options)
+    _run([], select(load(pipeline, options["store"]), patterns, options["store"]), owner_of(pipeline), **options)
 
 
 @main.command()
@@ -231,7 +235,7 @@ def cancel(store: str | None) -> None:
 @store_option
 def accept(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
     """Keep stale steps as they are, and note that in their records."""
-    accepted = StepRunner(store).accept(select(load(pipeline, store), patterns))
+    accepted = StepRunner(store).accept(select(load(pipeline, store), patterns, store))
     _print([*(f"accepted {entry}" for entry in accepted), f"{len(accepted)} accepted"])
 
 
@@ -242,9 +246,10 @@ def accept(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
 @json_option
 def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: bool) -> None:
     """Print the records of steps, with their lineage."""
-    books = StepRunner(store)._store
-    steps = select(load(pipeline, store), patterns)
-    records = [record for step in steps if (record := books.read(step._key))]
+    runner = StepRunner(store)
+    books = runner._store
+    steps = select(load(pipeline, store), patterns, store)
+    records = [record for step in steps if (record := books.read(runner.key(step)))]
     if not records:
         raise StepError(f"{', '.join(map(str, steps[:5]))}: not built in {books.prefix}.")
     if as_json:
@@ -261,7 +266,7 @@ def show(pipeline: str, patterns: tuple[str, ...], store: str | None, as_json: b
 def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
     """Read every file again and compare it with its record."""
     steps = load(pipeline, store)
-    graph = StepRunner(store)._graph(select(steps, patterns) or steps)
+    graph = StepRunner(store)._graph(select(steps, patterns, store) or steps)
     counts: Counter[str] = Counter()
     for node in dict.fromkeys(graph.targets) if patterns else graph:
         node.inspect(reread=True)
@@ -285,9 +290,7 @@ def verify(pipeline: str, patterns: tuple[str, ...], store: str | None) -> None:
 @click.option("--format", "style", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
 def draw(pipeline: str, store: str | None, style: str) -> None:
     """Draw the steps, coloured by state."""
-    graph = StepRunner(store)._graph(load(pipeline, store))
-    graph.inspect()
-    graph.plan()
+    graph = StepRunner(store)._planned(load(pipeline, store))
     _print(views.drawing(graph, style))
 
 

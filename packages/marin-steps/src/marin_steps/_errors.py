@@ -8,13 +8,21 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from marin_steps._summary import Summary
+    from marin_steps._summary import Entry, Summary
 
 
 class StepError(RuntimeError):
     """A step, a graph or a store is at fault. After a run that went on past a failure, `summary` says how far."""
 
     summary: Summary | None = None
+
+
+class StaleError(StepError):
+    """Stale steps stopped a run. `entries` says which, and why."""
+
+    def __init__(self, message: str, entries: Sequence[Entry] = ()) -> None:
+        super().__init__(message)
+        self.entries = tuple(entries)
 
 
 def first_few(items: Sequence[str], limit: int = 5) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,12 +20,12 @@ from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._files import resolve_prefix
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.adoption import bytes_to_pin, save_pins
-from marin_steps._planning.equivalence import Equivalents, Essence
 from marin_steps._planning.graph import Graph, as_steps
 from marin_steps._planning.node import Node
-from marin_steps._planning.staleness import reordered_in_twins
+from marin_steps._planning.staleness import OnStale, reordered_in_twins
 from marin_steps._planning.upkeep import keep_up
-from marin_steps._settling import OnStale, Settler, to_rebuild
+from marin_steps._settling import Settler
+from marin_steps._store.aliases import Aliases
 from marin_steps._store.claims import claim
 from marin_steps._store.formats import packages_of
 from marin_steps._store.garbage import Garbage, Wanted, collect
@@ -40,23 +41,23 @@ _WORTH_A_WORD = 2 << 30
 class StepRunner:
     """Builds steps in the store at `prefix`, else at $MARIN_PREFIX, else at ./marin-store.
 
-    `on_stale` says what becomes of a stale step: served with a warning, refused, rebuilt, accepted, or served by a
-    program that reports `Summary.stale` itself. A runner on another machine that falls silent for `lease_seconds` loses
-    its steps to whoever wants them. `owner` names the pipeline, so that no other's `garbage` takes its steps.
+    `on_stale` says what becomes of a stale step: it stops the run, is rebuilt, is accepted, is served with a warning,
+    or is served to a program that reports `Summary.stale` itself. A runner on another machine that falls silent for
+    `lease_seconds` loses its steps to whoever wants them. `owner` names the pipeline, whose steps only it may collect.
     """
 
     def __init__(
         self,
         prefix: str | os.PathLike[str] | None = None,
         backend: Backend | None = None,
-        on_stale: OnStale = "warn",
+        on_stale: OnStale = "error",
         progress: bool = True,
         *,
         lease_seconds: float = 60.0,
         owner: str | None = None,
     ) -> None:
         if on_stale not in get_args(OnStale):
-            raise StepError(f'on_stale must be "warn", "error", "rebuild", "accept" or "serve", not {on_stale!r}.')
+            raise StepError(f'on_stale must be "error", "rebuild", "accept", "warn" or "serve", not {on_stale!r}.')
         if backend is not None and not isinstance(backend, Backend):
             raise StepError(f"backend must be InProcess(), LocalWorkers(), Ray() or Slurm(), not {backend!r}.")
         if not lease_seconds > 0:
@@ -65,7 +66,7 @@ class StepRunner:
         self._backend = backend or InProcess()
         self._on_stale, self._progress, self._lease_seconds = on_stale, progress, lease_seconds
         self._owner = owner
-        self._sources, self._equivalents = Sources(), Equivalents(self._store, self._warn)
+        self._sources = Sources()
         self._warned: set[str] = set()
         self._settler = Settler(on_stale, lease_seconds, self._warn)
 
@@ -73,82 +74,81 @@ class StepRunner:
     def prefix(self) -> str:
         return self._store.prefix
 
+    def key(self, step: ArtifactStep[Any]) -> str:
+        """Under which the step is stored: NAME/VERSION-FINGERPRINT12, its own or that of its alias."""
+        return self._aliases.key_of(as_steps([step])[0])
+
+    def path(self, step: ArtifactStep[Any]) -> str:
+        """The step's output folder, or where adopted data lies."""
+        return step._location or self._store.output(self.key(step))
+
+    def has(self, step: ArtifactStep[Any]) -> bool:
+        """Whether the step has a result, stale or not."""
+        return self._inspected(step).has_result
+
+    def is_intact(self, step: ArtifactStep[Any]) -> bool:
+        """Whether it has a result, and all its files are there too."""
+        return self._inspected(step).is_intact
+
     def plan(self, steps: Iterable[ArtifactStep[Any]]) -> list[Entry]:
         """What `run` would do and why, inputs first. It writes nothing. It omits deleted steps that nothing needs."""
-        with self._store_errors():
-            graph = self._graph(steps)
-            graph.inspect()
-            graph.plan()
-        return [_with_notes(entry, node) for node, entry in graph.entries().items()]
+        return [_with_notes(entry, node) for node, entry in self._planned(steps).entries().items()]
 
     def check(self, steps: Iterable[ArtifactStep[Any]]) -> None:
-        """Raises as `run` would if what must be built lacks hardware or outside data. It writes nothing."""
+        """Raises as `run` would if a step is stale, or if hardware or outside data is missing. It writes nothing."""
         with self._store_errors():
             graph = self._graph(steps)
             graph.inspect()
-            graph.plan()
+            graph.plan(node for node, _ in self._settler.to_rebuild(graph))
             refuse_if_lacking(graph, self._backend)
+            self._settler.refuse_if_stale(graph)
 
     def run(self, steps: Iterable[ArtifactStep[Any]], *, rebuild: Iterable[ArtifactStep[Any]] = ()) -> Summary:
         """Builds what is missing, and `rebuild` even if it is there. If a step fails, raises once the rest is done."""
         rebuild = as_steps(rebuild)
         graph = self._graph([*as_steps(steps), *rebuild])
-        forced = [graph.nodes[step.fingerprint()] for step in rebuild]
+        forced = list(map(graph.node_of, rebuild))
         built: dict[Node, list[str]] = {}
+        failures: dict[Node, Failure] = {}
         handled: set[tuple[Node, tuple[str, ...]]] = set()
-        while True:
-            with self._store_errors():
-                graph.inspect()
-                if self._on_stale == "rebuild":
-                    stale = to_rebuild(graph) - handled
-                    forced += [node for node, _ in stale]
-                    handled |= stale
-                graph.plan(forced)
-                refuse_if_lacking(graph, self._backend)
-                if self._on_stale == "rebuild":
-                    graph.follow_rebuilds()
-                built |= {node: node.reasons for node in self._pin_adopted(graph)}
-                for warning in [*warnings_about(list(graph)), *_twins_in_other_orders(graph)]:
-                    self._warn(warning)
-                self._settler.settle(graph)
-                self._claim(graph)
-            scheduler = self._build(graph)
-            built |= {node: node.reasons for node in scheduler.built}
-            # One pass is enough, unless a step turned stale whose other inputs have been deleted.
-            forced = [node for node in forced if node.must_build]
-            if scheduler.failures or self._on_stale != "rebuild" or not scheduler.built:
-                break
-            if not any(node.must_build for node in graph) and not to_rebuild(graph):
-                break
         try:
-            if scheduler.failures:
-                raise StepError(str(_summary(graph, built, scheduler.failures))) from scheduler.first_error
+            # One pass is enough, unless a step turns stale on the way and cannot be rebuilt then and there.
+            while True:
+                with self._store_errors():
+                    graph.inspect()
+                    stale = self._settler.to_rebuild(graph) - handled
+                    handled |= stale
+                    forced += [node for node, _ in stale]
+                    graph.plan(forced)
+                    built |= self._prepare(graph)
+                scheduler = self._build(graph)
+                built |= {node: node.reasons for node in scheduler.built}
+                if failures := scheduler.failures:
+                    raise StepError(str(_summary(graph, built, failures))) from scheduler.first_error
+                forced = [node for node in forced if node.must_build]
+                is_more_stale = scheduler.built and self._settler.to_rebuild(graph) - handled
+                if not is_more_stale and not any(node.must_build for node in graph):
+                    break
             if built or self._on_stale == "rebuild":  # An input that was just built may have come out differently.
                 with self._store_errors():
                     self._settler.settle(graph, is_final=True)
         except StepError as error:
-            error.summary = _summary(graph, built, scheduler.failures)
+            if built or failures:
+                error.summary = _summary(graph, built, failures)
             raise
         return _summary(graph, built, {})
 
     def result(self, step: ArtifactStep[T]) -> T:
         """What the finished step returned, or an `Artifact` with its path if that was None."""
-        node = Node(as_steps([step])[0], self._store, Code(), [])
-        with self._store_errors():
-            node.inspect()
+        node = self._inspected(step)
         if not node.has_result:
             why = "; ".join(node.faults(node.difference) or node.found.damaged) or "it has not been built"
             raise StepError(f"{step} has no result in {self.prefix}: {why}.")
         return cast(T, node.result())
 
-    def equivalent(self, step: ArtifactStep[T], essence: Essence) -> ArtifactStep[T]:
-        """`step`, unless it is unfinished and the store has a finished step that would do as well.
-
-        That is one of the same name and version, whose canonical config has the same `essence(config)`. The step that
-        is then returned has that one's fingerprint, and `step`'s code and inputs.
-        """
-        with self._store_errors():
-            return self._equivalents.find(as_steps([step])[0], essence)
+    def equivalent(self, step: ArtifactStep[T], essence: object) -> ArtifactStep[T]:
+        """Aliases replace this. It goes with its last caller."""
+        return step
 
     def garbage(
         self, keep: Iterable[ArtifactStep[Any]], delete: bool = False, *, owners: Iterable[str] = ()
@@ -170,14 +170,49 @@ class StepRunner:
             graph.inspect()
             return self._settler.accept(graph, set(graph.targets))
 
+    @functools.cached_property
+    def _aliases(self) -> Aliases:
+        with self._store_errors():
+            return Aliases.read(self._store)
+
+    def _inspected(self, step: ArtifactStep[Any]) -> Node:
+        node = Node(step, self.key(step), self._store, Code(), {})
+        with self._store_errors():
+            node.inspect()
+        return node
+
+    def _planned(self, steps: Iterable[ArtifactStep[Any]]) -> Graph:
+        with self._store_errors():
+            graph = self._graph(steps)
+            graph.inspect()
+            graph.plan(node for node, _ in self._settler.to_rebuild(graph) if node.step.cheap)
+        return graph
+
+    def _prepare(self, graph: Graph) -> dict[Node, list[str]]:
+        """All that comes between a plan and its first step. Returns the outside data that was pinned, and why."""
+        refuse_if_lacking(graph, self._backend)
+        self._claim(graph)
+        pinned = {node: node.reasons for node in self._pin_adopted(graph)}
+        for warning in [*warnings_about(list(graph)), *_twins_in_other_orders(graph)]:
+            self._warn(warning)
+        if not self._aliases.is_sound:
+            self._warn(f"Warning: a copy of the aliases in {self.prefix} is missing or damaged. It is written again.")
+            with contextlib.suppress(OSError):  # A store may be read-only.
+                self._aliases.write(self._store)
+        self._settler.settle(graph)
+        graph.follow_rebuilds()
+        return pinned
+
     def _build(self, graph: Graph) -> Scheduler:
         nodes = [node for node in graph if node.must_build]
         leases = Leases(self._store, self._lease_seconds, self._backend._has_remote_workers)
         with leases, display(nodes, self._progress, self._warned) as shown:
             for node in graph:
                 keep_up(node, leases)
-            scheduler = Scheduler(nodes, self._backend, leases, shown, resume_other_code=self._on_stale != "rebuild")
+            scheduler = Scheduler(nodes, self._backend, leases, shown, self._on_stale)
             scheduler.run()
+            for node in nodes if scheduler.failures else ():
+                node.must_build &= not node.only_if_stale  # It is still there, as its input was not replaced.
             built = set(scheduler.built)
             for node in graph if built else ():
                 if node not in built:  # Its inputs may have been built again, and have come out the same.
@@ -189,7 +224,7 @@ class StepRunner:
 
     def _graph(self, steps: Iterable[ArtifactStep[Any]]) -> Graph:
         self._sources.refresh()
-        return Graph(steps, self._store, self._sources)
+        return Graph(steps, self._store, self._aliases, self._sources)
 
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:

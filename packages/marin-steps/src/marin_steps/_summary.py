@@ -6,13 +6,16 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Entry:
-    """One step, its state before anything runs, and why."""
+    """One step, its state before anything runs, and why. `reasons` is for people, and the rest for programs."""
 
     name: str
     version: str
     fingerprint: str
     state: Literal["cached", "stale", "build"]
     reasons: tuple[str, ...] = ()
+    changed_modules: tuple[str, ...] = ()  # Those in which the step's code has changed.
+    has_other_reasons: bool = False  # It would have a reason even if that code had not changed.
+    key: str = ""  # Under which it is stored.
 
     def __str__(self) -> str:
         heading = f"{self.name}@{self.version} ({self.fingerprint[:12]})"

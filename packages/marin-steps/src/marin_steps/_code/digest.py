@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from marin_steps._canonical import sha256
-from marin_steps._code.live import LiveWalk
+from marin_steps._code.live import LiveWalk, module_label
 from marin_steps._code.reach import OWN_PACKAGE, Code, Sources
 from marin_steps._identity.step import ArtifactStep
 
@@ -30,6 +30,7 @@ class Roots(NamedTuple):
 
 def code_of(roots: Roots, sources: Sources) -> Code:
     walk = LiveWalk(sources, roots.run)
+    walk.code.home = module_label(roots.run)
     walk.add("run", roots.run)
     for kind in roots.classes:
         walk.follow(kind)

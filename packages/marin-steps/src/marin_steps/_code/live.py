@@ -18,6 +18,19 @@ from marin_steps._errors import StepError
 from marin_steps._identity.handle import Handle
 
 
+def module_label(function: Any) -> str:
+    """The name of the module that defines a function, as the parts of a code digest have it."""
+    name = str(getattr(getattr(function, "func", function), "__module__", ""))
+    return split_name(_module_name(getattr(sys.modules.get(name), "__dict__", {"__name__": name})))[1]
+
+
+def _module_name(namespace: dict[str, Any]) -> str:
+    name, path = namespace.get("__name__", ""), namespace.get("__file__")
+    if name == "__main__" and path:  # A script has the same digest when it is run and when it is imported.
+        name = getattr(namespace.get("__spec__"), "name", None) or os.path.basename(path).removesuffix(".py")
+    return str(name)
+
+
 class LiveWalk(Encoder):
     """Also hashes the values that closures and partials carry."""
 
@@ -91,10 +104,7 @@ class LiveWalk(Encoder):
             self.code.update(self._sources.reach(module, path, self._home))
 
     def _module_of(self, namespace: dict[str, Any]) -> Module | None:
-        name, path = namespace.get("__name__", ""), namespace.get("__file__")
-        if name == "__main__" and path:  # A script has the same digest when it is run and when it is imported.
-            name = getattr(namespace.get("__spec__"), "name", None) or os.path.basename(path).removesuffix(".py")
-        return self._sources.module_at(name, path, namespace)
+        return self._sources.module_at(_module_name(namespace), namespace.get("__file__"), namespace)
 
     def _class(self, kind: type) -> Json:
         if self._is_library(kind):

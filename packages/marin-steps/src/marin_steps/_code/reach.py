@@ -31,6 +31,11 @@ class Code:
     libraries: set[str] = dataclasses.field(default_factory=set)
     modules: set[Module] = dataclasses.field(default_factory=set)
     unreadable: list[object] = dataclasses.field(default_factory=list)  # Captured objects known only by type.
+    home: str = ""  # The module of the run function.
+
+    def module_of(self, part: str) -> str:
+        """A part is "module:name", or else belongs to the run function, such as a value that it captures."""
+        return part.partition(":")[0] if ":" in part else self.home
 
     def update(self, other: "Code") -> None:
         self.parts |= other.parts

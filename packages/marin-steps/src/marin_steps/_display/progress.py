@@ -1,11 +1,13 @@
 """What a run shows on standard error: bars on a terminal, and plain lines anywhere else."""
 
 import contextlib
+import math
 import sys
 import threading
 import time
 from typing import TYPE_CHECKING
 
+from marin_steps._planning.explain import NEVER_BUILT
 from marin_steps._planning.graph import Node
 from marin_steps._report import Report
 from marin_steps._store.lease import every
@@ -33,7 +35,8 @@ def _one_line(note: str) -> str:
 
 
 def _why(node: Node) -> str:
-    return "; ".join(node.reasons[:2]) + "; and more, in its log" * (len(node.reasons) > 2)
+    reasons = [reason for reason in node.reasons if reason != NEVER_BUILT]
+    return "; ".join(reasons if len(reasons) <= 2 else [*reasons[:2], "and more, in its log"])
 
 
 class Silent(contextlib.ExitStack):
@@ -42,9 +45,12 @@ class Silent(contextlib.ExitStack):
     def __init__(self, nodes: list[Node], said: set[str]) -> None:
         super().__init__()
         self._stream = sys.stderr
-        self._count, self._settled = len(nodes), 0
-        self._total_cost, self._done_cost = sum(node.step.cost for node in nodes), 0.0
+        # A finished step below one that is built counts only once it has turned stale.
+        self._expected = {node for node in nodes if not node.only_if_stale}
+        self._count, self._settled = sum(not node.step.quiet for node in self._expected), 0
+        self._total_cost, self._done_cost = sum(node.step.cost for node in self._expected), 0.0
         self._running: dict[Node, Report] = {}
+        self._started: dict[Node, float] = {}
         self._said, self._saying = said, threading.Lock()
         self._began = time.monotonic()
 
@@ -56,6 +62,11 @@ class Silent(contextlib.ExitStack):
         """Says something that is not a warning."""
 
     def started(self, node: Node) -> None:
+        if node not in self._expected:
+            self._expected.add(node)
+            self._count += not node.step.quiet
+            self._total_cost += node.step.cost
+        self._started[node] = time.monotonic()
         self._running[node] = Report()
 
     def advanced(self, node: Node, report: Report) -> None:
@@ -70,13 +81,22 @@ class Silent(contextlib.ExitStack):
     def stopped(self, node: Node) -> None:
         self._running.pop(node, None)
 
-    def settled(self, node: Node, verdict: str, was_run: bool) -> None:
-        self._settled += 1
+    def settled(self, node: Node, verdict: str, was_run: bool, has_failed: bool = False) -> None:
+        if node not in self._expected:
+            return
+        self._settled += not node.step.quiet
         if was_run:
             self._done_cost += node.step.cost
         else:
             self._total_cost -= node.step.cost
-        self.note(f"{self._tally()} {_title(node)} {verdict}")
+        if has_failed or self._is_shown(node):
+            self.note(f"{self._tally()} {_title(node)} {verdict}")
+
+    def _is_shown(self, node: Node) -> bool:
+        return not node.step.quiet or time.monotonic() - self._started.get(node, math.inf) >= _QUIET_SECONDS
+
+    def _shown_running(self) -> dict[Node, Report]:
+        return {node: report for node, report in self._running.copy().items() if self._is_shown(node)}
 
     def _share_done(self) -> float:
         running = sum(node.step.cost * report.fraction for node, report in self._running.copy().items())
@@ -85,7 +105,8 @@ class Silent(contextlib.ExitStack):
     def _tally(self) -> str:
         share, elapsed = self._share_done(), time.monotonic() - self._began
         can_tell = 0.001 < share < 1 and elapsed > 2 and self._settled < self._count
-        left = f", about {duration(elapsed * (1 - share) / share)} left" if can_tell else ""
+        seconds_left = elapsed * (1 - share) / share if can_tell else 0.0
+        left = f", about {duration(seconds_left)} left" if seconds_left >= 1 else ""
         return f"[{self._settled}/{self._count}{left}]"
 
 
@@ -99,12 +120,13 @@ class Lines(Silent):
 
     def started(self, node: Node) -> None:
         super().started(node)
-        self.note(f"{self._tally()} {_title(node)} started: {_why(node)}")
+        if not node.step.quiet:
+            self.note(f"{self._tally()} {_title(node)} started: {_why(node)}".removesuffix(": "))
 
     def _remind(self) -> None:
         running = [
-            f"{_title(node)} {report.fraction:.0%}" + f" ({_one_line(report.note)})" * bool(report.note)
-            for node, report in self._running.copy().items()
+            f"{_title(node)} {report.fraction:.0%}" + (f" ({_one_line(report.note)})" if report.note else "")
+            for node, report in self._shown_running().items()
         ]
         if running:
             self.note(f"{self._tally()} running {', '.join(running)}")
@@ -121,7 +143,7 @@ class Bars(Silent):
         self._bars = Progress(
             *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
-        self._overall = self._bars.add_task(self._tally(), total=1, note="")
+        self._overall = self._bars.add_task(self._tally(), total=1, note="", visible=False)
         self._tasks: dict[Node, TaskID] = {}
         self.enter_context(self._bars)
         self.enter_context(every(0.25, self._draw))
@@ -135,12 +157,12 @@ class Bars(Silent):
 
     def started(self, node: Node) -> None:
         super().started(node)
-        if node.reasons != ["never built"]:
+        if _why(node) and not node.step.quiet:
             self.note(f"{_title(node)}: {_why(node)}")
 
     def _draw(self) -> None:
         # Rows come and go here only, so that a thousand quick steps do not mean a thousand repaints.
-        running = self._running.copy()
+        running = self._shown_running()
         for node in self._tasks.keys() - running.keys():
             self._bars.remove_task(self._tasks.pop(node))
         for node, (fraction, note, *_) in running.items():
@@ -149,7 +171,10 @@ class Bars(Silent):
             self._bars.update(
                 self._tasks[node], completed=fraction, total=1 if fraction else None, note=_one_line(note)
             )
-        self._bars.update(self._overall, description=self._tally(), completed=self._share_done(), refresh=True)
+        self._bars.update(
+            self._overall, description=self._tally(), completed=self._share_done(), visible=self._count > 0
+        )
+        self._bars.refresh()
 
 
 def display(nodes: list[Node], is_wanted: bool, said: set[str] | None = None) -> Silent:

@@ -4,31 +4,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from marin_steps._errors import first_few
-from marin_steps._planning.explain import MUCH_CODE
 from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import reordered
 from marin_steps._summary import Entry
 
 STALE_REMEDY = (
-    "Pass --stale accept to keep them if the change is harmless, or --stale rebuild to build them again. "
-    "In Python, that is on_stale."
+    "Pass --stale rebuild to build them again, or --stale accept to keep them if the change is harmless. "
+    'In Python, that is on_stale="rebuild" or "accept".'
 )
 
 
 def by_cause(heading: str, entries: Iterable[Entry]) -> str:
     """One line for each cause, with the steps that it touches."""
     steps: defaultdict[str, list[str]] = defaultdict(list)
-    packages: set[str] = set()
     for entry in entries:
         for reason in entry.reasons:
-            if reason.startswith(MUCH_CODE):
-                packages.update(reason.removeprefix(MUCH_CODE).partition(":")[0].split(", "))
-                reason = MUCH_CODE
             steps[reason].append(f"{entry.name}@{entry.version}")
-    lines = [
-        f"{', '.join(first_few(names, 3))}: {reason + ', '.join(sorted(packages)) * (reason == MUCH_CODE)}"
-        for reason, names in steps.items()
-    ]
+    lines = [f"{', '.join(first_few(names, 3))}: {reason}" for reason, names in steps.items()]
     return "\n  ".join([heading, *first_few(lines, 20)])
 
 

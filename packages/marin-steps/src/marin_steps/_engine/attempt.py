@@ -12,9 +12,9 @@ from marin_steps._engine.job import Failed, Interrupted, Job, Lost, Outcome, Pro
 from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError
 from marin_steps._identity.context import RunContext
-from marin_steps._planning.node import Node, now
+from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import upstream_of
-from marin_steps._store.formats import Record
+from marin_steps._store.formats import Record, now
 from marin_steps._store.lease import Lease
 
 
@@ -31,12 +31,12 @@ class Attempt:
 
     def prepare(self, resume_other_code: bool) -> Job:
         node, step = self.node, self.node.step
-        if step._first_phase().fingerprint != (step._own_fingerprint or step.fingerprint()):
+        if step._first_phase().fingerprint != step.fingerprint():
             raise StepError(
                 "build_config now gives another config than the one that was hashed. It must not read anything that "
                 "changes, such as the time or a loop's variable: bind those as `lambda ctx, rate=rate: ...`."
             )
-        config = step.build_config(RunContext(node.path, {each.key: each for each in node.inputs}))
+        config = step.build_config(RunContext(node.path, node.dependencies))
         with guarded(self._store, self.lease):
             resumes = self._folder.prepare(resume_other_code)
         heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
@@ -107,10 +107,7 @@ class Attempt:
         if mended := self._folder.mended:
             return dataclasses.replace(mended, files=mended.files | produced.files, finished=now())
         return Record(
-            name=step.name,
-            version=step.version,
-            fingerprint=step.fingerprint(),
-            config=step._request.config,
+            *node.identity(),
             files=produced.files,
             volatile=list(step.volatile),
             finished=now(),
@@ -122,5 +119,4 @@ class Attempt:
             seconds=round(self.seconds, 3),
             upstream=upstream_of(node.inputs),
             key_orders=step._request.key_orders,
-            built_as=step._own_fingerprint or None,
         )

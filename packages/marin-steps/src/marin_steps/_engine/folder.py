@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection
 
+from marin_steps._code.changes import code_changes
 from marin_steps._errors import first_few
 from marin_steps._files import Listed
 from marin_steps._planning.node import Node
@@ -29,11 +30,13 @@ class Folder:
             found = store.find_partial(node.key)
             for damage in found.damaged:
                 self._warn(f"{node.step}: {damage}")
-            if (partial := found.value) and present and self._can_resume(partial, resume_other_code):
-                self._found_there = self._not_written_by(partial, present)
-                # The record credits the code that began the work, so if that has changed, the result is stale.
-                self._begin(partial.code)
-                return True
+            if (partial := found.value) and present and node.can_resume(partial):
+                changes = code_changes(partial.code, node.code, partial.accepted_packages)
+                if resume_other_code or not changes:
+                    self._found_there = self._not_written_by(partial, present)
+                    # The record credits the code that began the work, so if that has changed, the result is stale.
+                    self._begin(partial.code if changes else self.code)
+                    return True
             self._clear_unfinished(partial, present)
         else:
             present -= self._keep(present - written_by(node.record, present))
@@ -47,14 +50,6 @@ class Folder:
         store.files.make_folder(node.path)
         self._begin(self.code)
         return False
-
-    def _can_resume(self, partial: Partial, other_code: bool) -> bool:
-        node = self._node
-        read = [each for each in node.inputs if each.key in partial.inputs]
-        has_same_inputs = len(read) == len(node.inputs) and all(each.holds(partial.inputs[each.key]) for each in read)
-        return (
-            node.step.resumable and partial.resumable and has_same_inputs and (other_code or partial.code == self.code)
-        )
 
     def _not_written_by(self, partial: Partial, present: set[str]) -> dict[str, Listed]:
         names = present.difference(partial.wrote) if partial.wrote else present.intersection(partial.foreign)
@@ -73,7 +68,7 @@ class Folder:
         node = self._node
         sizes = {name: entry["size"] for name, entry in record.files.items()}
         is_mostly_there = 2 * sum(sizes[name] for name in node.difference.damaged) <= sum(sizes.values())
-        return node.step.resumable and not node.is_forced and not node.changed_inputs() and is_mostly_there
+        return node.step.resumable and not node.is_forced and not node.staleness() and is_mostly_there
 
     def _begin(self, code: dict[str, str]) -> None:
         self.code, node = code, self._node

@@ -18,6 +18,7 @@ from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
 from marin_steps._engine.ticket import Ticket
 from marin_steps._errors import StepError, describe, is_storage_error
 from marin_steps._planning.graph import Node
+from marin_steps._planning.staleness import OnStale, is_rebuilt_when_stale
 from marin_steps._report import Report
 from marin_steps._store.lease import Leases
 from marin_steps._store.manifest import Difference
@@ -25,11 +26,9 @@ from marin_steps._summary import Failure
 
 
 class Scheduler:
-    def __init__(
-        self, nodes: list[Node], backend: Backend, leases: Leases, display: Silent, resume_other_code: bool
-    ) -> None:
+    def __init__(self, nodes: list[Node], backend: Backend, leases: Leases, display: Silent, on_stale: OnStale) -> None:
         self._backend, self._leases, self._display = backend, leases, display
-        self._resume_other_code = resume_other_code
+        self._on_stale = on_stale
         self.built: list[Node] = []
         self.failures: dict[Node, Failure] = {}
         self.first_error: BaseException | None = None
@@ -97,13 +96,14 @@ class Scheduler:
     def _start(self, node: Node) -> None:
         if node.only_if_stale:
             node.reasons = node.staleness()
-            if not node.reasons:
-                return self._succeed(node, "is unaffected", was_run=False)
-            if not node.has_its_inputs or self._backend._lacks(node.step.resources):
-                return None  # Left for the next plan, which rebuilds those inputs or says what is lacking.
+            is_rebuilt = is_rebuilt_when_stale(node, self._on_stale)
+            if not node.reasons or not (is_rebuilt or self._on_stale == "error"):
+                return self._succeed(node, "is served", was_run=False)
+            if not is_rebuilt or not node.has_its_inputs or self._backend._lacks(node.step.resources):
+                return None  # Left for the next plan, which refuses it, rebuilds those inputs or says what is lacking.
             node.only_if_stale = False
         try:
-            ticket = Ticket.find(node, self._resume_other_code) if self._backend._outlives_runner else None
+            ticket = Ticket.find(node, self._resumes_other_code(node)) if self._backend._outlives_runner else None
             lease = self._leases.acquire(node.key, heir_of=ticket.token if ticket else None)
             if lease is None:
                 return self._wait_for_owner(node)
@@ -124,12 +124,15 @@ class Scheduler:
         report = functools.partial(self._hear, node)
         return self._backend._start(node, job, report, lambda outcome: self._outcomes.put((node, outcome)))
 
+    def _resumes_other_code(self, node: Node) -> bool:
+        return self._on_stale != "error" and not is_rebuilt_when_stale(node, self._on_stale)
+
     def _job(self, attempt: Attempt, ticket: Ticket | None) -> Job:
         if ticket and attempt.lease.heir_of:
             attempt.node.reasons = ["taking over the job of an earlier runner"]
             self._losses[attempt.node] -= 1  # That job may be long gone, which says nothing about the step.
             return attempt.take_over(ticket)
-        job = attempt.prepare(self._resume_other_code)
+        job = attempt.prepare(self._resumes_other_code(attempt.node))
         if self._backend._outlives_runner:
             attempt.leave_ticket()
         return job
@@ -144,7 +147,7 @@ class Scheduler:
         return node.record is not None and node.record.finished != before and node.is_intact
 
     def _wait_for_owner(self, node: Node) -> None:
-        if not self._waits[node]:
+        if not self._waits[node] and not node.step.quiet:
             self._display.note(f"{node.step} is being built by another runner; waiting for it")
         self._waits[node] += 1
         self._postpone(node, time.time() + min(0.01 * self._waits[node], 0.25 if node.store.is_local else 2.0))
@@ -206,7 +209,7 @@ class Scheduler:
         log = None if failed.rank is None else node.store.log_path(node.key, failed.rank)
         self.failures[node] = Failure(step.name, step.version, step.fingerprint(), failed.message, log)
         self.first_error = self.first_error or failed.cause
-        self._display.settled(node, f"failed: {failed.message}", was_run=False)
+        self._display.settled(node, f"failed: {failed.message}", was_run=False, has_failed=True)
         pending = list(self._consumers[node])
         while pending:
             if self._missing_inputs[consumer := pending.pop()] > 0:

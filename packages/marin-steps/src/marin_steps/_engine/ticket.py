@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
+from marin_steps._code.changes import code_changes
 from marin_steps._planning.node import Node
 from marin_steps._store.formats import pack, unpack
 
@@ -22,8 +23,8 @@ class Ticket:
         if content is None or node.record is not None:
             return None
         ticket = cls(**{each.name: content[each.name] for each in dataclasses.fields(cls)})
-        fits = ticket.inputs == node.input_digests() and (allow_other_code or ticket.code == node.code.parts)
-        return ticket if fits else None
+        is_usable_code = allow_other_code or not code_changes(ticket.code, node.code)
+        return ticket if is_usable_code and ticket.inputs == node.input_digests() else None
 
     def write(self, node: Node) -> None:
         node.store.files.write(_path(node), pack("ticket", vars(self)))

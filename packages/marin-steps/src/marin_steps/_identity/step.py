@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import copy
-import dataclasses
 import math
 import os
 import posixpath
@@ -20,6 +19,7 @@ from marin_steps._files import absolute, resolve_prefix
 from marin_steps._identity.context import ConfigEncoder, FingerprintContext, StepContext
 from marin_steps._identity.handle import Handle
 from marin_steps._resources import Resources
+from marin_steps._store.aliases import Aliases
 from marin_steps._store.patterns import EVERYTHING, Selection
 from marin_steps._store.results import Artifact
 
@@ -63,10 +63,10 @@ class ArtifactStep(Handle[T]):
     cost: float = 1.0
     affinity: Hashable = None
     label: str | None = None
+    cheap: bool = False  # When it is stale, it is built again without asking.
+    quiet: bool = False  # Progress leaves it out, unless it fails or takes long.
 
-    # Not fields. They are set on the copies that `result_only` and `_standing_for` make.
-    _is_result_only = False
-    _own_fingerprint = ""
+    _is_result_only = False  # Not a field. It is set on the copy that `result_only` makes.
 
     def __post_init__(self) -> None:
         _check_path_part("name", self.name, nested=True)
@@ -110,7 +110,8 @@ class ArtifactStep(Handle[T]):
 
     def path(self, prefix: str | os.PathLike[str] | None = None) -> str:
         """The output folder in the store at `prefix`, or where adopted data lies."""
-        return self._location or f"{resolve_prefix(prefix)}/{self._key}"
+        root = resolve_prefix(prefix)
+        return self._location or f"{root}/{Aliases.without_network(root).key_of(self)}"
 
     def lower(self) -> ArtifactStep[T]:
         """The step, with its config and those of its dependencies checked and hashed."""
@@ -123,7 +124,9 @@ class ArtifactStep(Handle[T]):
 
     def result_only(self) -> Self:
         """The same step, for a runner that is asked for its result and need not have its files."""
-        return self._with(_is_result_only=True)
+        twin = copy.copy(self)
+        vars(twin).update(request=self._request, _is_result_only=True)
+        return twin
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, ArtifactStep) and self.fingerprint() == other.fingerprint())
@@ -133,16 +136,6 @@ class ArtifactStep(Handle[T]):
 
     def __repr__(self) -> str:
         return f"{self.name}@{self.version}"
-
-    def _standing_for(self, fingerprint: str, config: Json) -> Self:
-        """This step, under the fingerprint of an equivalent one."""
-        request = dataclasses.replace(self._request, fingerprint=fingerprint, config=config)
-        return self._with(request=request, _own_fingerprint=self._own_fingerprint or self.fingerprint())
-
-    def _with(self, **attributes: object) -> Self:
-        twin = copy.copy(self.lower())
-        vars(twin).update(attributes)
-        return cast(Self, twin)
 
     @property
     def _selection(self) -> Selection:

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from marin_steps._errors import StepError
-from marin_steps._planning.node import Node, now
-from marin_steps._store.formats import Record
+from marin_steps._planning.node import Node
+from marin_steps._store.formats import Record, now
 from marin_steps._store.manifest import pin
 from marin_steps._store.patterns import EVERYTHING
 from marin_steps._store.records import BOOKS
@@ -87,8 +87,7 @@ def pinned(node: Node) -> Record:
         # The digest stays, since finished steps have read it.
         later = record.pinned_later | manifest
         return dataclasses.replace(record, patterns=sorted({*record.patterns, *patterns}), pinned_later=later)
-    identity = step.name, step.version, step.fingerprint(), step._request.config
-    return Record(*identity, manifest, list(step.volatile), now(), location=node.path, patterns=patterns)
+    return Record(*node.identity(), manifest, list(step.volatile), now(), location=node.path, patterns=patterns)
 
 
 def save_pins(node: Node) -> None:
@@ -100,7 +99,7 @@ def save_pins(node: Node) -> None:
         with contextlib.suppress(OSError):  # A store may be read-only.
             store.replace(record)
         return
-    store.files.make_folder(store.books(node.step.name))
+    store.files.make_folder(store.books(record.name))
     if not store.create(record) and store.read(node.key) in (None, node.found.value):
         store.replace(record)
     damaged = node.found.damaged

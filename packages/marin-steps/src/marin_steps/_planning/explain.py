@@ -1,17 +1,14 @@
-"""Why a step is not in the store, field by field, and why one that is there is stale."""
+"""Why a step is not in the store, field by field."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from marin_steps._canonical import Json, dumps
 from marin_steps._errors import first_few
-from marin_steps._identity.step import ArtifactStep
-from marin_steps._store.formats import Record, packages_of
+from marin_steps._store.formats import Record
 
-MUCH_CODE = "much code changed in "
+NEVER_BUILT = "never built"
 _CANDIDATES = 16
-_PARTS_NAMED = 6
 
 
 def flatten(value: Json, where: str = "") -> Iterator[tuple[str, str]]:
@@ -65,10 +62,10 @@ class History:
             for fact in facts.items():
                 self._holders[fact].append(index)
 
-    def explain_miss(self, step: ArtifactStep[Any]) -> list[str]:
+    def explain_miss(self, version: str, config: Json, input_keys: set[str]) -> list[str]:
         if not self._records:
-            return ["never built"]
-        facts = _facts(step.version, step._request.config)
+            return [NEVER_BUILT]
+        facts = _facts(version, config)
         # The nearest record shares the step's rarest facts, or else is likely to be a recent one.
         sharing = sorted((self._holders.get(fact, []) for fact in facts.items()), key=len)
         shared = Counter(index for holders in sharing for index in holders[:_CANDIDATES])
@@ -78,7 +75,7 @@ class History:
             ((_changes(self._facts[index], facts), index) for index in candidates), key=lambda c: (len(c[0]), c[1])
         )
         # An input that the config does not mention shows only here.
-        old, new = self._records[nearest].inputs.keys(), {dependency._key for dependency in step._request.dependencies}
+        old, new = self._records[nearest].inputs.keys(), input_keys
         inputs = [f"no longer reads {key}" for key in sorted(old - new)] + [f"now reads {k}" for k in sorted(new - old)]
         mentioned = "\n".join(changes)
         changes += [change for change in inputs if change.rpartition(" ")[2] not in mentioned]
@@ -97,15 +94,3 @@ def _brief(text: str | None) -> str:
     if text is None:
         return "(absent)"
     return text if len(text) <= 160 else f"{text[:78]}...{text[-78:]}"
-
-
-def code_changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    if old == new:
-        return []
-    edited = [f"code changed: {part}" for part in sorted(old.keys() & new.keys()) if old[part] != new[part]]
-    added = [f"code now uses {part}" for part in sorted(new.keys() - old.keys())]
-    changes = edited + added + [f"code no longer uses {part}" for part in sorted(old.keys() - new.keys())]
-    packages = packages_of([part for part, _ in old.items() ^ new.items()])
-    if len(changes) <= _PARTS_NAMED or not packages:
-        return first_few(changes)
-    return [f"{MUCH_CODE}{', '.join(sorted(packages))}: {changes[0]}, and {len(changes) - 1} more"]

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from marin_steps._code.changes import code_changes
 from marin_steps._code.digest import Roots, code_of
 from marin_steps._code.reach import Code, Sources
 from marin_steps._errors import StepError, first_few
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning import adoption
-from marin_steps._planning.explain import History, code_changes
+from marin_steps._planning.explain import History
 from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import Stale, find_stale
+from marin_steps._store.aliases import Aliases
 from marin_steps._store.manifest import Difference
+from marin_steps._store.output import Output
 from marin_steps._store.records import Store
 from marin_steps._summary import Entry
 
@@ -44,9 +47,9 @@ def as_steps(given: Any) -> list[ArtifactStep[Any]]:
 class Graph:
     """The steps that `targets` need, in order, as the store holds them now. Making one writes nothing."""
 
-    def __init__(self, targets: Iterable[ArtifactStep[Any]], store: Store, sources: Sources) -> None:
-        self.store = store
-        self.nodes: dict[str, Node] = {}
+    def __init__(self, targets: Iterable[ArtifactStep[Any]], store: Store, aliases: Aliases, sources: Sources) -> None:
+        self.store, self._aliases = store, aliases
+        self.nodes: dict[str, Node] = {}  # By the keys under which they are stored.
         self.unsaved_pins: set[Node] = set()
         targets = as_steps(targets)
         codes: dict[object, Code] = {}  # The steps of a sweep share their function, which is then read once.
@@ -54,14 +57,18 @@ class Graph:
             roots = Roots.of(step)
             if (code := codes.get(roots.identity)) is None:
                 code = codes[roots.identity] = Code() if step._location else code_of(roots, sources)
-            if twin := self.nodes.get(step.fingerprint()):
+            key = aliases.key_of(step)
+            if (twin := self.nodes.get(key)) is None:
+                dependencies = {each._key: self.node_of(each) for each in step._request.dependencies}
+                self.nodes[key] = Node(step, key, store, code, dependencies)
+            elif twin.step == step:  # Otherwise an alias has declared the two the same.
                 _refuse_if_different(twin, step, code)
                 twin.twins.append(step)
-            else:
-                inputs = dict.fromkeys(self.nodes[each.fingerprint()] for each in step._request.dependencies)
-                self.nodes[step.fingerprint()] = Node(step, store, code, list(inputs))
-        self.targets = [self.nodes[step.fingerprint()] for step in targets]
-        self._wanted_whole = {self.nodes[step.fingerprint()] for step in targets if not step._is_result_only}
+        self.targets = list(map(self.node_of, targets))
+        self._wanted_whole = {self.node_of(step) for step in targets if not step._is_result_only}
+
+    def node_of(self, step: ArtifactStep[Any]) -> Node:
+        return self.nodes[self._aliases.key_of(step)]
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes.values())
@@ -71,6 +78,7 @@ class Graph:
         self.unsaved_pins.clear()
         for node in self:
             node.must_build = node.only_if_stale = node.is_forced = False
+            node.partial = None
         # A missing file costs a request where it is remote, as adopted data may be even if the store is not.
         remote = {node for node in self if "://" in node.path or not self.store.is_local}
         with ThreadPoolExecutor(16) as pool:
@@ -110,14 +118,17 @@ class Graph:
     def stale(self) -> dict[Node, Stale]:
         return find_stale(self)
 
+    def stale_entries(self) -> dict[Node, Entry]:
+        return {node: node.entry("stale", stale.reasons) for node, stale in self.stale().items()}
+
     def entries(self) -> dict[Node, Entry]:
         """Of all steps but those that are not in the store and that nothing needs."""
-        stale, entries = self.stale(), {}
+        stale, entries = self.stale_entries(), {}
         for node in self:
             if node.must_build:
                 entries[node] = node.entry("build", node.reasons)
             elif node in stale:
-                entries[node] = node.entry("stale", stale[node].reasons)
+                entries[node] = stale[node]
             elif node.has_result:
                 entries[node] = node.entry("cached")
         return entries
@@ -132,22 +143,25 @@ class Graph:
         for node in reversed(self.nodes.values()):
             is_served = node.is_intact if node in needed_whole else node.has_result
             if node in needed and (node in forced or not is_served):
-                if node.is_adopted and node.difference.absent:
-                    node.reasons = [f"{node.path} {adoption.absence(node)}"]
-                elif not node.is_adopted:
-                    node.reasons = self._why(node, history)
                 node.must_build, node.is_forced = True, node in forced
                 needed.update(node.inputs)
                 needed_whole.update(filter(node.reads_files_of, node.inputs))
+        for node in filter(lambda node: node.must_build, self):
+            if not node.is_adopted:
+                node.reasons = self._why(node, history)
+            elif node.difference.absent:
+                node.reasons = [f"{node.path} {adoption.absence(node)}"]
 
     def _why(self, node: Node, history: Callable[[str], History]) -> list[str]:
         if node.record is not None:
             return node.faults(node.difference) or node.staleness() or ["rebuild requested"]
         if node.found.damaged:
             return node.found.damaged
-        if node.step.resumable and self.store.find_partial(node.key).value:
-            return ["an earlier attempt did not finish"]
-        return history(node.step.name).explain_miss(node.step)
+        if node.step.resumable and (partial := self.store.find_partial(node.key).value):
+            if node.can_resume(partial) and Output(self.store, node.key).present():
+                node.partial = partial
+            return list(node.code_changes().reasons) or ["an earlier attempt did not finish"]
+        return history(node.step.name).explain_miss(node.step.version, node.config, {each.key for each in node.inputs})
 
     def follow_rebuilds(self) -> None:
         """Also marks each finished step below one that is to be built, in case it turns stale."""
@@ -164,7 +178,7 @@ def _refuse_if_different(twin: Node, step: ArtifactStep[Any], code: Code) -> Non
     is_same_function = step.run is twin.step.run
     if (is_same_function and step._request.classes == twin.step._request.classes) or code.is_same(twin.code):
         return
-    detail = "; ".join(code_changes(twin.code.parts, code.parts)) or "they capture different objects"
+    detail = "; ".join(code_changes(twin.code.parts, code).reasons) or "they capture different objects"
     what = "classes of one name in it" if is_same_function else "run functions"
     raise StepError(
         f"Two steps are called {step} and have the same config, but different {what} ({detail}). "

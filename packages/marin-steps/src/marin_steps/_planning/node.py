@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from marin_steps._canonical import Json
+from marin_steps._code.changes import CodeChanges, code_changes
 from marin_steps._code.reach import Code
 from marin_steps._errors import StepError, describe, first_few, is_storage_error
 from marin_steps._files import Files, files_at, is_local
 from marin_steps._identity.step import ArtifactStep
-from marin_steps._planning.explain import code_changes
-from marin_steps._store.formats import Record, digest_of
+from marin_steps._store.aliases import with_stored_keys
+from marin_steps._store.formats import Partial, Record, digest_of, split_key
 from marin_steps._store.manifest import Difference, compare
 from marin_steps._store.patterns import EVERYTHING, is_selected, path_of
 from marin_steps._store.reachability import require_answer
@@ -20,18 +21,20 @@ from marin_steps._store.results import ResultReader, points_to_files
 from marin_steps._summary import Entry
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
 class Node:
-    def __init__(self, step: ArtifactStep[Any], store: Store, code: Code, inputs: list[Node]) -> None:
-        self.step, self.store, self.code, self.inputs = step, store, code, inputs
-        self.key = step._key
+    def __init__(
+        self, step: ArtifactStep[Any], key: str, store: Store, code: Code, dependencies: Mapping[str, Node]
+    ) -> None:
+        self.step, self.key, self.store, self.code = step, key, store, code
+        self.dependencies = dependencies  # By their steps' own keys, which an alias makes differ from the nodes'.
+        self.inputs = list(dict.fromkeys(dependencies.values()))
+        self.is_aliased = key != step._key
+        self._files_read = {each for own, each in dependencies.items() if own in step._request.reads_files_of}
         self.is_adopted = step._location is not None
         self.path = step._location or store.output(self.key)
         self.record: Record | None = None
         self.found: Found[Record] = Found()
+        self.partial: Partial | None = None  # Of an output that it would go on from.
         self.difference = Difference()
         self.must_build = False
         self.is_forced = False  # The user asked for its output to be replaced.
@@ -44,15 +47,21 @@ class Node:
     def files(self) -> Files:
         return files_at(self.path) if self.is_adopted else self.store.files
 
+    @property
+    def config(self) -> Json:
+        return with_stored_keys(self.step._request.config, {own: each.key for own, each in self.dependencies.items()})
+
+    def identity(self) -> tuple[str, str, str, Json]:
+        """The name, version, fingerprint and config of its record. An alias knows only 12 digits of the fingerprint."""
+        name, version, digits = split_key(self.key)
+        return name, version, digits if self.is_aliased else self.step.fingerprint(), self.config
+
     def inspect(self, reread: bool = False) -> None:
         self.found = self.store.find(self.key)
         record = self.found.value
-        if record is not None and record.fingerprint != self.step.fingerprint():
+        if record and not self.is_aliased and not self.step.fingerprint().startswith(record.fingerprint):
             raise StepError(f"{self.path} belongs to another step whose fingerprint starts alike. Change the version.")
-        # A record of version 1 has no checksum, and no spare.
-        if record and not self.found.is_current and record.unhashed is None and self._contradicts_itself(record):
-            self.found = Found(damaged=[f"{self.store.record_path(self.key)} is damaged"])
-        self.record = self.found.value
+        self.record = record
         self.difference = self.compare(reread)
 
     def compare(self, reread: bool = False) -> Difference:
@@ -99,7 +108,7 @@ class Node:
         return all(each.is_intact if self.reads_files_of(each) else each.has_result for each in self.inputs)
 
     def reads_files_of(self, each: Node) -> bool:
-        if each.key in self.step._request.reads_files_of:
+        if each in self._files_read:
             return True
         return each.record is None or points_to_files(each.record.result, each.record.fingerprint)
 
@@ -114,15 +123,11 @@ class Node:
     def result(self) -> Any:
         assert self.record is not None
         try:
-            return self._reader().read(self.record.result, self.path)
+            return ResultReader(self.store.prefix, self.step.run, self.step.result_type).read(
+                self.record.result, self.path
+            )
         except (StepError, TypeError, ValueError, KeyError) as error:
             raise StepError(f"The stored result of {self.step} cannot be read: {describe(error)}.") from error
-
-    def _reader(self) -> ResultReader:
-        return ResultReader(self.store.prefix, self.step.run, self.step.result_type)
-
-    def _contradicts_itself(self, record: Record) -> bool:
-        return self._reader().contradicts(record.result, record.result_digest)
 
     @property
     def digest(self) -> str:
@@ -152,23 +157,35 @@ class Node:
         return {node.key: node.digest for node in self.inputs if node.record}
 
     def inputs_read(self) -> list[Node]:
-        """A step that stands for an equivalent one may have inputs that the other never read."""
+        """An aliased step may have inputs that the stored one never read."""
         return [each for each in self.inputs if self.record and each.key in self.record.inputs]
 
     def changed_inputs(self) -> list[Node]:
         read = self.record.inputs if self.record else {}
         return [each for each in self.inputs_read() if each.is_settled and not each.holds(read[each.key])]
 
+    def code_changes(self) -> CodeChanges:
+        """Since the step was built, or since its unfinished output was begun."""
+        stored = self.record or self.partial
+        if stored is None or self.is_adopted:
+            return CodeChanges()
+        return code_changes(stored.code, self.code, stored.accepted_packages)
+
+    @property
+    def is_begun_with_other_code(self) -> bool:
+        return self.record is None and bool(self.code_changes())
+
+    def can_resume(self, partial: Partial) -> bool:
+        """As far as its inputs go."""
+        read = [each for each in self.inputs if each.key in partial.inputs and each.is_settled]
+        return self.step.resumable and partial.resumable and all(each.holds(partial.inputs[each.key]) for each in read)
+
     def staleness(self) -> list[str]:
         """Why building the finished step again may give something else."""
-        if self.record is None or self.is_adopted:
-            return []
-        reasons = code_changes(self.record.code, self.code.parts)
-        if self.record.built_as and not self.step._own_fingerprint:
-            reasons.append("it was built again with the config of an equivalent step")
-        return reasons + [
-            f"input {each.step} now has other content than this step read" for each in self.changed_inputs()
-        ]
+        inputs = [f"input {each.step} now has other content than this step read" for each in self.changed_inputs()]
+        return [*self.code_changes().reasons, *inputs]
 
     def entry(self, state: Literal["cached", "stale", "build"], reasons: Iterable[str] = ()) -> Entry:
-        return Entry(self.step.name, self.step.version, self.step.fingerprint(), state, tuple(reasons))
+        step, changes, reasons = self.step, self.code_changes(), tuple(reasons)
+        has_others = not set(reasons) <= set(changes.reasons)
+        return Entry(step.name, step.version, step.fingerprint(), state, reasons, changes.modules, has_others, self.key)

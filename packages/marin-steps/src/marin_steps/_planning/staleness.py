@@ -4,14 +4,16 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from marin_steps._canonical import Json
 from marin_steps._errors import first_few
 from marin_steps._identity.step import ArtifactStep
-from marin_steps._planning.node import Node, now
-from marin_steps._store.formats import Record
+from marin_steps._planning.node import Node
+from marin_steps._store.formats import Record, now
 from marin_steps._store.patterns import path_of
+
+OnStale = Literal["error", "rebuild", "accept", "warn", "serve"]
 
 _DEPTH = 6  # How far up a record remembers. Without a limit, a long chain's records would grow with its length.
 _CAUSES_NAMED = 3
@@ -29,6 +31,10 @@ class Stale:
         return [*self.own, *self.behind_deleted, *self.inherited, *self.added]
 
 
+def is_rebuilt_when_stale(node: Node, on_stale: OnStale) -> bool:
+    return on_stale == "rebuild" or (node.step.cheap and on_stale != "accept")
+
+
 def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
     """`nodes` are in order, inputs first."""
     found = {}
@@ -36,8 +42,9 @@ def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
     for node in nodes:
         if node.record is None or node.is_adopted or node.must_build:
             continue
+        added = {} if node.step.cheap else node.difference.added
         has_sound_inputs = all(each.record and each not in causes for each in node.inputs)
-        if has_sound_inputs and not node.staleness() and not node.difference.added:
+        if has_sound_inputs and not node.staleness() and not added:
             continue
         beyond = list(_beyond_deleted_inputs(node))
         direct = {str(each.step) for each in node.changed_inputs()}
@@ -47,9 +54,7 @@ def find_stale(nodes: Iterable[Node]) -> dict[Node, Stale]:
             node.staleness(),
             first_few(list(behind_deleted.values())),
             list(map(_reason_above, sorted(inherited.difference(direct, behind_deleted))[:_CAUSES_NAMED])),
-            first_few(
-                [f"{path_of(node.path, name)} is new" for name in _additions(node.record, node.difference.added)]
-            ),
+            first_few([f"{path_of(node.path, name)} is new" for name in _additions(node.record, added)]),
         )
         if began := inherited.union(direct, behind_deleted):
             causes[node] = sorted(began)[:_CAUSES_NAMED]
@@ -121,14 +126,13 @@ def accepted(node: Node, reasons: list[str]) -> Record:
     for each in _beyond_deleted_inputs(node):
         known = upstream.get(each.key, {"digest": None, "code": None, "depth": _DEPTH})
         upstream[each.key] = known | ({"digest": each.digest} if each.record else {"code": each.code.digest})
-    is_stand_in = bool(node.step._own_fingerprint)
     return dataclasses.replace(
         with_added_files_noted(node),
         code=node.code.parts,
         inputs=record.inputs | {each.key: each.digest for each in node.inputs_read() if each.record},
         upstream=upstream,
-        key_orders=record.key_orders if is_stand_in else node.step._request.key_orders,
-        built_as=record.built_as if is_stand_in else None,
+        key_orders=node.step._request.key_orders,
+        accepted_packages=None,
         accepted=[*record.accepted, {"at": now(), "reasons": reasons}],
     )
 
@@ -140,15 +144,14 @@ def with_added_files_noted(node: Node) -> Record:
 
 def reordered(node: Node) -> list[str]:
     """The mappings in a finished step's config whose keys came in another order when it was built."""
-    if node.record is None or node.record.key_orders is None or node.step._own_fingerprint or node.record.built_as:
+    if node.record is None or node.record.key_orders is None or node.is_aliased:
         return []
     return [f"{where} had its keys in another order" for where in _differing(node.record.key_orders, node.step)]
 
 
 def reordered_in_twins(node: Node) -> list[str]:
     """Those whose keys come in several orders in one graph, where they make one step."""
-    twins = [twin for twin in node.twins if not twin._own_fingerprint and not node.step._own_fingerprint]
-    places = {where for twin in twins for where in _differing(node.step._request.key_orders, twin)}
+    places = {where for twin in node.twins for where in _differing(node.step._request.key_orders, twin)}
     return [f"{where} is also given with its keys in another order" for where in sorted(places)]
 
 

@@ -8,7 +8,7 @@ from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import BOOKS, Store
 
 
-def claim(store: Store, owner: str, keys: Iterable[str], warn: Callable[[str], None]) -> None:
+def claim(store: Store, owner: str, keys: Iterable[str], warn: Callable[[str], None] = lambda _: None) -> None:
     """Adds to the owner's steps."""
     folder = f"{store.prefix}/{BOOKS}"
     path = f"{folder}/{sha256(owner)[:16]}.claim.json"

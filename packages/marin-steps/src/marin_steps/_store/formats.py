@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from marin_steps._canonical import Json, sha256
@@ -12,8 +14,20 @@ from marin_steps._errors import StepError
 from marin_steps._store.manifest import Manifest, content_of
 from marin_steps._store.patterns import EVERYTHING
 
-VERSIONS = {"record": 2, "partial": 2, "lease": 1, "claim": 1, "ticket": 1, "job": 1}
+VERSIONS = {"record": 2, "partial": 2, "lease": 1, "claim": 1, "ticket": 1, "job": 1, "aliases": 1}
 _CHECKSUM = b', "checksum": "'
+_KEY = re.compile(r"((?:\w[^/]*/)*\w[^/]*)/(\w[^/]*)-([0-9a-f]{12})")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def split_key(key: str) -> tuple[str, str, str]:
+    """The name, the version and the first 12 digits of the fingerprint."""
+    if not (match := _KEY.fullmatch(key)):
+        raise StepError(f"{key!r} is not a key, which has the form NAME/VERSION-FINGERPRINT12.")
+    return match[1], match[2], match[3]
 
 
 @dataclass(frozen=True)
@@ -33,14 +47,14 @@ class Record:
     seconds: float = 0.0
     location: str | None = None  # Of adopted data, when it was pinned.
     accepted: list[Json] = field(default_factory=list)
-    # Version 1 has none of the rest.
-    unhashed: list[str] | None = None  # What else the step wrote.
+    unhashed: list[str] = field(default_factory=list)  # What else the step wrote.
     foreign: list[str] = field(default_factory=list)  # What somebody else put among its files.
     upstream: dict[str, Json] = field(default_factory=dict)
     key_orders: dict[str, str] | None = None
-    built_as: str | None = None  # The fingerprint of the equivalent step whose config was run.
     patterns: list[str] = field(default_factory=lambda: [EVERYTHING])  # Of adopted data: all that is pinned.
     pinned_later: Manifest = field(default_factory=dict)
+    wrote_all_files: bool = True  # Otherwise some of `files` may be somebody else's, so none is deleted.
+    accepted_packages: list[str] | None = None  # By a migration, until a run records today's code.
 
     @property
     def key(self) -> str:
@@ -60,21 +74,10 @@ class Record:
 
     @classmethod
     def from_json(cls, content: dict[str, Json]) -> Self:
-        """Raises ValueError, KeyError, TypeError or AttributeError if it is damaged."""
-        if content["format_version"] > 1:
-            return cls(**{name: content[name] for name in _RECORD_FIELDS})
-        # Accepting a file that somebody had added made it one of the step's own. The reasons still tell which.
-        reasons = [reason for event in content["accepted"] for reason in event["reasons"]]
-        leaf = f"-{content['fingerprint'][:12]}/"
-        added = [each.partition(leaf)[2].removesuffix(" is new") for each in reasons if each.endswith(" is new")]
-        record = cls(**{name: content[name] for name in _VERSION_1_FIELDS}, foreign=added)
-        if (record.digest, record.code_digest) != (content["digest"], content["code_digest"]):
-            raise ValueError("A digest is wrong.")
-        return record
+        return cls(**{name: content[name] for name in _RECORD_FIELDS if name in content})
 
 
 _RECORD_FIELDS = [entry.name for entry in fields(Record)]
-_VERSION_1_FIELDS = _RECORD_FIELDS[: _RECORD_FIELDS.index("unhashed")]
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Partial:
     failed: bool = False  # The step raised an error.
     wrote: list[str] = field(default_factory=list)  # Known only if the runner outlived the attempt.
     foreign: list[str] = field(default_factory=list)  # What somebody else put there between two attempts.
+    accepted_packages: list[str] | None = None  # By a migration.
 
     def to_json(self) -> dict[str, Json]:
         return dict(vars(self))

@@ -6,25 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 from marin_steps._store.formats import Record
 from marin_steps._store.manifest import Difference
-from marin_steps._store.patterns import is_volatile
 from marin_steps._store.records import Store
 
 
 def written_by(record: Record, present: set[str]) -> set[str]:
     """Those of the files that bear a name which the finished step gave them."""
-    if record.unhashed is not None:
-        return present & {*record.files, *record.unhashed} - set(record.foreign)
-    own = {name for name in present if name in record.files or is_volatile(name, tuple(record.volatile))}
-    return own - set(record.foreign)
+    return present & {*record.files, *record.unhashed} - set(record.foreign)
 
 
 def disposable(record: Record, difference: Difference, present: set[str]) -> set[str]:
     """Those that it wrote and that nobody has edited since."""
-    # In version 1, a long list of accepted files was cut short, and the rest passed for the step's own.
-    is_cut_short = any(reason.startswith("and ") for event in record.accepted for reason in event["reasons"])
-    if record.unhashed is None and record.foreign and is_cut_short:
-        return set()
-    return written_by(record, present) - difference.damaged.keys()
+    return written_by(record, present) - difference.damaged.keys() if record.wrote_all_files else set()
 
 
 class Output:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from marin_steps._files import files_at, is_local
 from marin_steps._store.formats import Partial, Record, pack, unpack
+from marin_steps._store.old_records import upgraded
 
 __all__ = ["Found", "Store", "pack", "unpack"]
 
@@ -121,9 +122,15 @@ class Store:
             self.files.remove(path)
 
     def _find(self, kind: str, key: str, shape: type[T]) -> Found[T]:
+        found: Found[T] = Found()
+
         def parse(data: bytes | None, path: str) -> Any:
             try:
-                value = (content := unpack(kind, data, path)) and shape.from_json(content)
+                content = written = unpack(kind, data, path)
+                if written and kind == "record":
+                    content = upgraded(written, self.files, self.output(key))
+                    found.is_current &= content is written
+                value = content and shape.from_json(content)
             except (ValueError, KeyError, TypeError, AttributeError):
                 return None
             return value if value and value.key in (key, None) else None
@@ -132,7 +139,8 @@ class Store:
         data, spare_data = self.files.read(path), self.files.read(spare_path)
         value = parse(data, path)
         spare = value if spare_data == data else parse(spare_data, spare_path)
-        found: Found[T] = Found(value or spare, is_current=spare_data == data)
+        found.value = value or spare
+        found.is_current &= spare_data == data
         if value is None and (data is not None or spare):
             found.damaged.append(f"{path} is {'missing' if data is None else 'damaged'}")
         if spare is None and spare_data is not None:

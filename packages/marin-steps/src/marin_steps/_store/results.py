@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from marin_steps._canonical import Encoder, Json, dumps, sha256
+from marin_steps._canonical import Encoder, Json, dumps
 from marin_steps._errors import StepError
 
 
@@ -73,47 +73,14 @@ class ResultReader:
             object.__setattr__(result, "path", path)
         return result
 
-    def contradicts(self, stored: Json, digest: str) -> bool:
-        """Whether a stored result cannot be the one that was hashed. Without its classes there is no telling."""
-        try:
-            return all(sha256(self._hashed_form(stored, by_class)) != digest for by_class in (False, True))
-        except StepError:
-            return False
-        except (TypeError, ValueError, AttributeError):
-            return True
-
-    def _hashed_form(self, value: Json, by_class: bool) -> Json:
-        def bare(name: str) -> str:
-            return name.rpartition(":")[2].rpartition(".")[2]
-
-        match value:
-            case list():
-                return [self._hashed_form(item, by_class) for item in value]
-            case {"dataclass": name, "fields": fields}:
-                hashed = {key: self._hashed_form(item, by_class) for key, item in fields.items()}
-                left_out = self._left_out(self._find(name), hashed) if by_class else ()
-                return {"dataclass": bare(name), "fields": {k: v for k, v in hashed.items() if k not in left_out}}
-            case {"enum": name, "member": member}:
-                return {"enum": bare(name), "member": member}
-            case {"mapping": items} | {"set": items} | {"frozenset": items}:
-                return {next(iter(value)): sorted(self._hashed_form(items, by_class), key=dumps)}
-            case dict():
-                return {key: self._hashed_form(item, by_class) for key, item in value.items()}
-        return value
-
-    def _left_out(self, kind: Any, hashed: dict[str, Json]) -> set[str]:
-        form = _DigestForm(self._prefix)
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        return {field.name for field in fields if form.is_left_out(field, hashed.get(field.name), "result")}
-
     def _decode(self, value: Json) -> Any:
         match value:
             case list():
                 return [self._decode(item) for item in value]
             case {"dataclass": name, "fields": fields}:
-                return self._construct(self._find(name), {key: self._decode(item) for key, item in fields.items()})
+                return self._construct(self.find_class(name), {key: self._decode(item) for key, item in fields.items()})
             case {"enum": name, "member": member}:
-                kind = self._find(name)
+                kind = self.find_class(name)
                 return kind[member] if isinstance(member, str) else kind(member)
             case {"mapping": pairs}:
                 return dict(self._decode(pairs))
@@ -141,7 +108,7 @@ class ResultReader:
             object.__setattr__(instance, name, fields[name])
         return instance
 
-    def _find(self, recorded: str) -> Any:
+    def find_class(self, recorded: str) -> Any:
         module, _, qualname = recorded.partition(":")
         found: Any = sys.modules.get(module)
         for part in qualname.split("."):
