@@ -38,7 +38,7 @@ def score(rank):
     targets = (batch["labels"] != -100).sum()
     distributed.all_reduce(targets)
     with torch.no_grad():
-        outputs = [model(**batch, use_cache=keep, num_items_in_batch=targets) for keep in (False, True)]
+        outputs = [model(**inputs, num_items_in_batch=targets) for inputs in (batch, batch | {"use_cache": True})]
     losses = torch.stack([output.loss for output in outputs])
     distributed.all_reduce(losses)
     if rank == 0:
@@ -48,6 +48,68 @@ def score(rank):
 
 model = AutoModelForCausalLM.from_pretrained("model")
 torch.multiprocessing.start_processes(score, nprocs=2, start_method="fork")
+"""
+TRAINERS = """
+import json, os, torch
+from accelerate import Accelerator
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from marin_data import DataError, TorchDataset, lm_mixture_data_config
+
+def new_model(seen):
+    torch.manual_seed(0)
+    shape = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=512, **shape))
+    model.register_forward_pre_hook(lambda _, __, inputs: seen.extend(inputs["input_ids"].tolist()), with_kwargs=True)
+    return model
+
+def under_trainer(data, checkpoint=None, feed=True, max_steps=3):
+    seen, dataset = [], TorchDataset(data, 4, 6)
+    settings = TrainingArguments(
+        "out", max_steps=max_steps, per_device_train_batch_size=2, gradient_accumulation_steps=2, save_steps=1,
+        use_cpu=True, report_to=[], disable_tqdm=True,
+    )
+    trainer = Trainer(new_model(seen), settings, train_dataset=dataset)
+    if feed:
+        dataset.feed(trainer)
+    trainer.train(checkpoint)
+    return seen
+
+def under_accelerate(data, resume=False, prepare_loader=False):
+    seen, dataset, accelerator = [], TorchDataset(data, 4, 6), Accelerator(cpu=True)
+    model, loader = accelerator.prepare(new_model(seen)), torch.utils.data.DataLoader(dataset, batch_size=None)
+    accelerator.register_for_checkpointing(dataset)
+    if resume:
+        accelerator.load_state("state")
+    for step, batch in enumerate(accelerator.prepare(loader) if prepare_loader else loader, dataset.start_step + 1):
+        accelerator.backward(model(**{name: value.to(accelerator.device) for name, value in batch.items()}).loss)
+        if step == 2:
+            accelerator.save_state("state")
+    return seen
+
+def refusal(train, *arguments, **settings):
+    try:
+        train(*arguments, **settings)
+    except DataError as error:
+        return str(error)
+
+def work(rank):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    torch.distributed.init_process_group("gloo", "file://" + __file__ + ".group", rank=rank, world_size=2)
+    data = lm_mixture_data_config({"code": sys.argv[1]}, {"code": 1}).open(16)
+    found = {
+        "accelerate": under_accelerate(data),
+        "accelerate, resumed": under_accelerate(data, resume=True),
+        "prepared": refusal(under_accelerate, data, prepare_loader=True),
+        "trainer": under_trainer(data),
+        "trainer, resumed": under_trainer(data, "out/checkpoint-1"),
+        "not fed": refusal(under_trainer, data, feed=False),
+        "too long": refusal(under_trainer, data, max_steps=-1),
+    }
+    with open(f"rank-{rank}.json", "w") as file:
+        json.dump(found, file)
+
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """
 
 
@@ -94,6 +156,18 @@ def test_transformers_on_two_ranks_gets_marin_trains_loss_and_the_same_ids(tmp_p
     assert loss_across_documents != pytest.approx(expected, rel=1e-4)
     assert ids == [encoded.tolist() for encoded in TextEncoder(cache.tokenizer).encode(TEXTS)]
     assert (decoded, eos) == (TEXTS, cache.eos_id)
+
+
+def test_trainer_and_accelerate_on_two_ranks_take_each_row_once_and_resume(tmp_path, cache):
+    run_in("TRANSFORMERS_PYTHON", tmp_path, TRAINERS, cache.path)
+    rows = lm_mixture_data_config({"code": cache}, {"code": 1}).open(16).rows(0, 24).tokens.reshape(6, 2, 2, 16)
+    for rank in range(2):
+        found, own = json.loads((tmp_path / f"rank-{rank}.json").read_text()), rows[:, rank].reshape(12, 16).tolist()
+        assert found["trainer"] == found["accelerate"] == own
+        assert found["trainer, resumed"] == found["accelerate, resumed"] == own[4:]
+        assert "out of accelerator.prepare" in found["prepared"]
+        assert "dataset.feed(trainer)" in found["not fed"]
+        assert "max_steps to at most 3" in found["too long"]
 
 
 def test_the_example_trains_transformers_models_and_forecasts(tmp_path, cache):

@@ -21,8 +21,7 @@ SEQ_LEN, BATCH_SIZE = 32, 16
 def run(data: MixtureData, budget: float, width: int) -> IsoFlopRecord:
     torch.manual_seed(0)
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": 1, "num_attention_heads": 1}
-    # With a cache, transformers would let attention cross from one document into the next.
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=data.vocab_size, use_cache=False, **shape))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=data.vocab_size, **shape))
     flops_per_token = 6 * model.num_parameters(exclude_embeddings=True)
     steps = round(budget / (flops_per_token * BATCH_SIZE * SEQ_LEN))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

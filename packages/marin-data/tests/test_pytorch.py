@@ -21,6 +21,7 @@ def test_positions_start_anew_in_each_document_and_labels_follow_the_weights(len
         "input_ids": [tokens.tolist()],
         "labels": [np.where(weights, tokens, -100).tolist()],
         "position_ids": [positions],
+        "use_cache": False,
     }
 
 

@@ -1,7 +1,9 @@
 """Tests of `TorchDataset`, which test_pytorch.py runs in an interpreter that has PyTorch."""
 
 import io
+import json
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,6 +45,34 @@ def test_a_saved_state_resumes_on_another_count_of_ranks(opened, workers):
     resumed = TorchDataset(opened(schedule={12: {"books": 1}}), 4, 20)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert ids(resumed) == opened(schedule={12: {"books": 1}}).rows(12, 80).tokens.reshape(17, 4, 16).tolist()
+
+
+def test_persistent_workers_go_on_from_a_loaded_state(opened):
+    dataset = TorchDataset(opened(), 4, 9)
+    expected, loader = ids(dataset), DataLoader(dataset, batch_size=None, num_workers=2, persistent_workers=True)
+    before = ids(islice(loader, 3))
+    dataset.load_state_dict(dataset.state_dict(3))
+    assert before + ids(loader) == expected
+
+
+@pytest.mark.parametrize(("workers", "persist"), [(0, False), (2, False), (3, True)])
+def test_a_stateful_loader_resumes_again_and_again(opened, workers, persist):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    seen, state = [], {}
+    for count in (1, 3, 4, 9):
+        dataset = TorchDataset(opened(), 4, 10, start_step=1)
+        loader = stateful(dataset, batch_size=None, num_workers=workers, persistent_workers=persist)
+        loader.load_state_dict(state)
+        seen += ids(islice(loader, count))
+        state = loader.state_dict()
+    assert seen == ids(TorchDataset(opened(), 4, 10, start_step=1))
+
+
+def test_a_state_of_version_1_loads():
+    cache = Path(__file__).parent / "stored/text-v1"
+    dataset = TorchDataset(lm_mixture_data_config({"text": cache}, {"text": 1}).open(6), 2, 9)
+    dataset.load_state_dict(json.loads(cache.with_name("torch-state-v1.json").read_text()))
+    assert dataset.start_step == 3
 
 
 def test_a_changed_mixture_is_refused_with_what_changed(opened, caches):

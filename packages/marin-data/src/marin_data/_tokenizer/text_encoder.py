@@ -19,6 +19,8 @@ class TextEncoder:
 
     def __init__(self, tokenizer: str | os.PathLike[str], eos_token: str | None = None) -> None:
         self._tokenizer = Tokenizer.load(as_location("tokenizer", tokenizer))
+        self.identity: str = self._tokenizer.identity
+        """A hash of whatever decides the ids. It equals the `tokenizer_identity` of a cache built with it."""
         self.vocab_size: int = self._tokenizer.vocab_size
         self.eos_id: int | None = self._tokenizer.separator("eos", eos_token) if eos_token else self._declared("eos")
         """That of `eos_token`, or else the one that the tokenizer's files name, if they do."""
