@@ -30,26 +30,38 @@ TRIALS = int(os.environ.get("TRIALS", "200"))
 
 def variants(folder):
     rng = np.random.default_rng(0)
-    print(f"Verdicts on equal variants, in {TRIALS} trials, with 1, 2 and 3 seeds")
+    print(f"Studies of equal variants with a verdict, of {TRIALS}: one seed at noise 0.5%, 1.5% and 3%; two seeds;")
+    print("seeds added while close, and how often they were")
     for name, structure in variant_trials.STRUCTURES.items():
-        found = [variant_trials.comparisons(TRIALS, rng, seeds=seeds, structure=structure) for seeds in (1, 2, 3)]
-        print(f"  {name}:", *(f"{np.mean([c.verdict != 'undecided' for c in each]):.1%}" for each in found))
-    print("Judged better (and the truth within the interval), for multipliers of 1.1, 1.3 and 2")
-    for noise, seeds in ((0.005, 1), (0.005, 3), (0.015, 1), (0.015, 3)):
-        cells = []
+        once = [
+            np.mean([variant_trials.has_verdict(rng, structure=structure, **settings) for _ in range(TRIALS)])
+            for settings in ({}, {"noise": 0.015}, {"noise": 0.03}, {"seeds": 2})
+        ]
+        print(f"  {name}:", *(f"{share:.1%}" for share in (*once, *growing(rng, TRIALS, structure=structure))))
+    print(f"Of {TRIALS // 2} with eight equal variants: one seed; seeds added while close, and how often they were")
+    for name in ("independent", "half shared by a label"):
+        settings = {"structure": variant_trials.STRUCTURES[name], "variants": 8}
+        once = np.mean([variant_trials.has_verdict(rng, **settings) for _ in range(TRIALS // 2)])
+        print(f"  {name}:", *(f"{share:.1%}" for share in (once, *growing(rng, TRIALS // 2, **settings))))
+    print(f"Judged better, of {TRIALS // 4}, for multipliers of 1.1, 1.3 and 2: one seed, three, and added while close")
+    for noise in (0.005, 0.015):
         for truth in (1.1, 1.3, 2):
-            found = variant_trials.comparisons(TRIALS // 2, rng, multiplier=truth, seeds=seeds, noise=noise)
-            power = np.mean([c.verdict == "better" for c in found])
-            cells.append(f"{power:.0%} ({np.mean([c.low <= truth <= c.high for c in found]):.0%})")
-        print(f"  noise {noise:.1%}, {seeds} seeds:", *cells)
-    print("Verdicts on equal variants with one seed, and noise of 1.5% and 3%")
-    for name, structure in variant_trials.STRUCTURES.items():
-        found = [variant_trials.comparisons(TRIALS, rng, structure=structure, noise=noise) for noise in (0.015, 0.03)]
-        print(f"  {name}:", *(f"{np.mean([c.verdict != 'undecided' for c in each]):.1%}" for each in found))
+            settings = {"multiplier": truth, "noise": noise}
+            fixed = [variant_trials.comparisons(TRIALS // 4, rng, seeds=seeds, **settings) for seeds in (1, 3)]
+            grown = [variant_trials.add_seeds(rng, **settings)[-1][0] for _ in range(TRIALS // 4)]
+            shares = (np.mean([found.verdict == "better" for found in each]) for each in (*fixed, grown))
+            print(f"  noise {noise:.1%}, multiplier {truth}:", *(f"{share:.0%}" for share in shares))
     if (path := folder / "marin_optimizers.csv").exists():
         runs = read_runs(path)
         for comparison in compare_variants(runs, runs[0].label).values():
             print(comparison.summary, *(f"{point.multiplier:.2f}" for point in comparison.budgets))
+
+
+def growing(rng, count, **settings):
+    """The share of studies with a verdict at any look, and the share that added seeds."""
+    studies = [variant_trials.add_seeds(rng, **settings) for _ in range(count)]
+    decided = [any(found.verdict != "undecided" for look in looks for found in look) for looks in studies]
+    return np.mean(decided), np.mean([len(looks) > 1 for looks in studies])
 
 
 def tuning(folder):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_scaling import IsoFlopRecord, ScalingError, VariantComparison, compare_seeds, compare_variants
 from scipy import stats
-from variant_trials import STRUCTURES, comparisons, trial
+from variant_trials import STRUCTURES, add_seeds, comparisons, has_verdict, trial
 
 
 def runs_of(seed=0, **settings):
@@ -33,7 +33,7 @@ def test_a_gain_that_changes_with_scale(growth, trend):
     assert widths == sorted(widths)
 
 
-def test_pairing_cancels_the_luck_that_both_share():
+def test_pairing_cancels_the_noise_that_both_share():
     runs = runs_of(multiplier=1.2, seeds=3, structure={"run": 0.3, "start": 3})
     unpaired = [replace(run, seed=(run.seed + 1) % 3) if run.label == "variant" else run for run in runs]
     assert compared(runs).noise == pytest.approx(0.3 * 0.005 * math.sqrt(2), rel=0.5)
@@ -107,6 +107,52 @@ def test_a_diverged_seed_counts_against_its_side():
     assert compare_seeds(sound, {0: math.nan, 1: math.nan}).verdict == "worse"
     assert compare_seeds({0: math.nan}, sound).verdict == "better"
     assert compare_seeds({0: math.nan}, {0: math.nan}).verdict == "undecided"
+
+
+@pytest.mark.parametrize("failure", [math.nan, 10.8], ids=["no loss", "no learning"])
+@pytest.mark.parametrize(
+    ("fails", "verdict"),
+    [
+        (lambda run: run.flops > 1e19, "worse"),
+        (lambda run: run.seed == 1 and run.flops < 1e19, "undecided"),
+        (lambda run: run.flops == 9e18, "undecided"),
+    ],
+    ids=["at scale", "one seed", "one budget"],
+)
+def test_divergence_counts_against_its_side(failure, fails, verdict):
+    runs = runs_of(multiplier=1.5, noise=0.001, seeds=2)
+    runs = [replace(run, metric=failure) if run.label == "variant" and fails(run) else run for run in runs]
+    found, mirrored = compared(runs, 1e21), compare_variants(runs, "variant")["baseline"]
+    assert (found.verdict, found.diverged, found.multiplier, found.is_close) == (verdict, "variant", None, False)
+    assert found.headline.startswith("variant diverged where baseline did not")
+    assert mirrored.verdict == {"worse": "better"}.get(verdict, verdict)
+
+
+def test_a_variant_that_always_diverged_is_worse():
+    assert compared([replace(r, metric=math.nan) if r.label == "variant" else r for r in runs_of()]).verdict == "worse"
+
+
+def test_variants_and_looks_widen_the_intervals_alike():
+    runs = runs_of(multiplier=1.2, variants=3)
+    alone = [run for run in runs if run.label in ("baseline", "variant")]
+    assert compared(runs) == compare_variants(alone, "baseline", looks=3)["variant"]
+    assert compared(runs).low < compared(alone).low
+    with pytest.raises(ScalingError, match="1 or more"):
+        compare_variants(runs, "baseline", looks=0)
+
+
+def test_seeds_are_added_only_to_a_close_comparison():
+    large, close, equal = (add_seeds(np.random.default_rng(0), multiplier=truth) for truth in (2, 1.25, 1))
+    assert (len(large), len(close) > 1, len(equal)) == (1, True, 1)
+    assert [looks[-1][0].verdict for looks in (large, close, equal)] == ["better", "better", "undecided"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("settings", [{}, {"noise": 0.03}, {"variants": 8}])
+def test_noise_that_a_label_shares_seldom_passes_for_a_gain(settings):
+    rng, structure = np.random.default_rng(0), STRUCTURES["half shared by a label"]
+    trials = 60 if "variants" in settings else 200
+    assert sum(has_verdict(rng, structure=structure, **settings) for _ in range(trials)) <= 0.05 * trials
 
 
 def test_what_cannot_be_compared_says_why():

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from marin_scaling._errors import ScalingError
 from marin_scaling._text import count
 
-_LATER = {"fingerprint": "unless_default"}
+# For a field that stored results lack: it counts in a fingerprint only where it is set.
+ADDED_LATER = {"fingerprint": "unless_default"}
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class IsoFlopRecord:
     label: str
     budget: float | None = None
     name: str | None = None
-    seed: int | str | None = field(default=None, metadata=_LATER)
-    unique_tokens: float | None = field(default=None, metadata=_LATER)
-    tasks: tuple[TaskScore, ...] = field(default=(), metadata=_LATER)
+    seed: int | str | None = field(default=None, metadata=ADDED_LATER)
+    unique_tokens: float | None = field(default=None, metadata=ADDED_LATER)
+    tasks: tuple[TaskScore, ...] = field(default=(), metadata=ADDED_LATER)
 
     def __post_init__(self) -> None:
         # NumPy integers wrap around at 2^63, which 6 x params x tokens passes at only 1e19 FLOPs.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 
 import numpy as np
 
@@ -10,10 +11,18 @@ from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.screening import Screened, screen
 from marin_scaling._records import IsoFlopRecord, by_label_as_given, describe, positive
+from marin_scaling._variants.divergence import count_divergences
 from marin_scaling._variants.exchange import WIDEST, Exchange, fit_exchange
-from marin_scaling._variants.luck import Posterior, regress
-from marin_scaling._variants.pairs import Pair, pair_runs, valleys
-from marin_scaling._variants.result import SMALLEST_OF_INTEREST, Multiplier, Trend, VariantComparison, Verdict
+from marin_scaling._variants.pairs import Pair, Valley, pair_runs, valleys
+from marin_scaling._variants.regression import Regression, regress
+from marin_scaling._variants.result import (
+    FALSE_VERDICTS,
+    SMALLEST_OF_INTEREST,
+    Multiplier,
+    Trend,
+    VariantComparison,
+    Verdict,
+)
 
 _Z_95 = 1.96
 _MOST_PAIRS = 600
@@ -23,44 +32,74 @@ _DRIFT = 0.03
 _DRIFT_SHARE = 0.1
 # An interval that only just leaves out 1 decides half of the time. Seeds are counted to narrow its square by this more.
 _SEED_MARGIN = 1.5
+# A comparison is close if this many times its seeds would decide it.
+_CLOSE = 4
 
 
 def compare_variants(
-    records: Iterable[IsoFlopRecord], baseline: str, flops: float | Iterable[float] = ()
+    records: Iterable[IsoFlopRecord], baseline: str, flops: float | Iterable[float] = (), *, looks: int = 1
 ) -> dict[str, VariantComparison]:
     """Every other label against `baseline`, at the budgets that they share and at each of `flops`.
 
     Runs are paired by budget, seed and size. The labels' metrics must be comparable: one validation set, and one
-    tokenizer or bits per byte.
+    tokenizer or bits per byte. The intervals hold at 95% for all the variants together, and for all the `looks`: how
+    many times in all the study may be judged, as seeds are added.
     """
+    if not isinstance(looks, Integral) or looks < 1:
+        raise ScalingError(f"looks counts how often the study may be judged, so it is 1 or more, not {looks!r}.")
     targets = [positive("A budget to compare at", one) for one in (flops if isinstance(flops, Iterable) else [flops])]
     labels = {label: screen(runs) for label, runs in by_label_as_given(records).items()}
     if baseline not in labels:
         raise ScalingError(f"No run has the baseline's label {baseline!r}. The labels are {list(labels)}.")
     if len(labels) < 2:
         raise ScalingError(f"Every run has the label {baseline!r}, so there is no variant to compare with it.")
+    level = FALSE_VERDICTS / (looks * (len(labels) - 1))
     return {
-        label: _compare(VariantComparison(label=label, baseline=baseline), labels[baseline], runs, targets)
+        label: _compare(VariantComparison(label=label, baseline=baseline), labels[baseline], runs, targets, level)
         for label, runs in labels.items()
         if label != baseline
     }
 
 
 def _compare(
-    empty: VariantComparison, baseline: Screened, variant: Screened, targets: list[float]
+    empty: VariantComparison, baseline: Screened, variant: Screened, targets: list[float], level: float
 ) -> VariantComparison:
-    notes = _left_out(empty.baseline, baseline) + _left_out(empty.label, variant)
-    baseline_valleys = valleys(baseline.usable)
+    """The pairs' verdict stands, unless it could favour the side that diverged more."""
+    empty = replace(empty, warnings=(*_left_out(empty.baseline, baseline), *_left_out(empty.label, variant)))
+    baseline_valleys, variant_valleys = valleys(baseline.usable), valleys(variant.usable)
+    paired = _compare_pairs(empty, baseline_valleys, variant_valleys, targets, level)
+    of_baseline, of_variant = count_divergences(baseline, variant_valleys), count_divergences(variant, baseline_valleys)
+    loses: Verdict
+    if of_variant.diverged > of_baseline.diverged:
+        label, own, other, loses = empty.label, of_variant, of_baseline, "worse"
+    else:
+        label, own, other, loses = empty.baseline, of_baseline, of_variant, "better"
+    if paired.verdict == loses or not own.forbid_a_win(other):
+        return paired
+    survivors = [] if paired.multiplier is None else [f"By the runs that did not diverge: {paired.headline}"]
+    reason = f"{own.diverged} of the {own.tried} comparable runs of {label} diverged. Try a lower learning rate for it."
+    return replace(
+        empty,
+        verdict=loses if own.decide_a_loss(other) else "undecided",
+        diverged=label,
+        warnings=(*empty.warnings, *survivors, reason),
+    )
+
+
+def _compare_pairs(
+    empty: VariantComparison, baseline: list[Valley], variant: list[Valley], targets: list[float], level: float
+) -> VariantComparison:
+    notes = empty.warnings
     try:
-        exchange = fit_exchange(baseline_valleys)
+        exchange = fit_exchange(baseline)
     except ScalingError as error:
         return replace(empty, warnings=(*notes, str(error)))
-    pairs = pair_runs(baseline_valleys, valleys(variant.usable))
+    pairs = pair_runs(baseline, variant)
     if not pairs:
         return replace(empty, warnings=(*notes, f"No usable run of {empty.label} is near a budget of the baseline."))
     pairs = [pairs[index] for index in evenly_spread(len(pairs), _MOST_PAIRS)]
 
-    line = _fit_line(pairs, exchange)
+    line = _fit_line(pairs, exchange, level)
     pooled = line.at(math.exp(line.centre))
     seeds = len({pair.baseline.seed for pair in pairs})
     is_identical = not any(pair.gain for pair in pairs)
@@ -75,24 +114,29 @@ def _compare(
         targets=tuple(map(line.at, targets)),
         trend=line.trend(),
         growth=_bounded(line.slope * math.log(10)) if line.has_slope else None,
-        more_seeds=line.more_seeds(seeds) if is_open else None,
-        noise=line.posterior.noise if line.posterior.freedom else None,
+        more_seeds=line.seeds_needed(seeds, math.log(SMALLEST_OF_INTEREST)) - seeds if is_open else None,
+        is_close=is_open and line.seeds_needed(seeds, 1e-6) <= _CLOSE * seeds,
+        noise=line.regression.noise if line.regression.freedom else None,
         pairs=len(pairs),
         seeds=seeds,
-        warnings=(*notes, *_doubts(pairs, variant, seeds, is_identical)),
+        warnings=(*notes, *_warnings(pairs, variant, is_identical)),
     )
 
 
 @dataclass(frozen=True)
 class _Line:
-    """The log multiplier. `mismatch` is how far, in log FLOPs, the paired budgets lie apart on average."""
+    """The log multiplier. `mismatch` is how far, in log FLOPs, the paired budgets lie apart on average.
 
-    posterior: Posterior
+    `level` is the probability with which one interval may miss.
+    """
+
+    regression: Regression
     exchange: Exchange
     observed: dict[float, float]
     centre: float
     has_slope: bool
     mismatch: float
+    level: float
 
     @property
     def span(self) -> tuple[float, float]:
@@ -100,35 +144,42 @@ class _Line:
 
     @property
     def slope(self) -> float:
-        return float(self.posterior.weight @ self.posterior.mean[:, 1]) if self.has_slope else 0.0
+        return float(self.regression.weight @ self.regression.mean[:, 1]) if self.has_slope else 0.0
 
     def at(self, flops: float) -> Multiplier:
         x = math.log(flops)
-        value, reach = self.posterior.estimate([1, x - self.centre] if self.has_slope else [1])
+        value, reach = self.regression.estimate([1, x - self.centre] if self.has_slope else [1], self.level)
         nearest = min(max(x, self.span[0]), self.span[1])
         drift = abs(x - nearest) * (_DRIFT + _DRIFT_SHARE * abs(value) + abs(self.slope))
-        rate_doubt = min(_Z_95 * self.exchange.doubt(nearest + value / 2), WIDEST)
-        low, high = _widened(value, math.hypot(reach, drift, self.mismatch * rate_doubt), rate_doubt)
+        rate_reach = min(_Z_95 * self.exchange.rate_std(nearest + value / 2), WIDEST)
+        low, high = _widened(value, math.hypot(reach, drift, self.mismatch * rate_reach), rate_reach)
         verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "undecided"
         return Multiplier(flops, _bounded(value), _bounded(low), _bounded(high), verdict)
 
     def trend(self) -> Trend:
         if not self.has_slope:
             return "undecided"
-        slope, reach = self.posterior.estimate([0, 1])
+        slope, reach = self.regression.estimate([0, 1], self.level)
         # The baseline's curve may flatten faster than was fitted, which alone would make a multiplier seem to move.
-        bend = _Z_95 * self.exchange.bend_doubt(*self.span) * self.posterior.estimate([1])[0]
+        bend = _Z_95 * self.exchange.bend_std(*self.span) * self.regression.estimate([1], self.level)[0]
         return "undecided" if abs(slope) <= math.hypot(reach, bend) else "grows" if slope > 0 else "shrinks"
 
-    def more_seeds(self, seeds: int) -> int:
-        value, reach = self.posterior.estimate([1])
-        if self.posterior.freedom < 3:
-            return 2  # The interval is wide because the noise is barely measured, which a few seeds mend.
-        needed = seeds * _SEED_MARGIN * (reach / max(abs(value), math.log(SMALLEST_OF_INTEREST))) ** 2
-        return max(1, round(float(f"{needed - seeds:.2g}")))
+    def seeds_needed(self, seeds: int, smallest: float) -> int:
+        """In all, to decide a log multiplier of the estimated size, or of the `smallest` if that is larger."""
+        from scipy.special import stdtrit
+
+        value, reach = self.regression.estimate([1], self.level)
+        freedom = self.regression.freedom
+        if freedom < 1:
+            return seeds + 2
+        # More seeds also measure the noise better, which narrows the interval further.
+        totals = seeds + np.unique(np.geomspace(1, 1e4, 200).round())
+        narrowing = stdtrit(freedom * totals / seeds, self.level / 2) / stdtrit(freedom, self.level / 2)
+        enough = _SEED_MARGIN * (reach * narrowing) ** 2 * seeds / totals <= max(abs(value), smallest) ** 2
+        return int(totals[enough.argmax() if enough.any() else -1])
 
 
-def _fit_line(pairs: Sequence[Pair], exchange: Exchange) -> _Line:
+def _fit_line(pairs: Sequence[Pair], exchange: Exchange, level: float) -> _Line:
     budgets, which = np.unique([pair.flops for pair in pairs], return_inverse=True)
     x = np.log(budgets)
     ours, theirs = np.log([(_spent(pair.baseline), _spent(pair.variant)) for pair in pairs]).T
@@ -146,11 +197,12 @@ def _fit_line(pairs: Sequence[Pair], exchange: Exchange) -> _Line:
     # A variant that prefers other sizes gains more on one side of the valley than on the other.
     if has_tilt := len(pairs) > len(columns) + 1 and np.abs(positions - by_budget(positions)[which]).max() > 0.01:
         columns.append(rates[which] * positions)
-    posterior = regress(pairs, np.column_stack(columns), gains)
+    regression = regress(pairs, np.column_stack(columns), gains)
 
-    tilt = posterior.weight @ posterior.mean[:, -1] if has_tilt else 0.0
+    tilt = regression.weight @ regression.mean[:, -1] if has_tilt else 0.0
     observed = dict(zip(budgets.tolist(), (by_budget(gains / rates[which] - tilt * positions)).tolist(), strict=True))
-    return _Line(posterior, exchange, observed, float(x.mean()), has_slope, abs(float(np.mean(theirs - ours))))
+    mismatch = abs(float(np.mean(theirs - ours)))
+    return _Line(regression, exchange, observed, float(x.mean()), has_slope, mismatch, level)
 
 
 def _spent(run: IsoFlopRecord) -> float:
@@ -174,12 +226,11 @@ def _left_out(label: str, runs: Screened) -> list[str]:
         return []
     first = runs.left_out[0]
     return [
-        f"{len(runs.left_out)} of the runs of {label} are left out, such as {describe(first.record)}: {first.reason}. "
-        "The comparison is of the rest."
+        f"{len(runs.left_out)} of the runs of {label} are left out, such as {describe(first.record)}: {first.reason}."
     ]
 
 
-def _doubts(pairs: Sequence[Pair], variant: Screened, seeds: int, is_identical: bool) -> list[str]:
+def _warnings(pairs: Sequence[Pair], variant: Sequence[Valley], is_identical: bool) -> list[str]:
     if is_identical:
         return ["Every pair of runs has the same loss. Check that the variant changes anything."]
     notes = []
@@ -187,14 +238,10 @@ def _doubts(pairs: Sequence[Pair], variant: Screened, seeds: int, is_identical: 
         notes.append("One pair of runs cannot show the noise.")
     elif len({(pair.flops, pair.baseline.params, pair.baseline.seed) for pair in pairs}) < len(pairs):
         notes.append("Some runs repeat a size and a budget with no seed of their own. Add a seed column to pair them.")
-    elif seeds == 1:
+    runs = sum(len(same_size) for valley in variant for same_size in valley.runs)
+    if unpaired := runs - len(pairs):
         notes.append(
-            "With one seed, luck that all of a label's runs share looks like a gain. The interval allows for "
-            "some, up to 0.7 of the pairs' own scatter. A second seed would measure it."
-        )
-    if unpaired := len(variant.usable) - len(pairs):
-        notes.append(
-            f"{unpaired} of the variant's {len(variant.usable)} usable runs are in no pair: they are far from their "
+            f"{unpaired} of the variant's {runs} usable runs are in no pair: they are far from their "
             "budget's best size, or the baseline has no run of their seed near their size and budget."
         )
     positions: dict[float, list[float]] = {}

@@ -19,7 +19,7 @@ _NARROWEST_SPAN = math.log(1.4)
 class Exchange:
     """Curves loss = floor + exp(level + slope * (log FLOPs - centre)), each with a weight. Arrays are [curve, 1].
 
-    `slope_doubt` is the relative error of any one curve's slope.
+    `slope_std` is the relative error of any one curve's slope.
     """
 
     centre: float
@@ -27,7 +27,7 @@ class Exchange:
     floor: Floats
     level: Floats
     slope: Floats
-    slope_doubt: float
+    slope_std: float
 
     def log_loss(self, log_flops: Floats) -> Floats:
         return self.weight @ np.log(self.floor + self._reducible(log_flops))
@@ -39,13 +39,13 @@ class Exchange:
         fall = curve[-1] - curve[:-1]
         return max(float(np.interp(gain, fall, fall / extra)), abs(gain) / WIDEST)
 
-    def doubt(self, log_flops: float) -> float:
+    def rate_std(self, log_flops: float) -> float:
         """The relative error of the rate."""
-        return math.hypot(self.slope_doubt, self._deviation(self._log_rates(log_flops)))
+        return math.hypot(self.slope_std, self._std(self._log_rates(log_flops)))
 
-    def bend_doubt(self, first: float, last: float) -> float:
+    def bend_std(self, first: float, last: float) -> float:
         """The error in how fast the log rate changes between two log FLOPs."""
-        return self._deviation(self._log_rates(last) - self._log_rates(first)) / (last - first)
+        return self._std(self._log_rates(last) - self._log_rates(first)) / (last - first)
 
     def _reducible(self, log_flops: Floats) -> Floats:
         return np.exp(np.clip(self.level + self.slope * (log_flops - self.centre), -300, 300))
@@ -54,7 +54,7 @@ class Exchange:
         reducible = self._reducible(np.array([log_flops]))
         return np.asarray(np.log(-self.slope * reducible / (self.floor + reducible))[:, 0])
 
-    def _deviation(self, values: Floats) -> float:
+    def _std(self, values: Floats) -> float:
         return math.sqrt(self.weight @ (values - self.weight @ values) ** 2)
 
 
@@ -74,5 +74,5 @@ def fit_exchange(baseline: Sequence[Valley]) -> Exchange:
     squares = (residuals**2).sum(1) + (0.1 * slope[0, 0]) ** 2
     freedom = len(x) - 1
     weight = (squares / squares.min()) ** (-freedom / 2)
-    slope_doubt = math.sqrt(squares.min() / freedom / (x @ x)) / -slope[0, 0]
-    return Exchange(float(flops.mean()), weight / weight.sum(), floor, level, slope, slope_doubt)
+    slope_std = math.sqrt(squares.min() / freedom / (x @ x)) / -slope[0, 0]
+    return Exchange(float(flops.mean()), weight / weight.sum(), floor, level, slope, slope_std)

@@ -84,7 +84,7 @@ def _pairs_in_budget(baseline: Valley, variant: Valley, partners: Mapping[Seed, 
     # Pairs are chosen by their mean, whose noise is independent of the noise in their difference.
     mean = (baseline.losses[left] + variant.losses[right] + moved) / 2
     best = bottom(sizes, mean)[0]
-    for index in _near_the_floor(mean):
+    for index in near_the_floor(mean):
         for ours, theirs in _matched_seeds(baseline.runs[left[index]], variant.runs[right[index]], partners):
             gain = math.log(ours.metric / theirs.metric) - moved[index]
             yield Pair(variant.flops, ours, theirs, float(gain), float(sizes[index] - best))
@@ -132,13 +132,13 @@ def _matched_seeds(
             yield run, waiting[partners[run.seed]].pop()
 
 
-def _near_the_floor(losses: Floats) -> list[int]:
+def near_the_floor(losses: Floats) -> list[int]:
     ceiling = max(losses.min() + _NEAR_THE_FLOOR, np.sort(losses)[:_FEWEST_SIZES][-1])
     return [int(index) for index in np.flatnonzero(losses <= ceiling)]
 
 
 def _parabola(sizes: Floats, losses: Floats) -> Floats | None:
-    near = _near_the_floor(losses)
+    near = near_the_floor(losses)
     if len(near) < _FEWEST_SIZES:
         return None
     return np.asarray(np.linalg.lstsq(np.vander(sizes[near], 3), losses[near])[0], dtype=np.float64)

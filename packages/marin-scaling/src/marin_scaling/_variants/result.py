@@ -1,8 +1,9 @@
 """A variant against its baseline, as numbers, sentences and rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from marin_scaling._records import ADDED_LATER
 from marin_scaling._text import scientific
 
 Verdict = Literal["better", "worse", "undecided"]
@@ -31,8 +32,11 @@ class VariantComparison:
     """The baseline needs `multiplier` times the variant's compute to match it, pooled over the budgets.
 
     Intervals are at 95%, within 1/1000 to 1000. `trend` says how the multiplier moves as compute grows, and `growth`
-    by what factor for each tenfold. `noise` is the relative deviation of a pair's difference in loss. Where nothing
-    could be compared the numbers are None, and the last warning says why.
+    by what factor for each tenfold. `noise` is the std of a pair's relative difference in loss. An undecided
+    comparison `is_close` if four times its seeds would probably decide it.
+
+    Where nothing could be compared the numbers are None, and the last warning says why. That is so too where one side
+    diverged too often to win: `diverged` is then its label.
     """
 
     label: str
@@ -50,10 +54,16 @@ class VariantComparison:
     pairs: int = 0
     seeds: int = 0
     warnings: tuple[str, ...] = ()
+    is_close: bool = field(default=False, metadata=ADDED_LATER)
+    diverged: str | None = field(default=None, metadata=ADDED_LATER)
 
     @property
     def headline(self) -> str:
         """The answer in one sentence."""
+        if self.diverged is not None:
+            other = self.baseline if self.diverged == self.label else self.label
+            outcome = "cannot be called better" if self.verdict == "undecided" else "is worse"
+            return f"{self.diverged} diverged where {other} did not, so it {outcome}."
         if self.multiplier is None or self.low is None or self.high is None:
             return f"{self.label} cannot be compared with {self.baseline}."
         if self.verdict == "undecided":

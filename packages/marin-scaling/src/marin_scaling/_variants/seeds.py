@@ -7,14 +7,13 @@ from statistics import fmean, stdev
 from typing import TypeVar
 
 from marin_scaling._records import positive
+from marin_scaling._variants.regression import LEAST_STD
 from marin_scaling._variants.result import FALSE_VERDICTS, Verdict
 
 Seed = TypeVar("Seed", bound=Hashable)
 
 # In log loss. No number of seeds proves equality, so seeds are counted for a difference of at least this.
 _SMALLEST_OF_INTEREST = 0.002
-# In log loss: tables are rounded to about this.
-_LEAST_STD = 2e-4
 _MOST_SEEDS = 1000
 
 
@@ -53,7 +52,7 @@ def compare_seeds(
     low = high = None
     more_seeds: int | None = 3 - len(changes)
     if len(changes) > 1:
-        mean, std = fmean(changes), max(stdev(changes), _LEAST_STD)
+        mean, std = fmean(changes), max(stdev(changes), LEAST_STD)
         reach = _half_width(std, len(changes), level)
         low, high = math.expm1(mean - reach), math.expm1(mean + reach)
         if high < 0 and len(failed) <= len(baseline_failed):
