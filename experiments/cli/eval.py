@@ -25,6 +25,10 @@ from experiments.workflow.opening import open_workflow
 _PROGRESS_STEPS = 1000
 
 
+def _with_line_breaks(_context: click.Context, _option: click.Parameter, template: str | None) -> str | None:
+    return template and template.replace("\\n", "\n")
+
+
 @click.command("eval")
 @click.argument("model")
 @click.argument("tasks", metavar="TASK.jsonl...", nargs=-1, required=True)
@@ -32,8 +36,14 @@ _PROGRESS_STEPS = 1000
 @click.option("--shots", type=click.IntRange(min=0), default=0, help="Solved examples before each item.")
 @click.option("--examples", help="A file or folder to draw them from. By default, the task's other items.")
 @click.option("--limit", type=click.IntRange(min=1), help="Score a sample of this many items of each task.")
-@click.option("--seed", type=int, default=0, help="Of that sample, and of the examples.")
+@click.option("--seed", type=int, default=0, help="Chooses that sample, and the examples.")
 @click.option("--cloze", is_flag=True, help="Ask a question in MMLU's layout for its answer's text, not its letter.")
+@click.option("--template", callback=_with_line_breaks, help="The context, as in '{passage}\\n{question}\\nAnswer:'.")
+@click.option("--choices", multiple=True, help="A '{key}' that holds the choices. Or repeat it, once for each choice.")
+@click.option("--answer", help="The '{key}' that says which choice is right.")
+@click.option("--continuation", help="The '{key}' that holds the text to score, where there are no choices.")
+@click.option("--labels", multiple=True, help="What the answers call each choice. Repeat it, once for each.")
+@click.option("--ignore", multiple=True, help="A key that is no part of the item. May be repeated.")
 @click.option("--max-length", type=click.IntRange(min=1), help="The most tokens to read. By default, the model's own.")
 @click.option("--samples", type=click.Path(path_type=Path), help="A new JSONL file for each choice's log-likelihood.")
 @click.option("--gpu", is_flag=True, help="Run the model on this machine's GPU.")
@@ -126,7 +136,7 @@ def _sample(task: str, scored: Scored) -> dict[str, Any]:
         "task": task,
         "origin": item.origin,
         "context": item.prompt,
-        "choices": [item.continuation(choice) for choice in range(len(item.choices))],
+        "choices": [item.beginning(choice) + item.continuation(choice) for choice in range(len(item.choices))],
         "answer": item.answer,
         "log_likelihoods": scored.log_likelihoods,
         "is_right": scored.is_right(),

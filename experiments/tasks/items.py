@@ -1,6 +1,6 @@
 """One question of a task, as the text that a model is given."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 
 @dataclass(frozen=True)
@@ -8,19 +8,21 @@ class Item:
     """With one choice it is a completion, which is right if the model would write it greedily."""
 
     context: str
+    """Starts with the solved examples, if there are any."""
     choices: tuple[str, ...]
     answer: int
     description: str = ""
-    """Stands before the context and any examples."""
+    """Stands before the context."""
     origin: str = field(default="", compare=False)
     always_spaced: bool = field(default=False, compare=False)
     """lm-eval puts a space even before a choice that starts with one, as many of HellaSwag's do."""
-
-    def continuation(self, choice: int) -> str:
-        """A space parts a choice from the context, unless there is whitespace between them already."""
-        text = self.choices[choice]
-        is_parted = text[:1].isspace() or self.context[-1:].isspace()
-        return text if is_parted and not self.always_spaced else f" {text}"
+    _: KW_ONLY
+    beginnings: tuple[str, ...] = ()
+    """Where the choices differ in their context, as Winogrande's do: for each, the text that ends the context."""
+    question: str | None = field(default=None, compare=False)
+    """The row's own words in the context, without the template's."""
+    texts: tuple[str, ...] = field(default=(), compare=False)
+    """Where the choices are letters: what each letter stands for."""
 
     @property
     def prompt(self) -> str:
@@ -28,4 +30,30 @@ class Item:
 
     @property
     def solved(self) -> str:
-        return self.context + self.continuation(self.answer)
+        """The item as an example."""
+        return self.context + self.beginning(self.answer) + self.continuation(self.answer)
+
+    @property
+    def own_text(self) -> str:
+        """The item's own question and right answer, without the template's words, a description or examples."""
+        question = self.context if self.question is None else self.question
+        beginning, answer = self.beginning(self.answer), (self.texts or self.choices)[self.answer]
+        return question + beginning + _spaced(question + beginning, answer)
+
+    @property
+    def right_choices(self) -> list[int]:
+        """The answer, and any other choice that has the same text."""
+        texts = [text.strip() for text in self.beginnings or self.texts or self.choices]
+        return [choice for choice, text in enumerate(texts) if text == texts[self.answer]]
+
+    def beginning(self, choice: int) -> str:
+        return self.beginnings[choice] if self.beginnings else ""
+
+    def continuation(self, choice: int) -> str:
+        """The choice, with the space that separates it from what the model has read."""
+        text = self.choices[choice]
+        return f" {text}" if self.always_spaced else _spaced(self.context + self.beginning(choice), text)
+
+
+def _spaced(before: str, text: str) -> str:
+    return text if before[-1:].isspace() or text[:1].isspace() else f" {text}"

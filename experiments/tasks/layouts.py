@@ -1,194 +1,128 @@
-"""A row as an item: in our own layout, or in a benchmark's with the prompt that lm-eval gives it."""
+"""What a row's keys mean. The common layouts are written in the templates that a user's settings have."""
 
 import dataclasses
-import json
-import posixpath
 import re
 import string
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from experiments.errors import LadderError
-from experiments.tasks.items import Item
+from experiments.tasks.files import LABELS_KEY
+from experiments.tasks.rows import Row, brief, fields, is_blank
 
-_ANSWER_KEYS = ("answer", "answerkey", "label", "gold", "target", "answer_index")
-_LETTERS = string.ascii_uppercase
-# What the benchmarks' own files hold beside the item.
-_BOOKKEEPING = {"id", "idx", "ind", "index", "source_id", "split", "split_type", "ctx"}
+LETTERS = tuple(string.ascii_uppercase)
+LETTERED = "lettered_choices"
+"""In a template, this field lists the choices under letters. The model then chooses among the letters."""
 
-
-class Row:
-    """A row's keys in any letter case, with a record of those that were read."""
-
-    def __init__(self, value: object) -> None:
-        if not isinstance(value, dict):
-            raise LadderError(f"expected an object, not {_brief(value)}")
-        self._values = {str(key).strip().lower(): field for key, field in value.items() if field is not None}
-        if len(self._values) < sum(field is not None for field in value.values()):
-            raise LadderError("a key occurs twice, in different spellings; keep one")
-        self._read = set(_BOOKKEEPING)
-
-    def has(self, *keys: str) -> bool:
-        return all(key in self._values for key in keys)
-
-    def take(self, *keys: str) -> Any:
-        """The value under the first of these keys that is there."""
-        key = next((key for key in keys if key in self._values), keys[0])
-        self._read.add(key)
-        return self._values.get(key)
-
-    def text(self, *keys: str) -> str:
-        return _text(self.take(*keys), f'"{keys[0]}"')
-
-    def unread(self) -> list[str]:
-        return [key for key in self._values if key not in self._read]
+_ANSWER = f"{{answer|answerkey|label|gold|target|answer_index|{LABELS_KEY}}}"
+# Keys that describe an item or explain its answer, and never belong to its text.
+_BOOKKEEPING = re.compile(
+    r"(.*[_. ])?(id|idx)|ind|index|qid|uu?id|unnamed: \d+|__index_level_\d+__|source|src|url|license|split(_type)?"
+    r"|subject|(sub)?category|topic|domain|tags|difficulty|level|grade|lang(uage)?"
+    r"|explanation|rationale|solution|cot_content"
+)
 
 
-def read_item(row: Row, file: str, label: str | None, cloze: bool) -> Item:
-    """`label` is the row's line of a separate file of answers."""
-    if row.has("context") and not row.has("question"):
-        return _own(row, label)
-    return dataclasses.replace(_benchmarks(row, file, label, cloze), always_spaced=True)
+@dataclass(frozen=True)
+class Layout:
+    """`Task` explains the first five fields."""
+
+    template: str
+    choices: tuple[str, ...] = ()
+    answer: str | None = _ANSWER
+    continuation: str | None = None
+    labels: tuple[str, ...] = ()
+    description: str = ""
+    """Left out where the row lacks its keys."""
+    always_spaced: bool = True
+    clean: Callable[[str], str] = str
+    """Applied to the context and to each choice."""
+    ignore: tuple[str, ...] = ()
+
+    @cached_property
+    def keys(self) -> set[str]:
+        templates = [self.template, *self.choices, self.answer, self.continuation, *self.labels]
+        return {key for template in templates if template for key in keys_of(template)} | {*self.ignore}
+
+    def fits(self, row: Row) -> bool:
+        """Whether the row has all the keys of the context, and something to score."""
+        needed = [keys for keys in fields(self.template) if keys != (LETTERED,)]
+        scored = [keys for template in (*self.choices, self.continuation or "") for keys in fields(template)]
+        has_context = all(any(key in row for key in keys) for keys in needed)
+        return has_context and (not scored or any(not is_blank(row.get(key)) for keys in scored for key in keys))
+
+    def unused(self, row: Row) -> list[str]:
+        others = [key for key in row if key not in self.keys and not _BOOKKEEPING.fullmatch(key)]
+        return [key for key in others if not is_blank(row[key])]
 
 
-def _benchmarks(row: Row, file: str, label: str | None, cloze: bool) -> Item:
-    if row.has("endings"):
-        return _hellaswag(row, label)
-    if row.has("goal", "sol1", "sol2"):
-        choices = row.text("sol1"), row.text("sol2")
-        return Item(_question(row.text("goal")), choices, _answer(row, choices, label))
-    if row.has("question") or row.has("question_stem") or row.has("input", "a"):
-        return _exam(row, file, label, cloze)
-    if row.has("text") and not any(map(row.has, (*_ANSWER_KEYS, "choices"))):
-        context, _, word = row.text("text").rstrip().rpartition(" ")
-        return Item(context, (word,), 0)
-    raise LadderError(
-        'expected "context" with "choices" and "answer" or with a "continuation", or the keys of ARC, HellaSwag, '
-        f"PIQA, MMLU or LAMBADA, not {_brief(row.unread())}"
-    )
+def keys_of(template: str) -> set[str]:
+    return {key for keys in fields(template) for key in keys}
 
 
-def _own(row: Row, label: str | None) -> Item:
-    context = row.text("context")
-    if not row.has("choices"):
-        if options := [key for key in ("options", "endings", "a", "choice1") if row.has(key)]:
-            raise LadderError(f'"{options[0]}" is not read beside "context"; give a list of "choices"')
-        right = row.take("continuation", "completion", "answer", "target")
-        if not isinstance(right, str):
-            raise LadderError(f'there are no "choices", and the "continuation" is {_brief(right)}, not text')
-        return Item(context, (_text(right, "the continuation"),), 0)
-    choices = _choices(row.take("choices"))
-    return Item(context, choices, _answer(row, choices, label) if len(choices) > 1 else 0)
+def _without_markup(text: str) -> str:
+    """The half of HellaSwag that comes from WikiHow has markup in brackets."""
+    return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
 
 
-def _hellaswag(row: Row, label: str | None) -> Item:
-    def cleaned(text: str) -> str:
-        """WikiHow's half of the items has markup in brackets."""
-        return re.sub(r"\[.*?\]", "", text.strip().replace(" [title]", ". ")).replace("  ", " ")
-
-    context = f"{row.text('ctx_a')} {row.text('ctx_b').capitalize()}" if row.has("ctx_a") else row.text("ctx")
-    choices = tuple(map(cleaned, _choices(row.take("endings"))))
-    return Item(cleaned(f"{row.text('activity_label')}: {context}"), choices, _answer(row, choices, label))
+_LAMBADA = Layout("{text!without_last_word}", answer=None, continuation="{text!last_word}")
 
 
-def _exam(row: Row, file: str, label: str | None, cloze: bool) -> Item:
-    """ARC labels its choices, and is asked for their text. MMLU lists them, and is asked for their letter."""
-    if row.has("context"):
-        raise LadderError('it has both a "context" and a "question"; join them as the "context"')
-    question, options = row.take("question", "question_stem", "input"), _decoded(row.take("choices", "options"))
-    if isinstance(question, dict):
-        nested = Row(question)
-        question, options = nested.take("stem"), nested.take("choices")
-    if not (question := _text(question, "the question")).strip():
-        raise LadderError("the question is empty")
-    if isinstance(options, list) and options and all(isinstance(option, dict) for option in options):
-        options = {key: [Row(option).take(key) for option in options] for key in ("text", "label")}
-    if isinstance(options, dict):
-        labelled = Row(options)
-        choices, names = _choices(labelled.take("text")), _choices(labelled.take("label"))
-        if len(names) != len(choices):
-            raise LadderError(f"there are {len(choices)} choices and {len(names)} labels for them")
-        context = question if row.has("question_stem") else _question(question)
-        return Item(context, choices, _answer(row, choices, label, names))
-    if options is None:
-        options = [row.take(letter) for letter in _LETTERS[:10].lower() if row.has(letter)]
-    choices = _choices(options)
-    if not 2 <= len(choices) <= len(_LETTERS):
-        raise LadderError(f'a "question" needs 2 to 26 "choices", not {len(choices)}; a completion has a "context"')
-    letters, subject = tuple(_LETTERS[: len(choices)]), _subject(row, file)
-    answer = _answer(row, choices, label, letters)
+def _common_layouts(cloze: bool) -> list[Layout]:
+    """Ours and the CORE suite's, and then the benchmarks' own with the prompts that lm-eval gives them."""
+    listed, columns = ("{choices|options}",), tuple(f"{{{letter}}}" for letter in LETTERS[:10])
+    texts = ("{choices.text|options.text|question.choices.text}",)
+    labels = ("{choices.label|options.label|question.choices.label}",)
+    stem = "{question|input|question_stem|question.stem!strip}"
+    exam = f"Question: {stem}\nAnswer:" if cloze else f"{stem}\n{{{LETTERED}}}\nAnswer:"
     kind = "questions" if cloze else "multiple choice questions"
-    description = f"The following are {kind} (with answers) about {subject}.\n\n" if subject else ""
-    if cloze:
-        return Item(_question(question.strip()), choices, answer, description)
-    listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True))
-    return Item(f"{question.strip()}{listed}\nAnswer:", letters, answer, description)
+    about = f"The following are {kind} (with answers) about {{subject!words}}.\n\n"
+    endings = ("{endings}",)
+    return [
+        Layout("{context|query}", listed, always_spaced=False),
+        Layout(
+            "{context|query}", answer=None, continuation="{continuation|completion|answer|target}", always_spaced=False
+        ),
+        Layout("{context_options}", continuation="{continuation}", always_spaced=False),
+        Layout("Question: {question|question.stem}\nAnswer:", texts, labels=labels),  # ARC
+        Layout("{question_stem}", texts, labels=labels),  # OpenBookQA
+        Layout("{activity_label}: {ctx_a} {ctx_b!capitalize}", endings, clean=_without_markup, ignore=("ctx",)),
+        Layout("{activity_label}: {ctx}", endings, clean=_without_markup),
+        Layout("Question: {goal}\nAnswer:", ("{sol1}", "{sol2}")),  # PIQA
+        Layout(exam, listed, labels=LETTERS, description=about),  # MMLU
+        Layout(exam, columns, labels=LETTERS, description=about),
+        _LAMBADA,
+    ]
 
 
-def _subject(row: Row, file: str) -> str:
-    """MMLU's CSV files have it only in their names."""
-    named = re.fullmatch(r"(\w+)_(test|val|dev)\.csv(\.gz)?", posixpath.basename(file), re.IGNORECASE)
-    subject = row.text("subject") if row.has("subject") else named[1] if named else ""
-    return subject.strip().replace("_", " ")
+def layouts_for(settings: dict[str, Any], cloze: bool) -> list[Layout]:
+    """The common layouts that have a place for the user's settings, with those in place of their own."""
+    layouts = _common_layouts(cloze)
+    if "template" in settings:
+        # The user's prompt gets none of a benchmark's habits. LAMBADA has no continuation apart from its prompt.
+        settings = settings | {"description": "", "always_spaced": False, "clean": str}
+        layouts.remove(_LAMBADA)
+    needed = [name for name in ("choices", "answer", "continuation") if name in settings]
+    layouts = [layout for layout in layouts if all(getattr(layout, name) for name in needed)]
+    return [dataclasses.replace(layout, **settings) for layout in layouts]
 
 
-def _question(text: str) -> str:
-    return f"Question: {text}\nAnswer:"
-
-
-def _answer(row: Row, choices: tuple[str, ...], label: str | None, names: tuple[str, ...] = ()) -> int:
-    given = [row.take(key) for key in _ANSWER_KEYS if row.has(key)] + [label] * (label is not None)
-    found = {_index(answer, choices, names) for answer in given if answer not in ("", -1, "-1")}
-    if not found:
+def choose_layout(row: Row, layouts: list[Layout]) -> Layout:
+    """The first that uses every key of the row."""
+    nearest: list[str] | None = None
+    for layout in layouts:
+        if layout.fits(row):
+            if not (unused := layout.unused(row)):
+                return layout
+            nearest = min(nearest or unused, unused, key=len)
+    if nearest:
         raise LadderError(
-            'it has no "answer". A test split often hides them, so use the validation split; a file of answers '
-            "goes beside this one, as NAME-labels.lst"
+            f"the key {brief(nearest[0])} could change the item, and is not read. Put it in `template`, `choices`, "
+            "`answer` or `continuation` as {KEY}, or list it in `ignore`"
         )
-    if len(found) > 1:
-        raise LadderError(f"its answers {given} name different choices; keep one")
-    return found.pop()
-
-
-def _index(answer: object, choices: tuple[str, ...], names: tuple[str, ...]) -> int:
-    """A choice's own name, if choices have names; else its number from 0, its letter or its text."""
-    word = str(answer).strip()
-    place = re.sub(r"(?<=\d)\.0+$", "", word).lower()  # A column of pandas with a gap in it holds floats.
-    by_name = [name.strip().lower() for name in names]
-    if place in by_name:
-        return by_name.index(place)
-    numbers = [str(number) for number in range(len(choices))] if not (names and names[0].isdigit()) else []
-    spellings = [numbers] if not isinstance(answer, str) else [numbers, [*_LETTERS[: len(choices)].lower()]]
-    readings = {spelt.index(place) for spelt in spellings if place in spelt}
-    if isinstance(answer, str):
-        readings |= {choices.index(choice) for choice in choices if choice.strip() == word}
-    if len(readings) != 1:
-        problem = "could be a choice's text or another's place" if readings else "is none of its choices"
-        remedy = f"give its letter, or in JSON a number from 0 to {len(choices) - 1} without quotes"
-        raise LadderError(f"the answer {_brief(answer)} {problem}; {remedy}")
-    return readings.pop()
-
-
-def _choices(value: object) -> tuple[str, ...]:
-    value = _decoded(value)
-    if not isinstance(value, list) or not value:
-        raise LadderError(f'the "choices" must be a list of texts, not {_brief(value)}')
-    return tuple(_text(choice, "a choice") for choice in value)
-
-
-def _decoded(value: Any) -> Any:
-    """A table holds a list as a string of JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _text(value: object, what: str) -> str:
-    if type(value) is int or (type(value) is float and value == value):
-        return str(value)
-    if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
-        raise LadderError(f"{what} must be text, not {_brief(value)}")
-    return value
-
-
-def _brief(value: object) -> str:
-    return "missing" if value is None else ascii(value)[:80]
+    raise LadderError(
+        f"no layout has the keys {brief(list(row))}. Say what they mean with `template`, and with `choices` and "
+        "`answer` or with `continuation`, writing each key as {KEY}"
+    )

@@ -1,7 +1,9 @@
 """Items as token ids, cut to a model's length as lm-eval cuts them."""
 
+import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +17,17 @@ Ids = NDArray[np.int32]
 _MOST_NAMED = 5
 
 
+class Request(NamedTuple):
+    context: Ids
+    continuation: Ids
+    scored_text: str
+    """The text that `continuation` encodes."""
+
+
 class Encoded(NamedTuple):
     item: Item
-    requests: list[tuple[Ids, Ids]]
-    """A context and a continuation for each choice."""
+    requests: list[Request]
+    """One for each choice."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,24 @@ class TooLong:
             (self.left_out, f"Left out, for a choice longer {limit}", self.first_left_out),
         ]
         return [
-            f"{what}: {count:,} item{'s' * (count > 1)} ({'; '.join(first)}{'; …' * (count > len(first))})."
+            f"{what}: {count:,} {'item' if count == 1 else 'items'} ({_places(first, count)})."
             for count, what, first in said
             if count
         ]
+
+
+def _places(origins: Sequence[str], count: int) -> str:
+    """Names each file once and without its folder, as in "arc.jsonl, lines 3, 8"."""
+    places = []
+    for (file, unit), group in groupby(origins, _file_and_unit):
+        numbers = [origin.rpartition(" ")[2] for origin in group]
+        places.append(f"{file}, {unit if len(numbers) == 1 else unit + 's'} {', '.join(numbers)}")
+    return "; ".join(places) + (", …" if count > len(origins) else "")
+
+
+def _file_and_unit(origin: str) -> tuple[str, str]:
+    file, _, place = origin.rpartition(", ")
+    return posixpath.basename(file), place.partition(" ")[0]
 
 
 def too_long(tokenizer: str, items: Sequence[Item], max_length: int) -> TooLong:
@@ -57,30 +80,51 @@ def encode_items(
     encoder, room = TextEncoder(tokenizer), max_length + 1
     encoded, cut, left_out = [], [], []
     for item in items:
-        context, continuations = _encode(encoder, item, prefix)
-        longest = max(map(len, continuations))
-        if longest > max_length:
+        requests = _requests(encoder, item, prefix)
+        if any(len(request.continuation) > max_length for request in requests):
             left_out.append(item.origin)
             continue
-        if len(context) + longest > room:
+        if any(len(context) + len(ids) > room for context, ids, _ in requests):
             cut.append(item.origin)
-        encoded.append(Encoded(item, [(context[-(room - len(ids)) :], ids) for ids in continuations]))
+        fitting = [Request(context[-(room - len(ids)) :], ids, text) for context, ids, text in requests]
+        encoded.append(Encoded(item, fitting))
     return encoded, TooLong(max_length, len(cut), len(left_out), (*cut[:_MOST_NAMED],), (*left_out[:_MOST_NAMED],))
 
 
-def _encode(encoder: TextEncoder, item: Item, prefix: Sequence[int]) -> tuple[Ids, list[Ids]]:
-    """A choice's ids are those that follow the context's in the whole text. Trailing whitespace goes with them."""
-    bare = item.prompt.rstrip()
-    texts = [item.prompt + item.continuation(choice) for choice in range(len(item.choices))]
+def _requests(encoder: TextEncoder, item: Item, prefix: Sequence[int]) -> list[Request]:
+    continuations = [item.continuation(choice) for choice in range(len(item.choices))]
+    try:
+        if item.beginnings:
+            pairs = zip(item.beginnings, continuations, strict=True)
+            requests = [_split(encoder, item.prompt + beginning, [text])[0] for beginning, text in pairs]
+        else:
+            requests = _split(encoder, item.prompt, continuations)
+        return [request._replace(context=_started(encoder, request.context, prefix)) for request in requests]
+    except LadderError as error:
+        raise LadderError(f"{item.origin}: {error}.") from None
+
+
+def _split(encoder: TextEncoder, prompt: str, continuations: list[str]) -> list[Request]:
+    """Tokenizes each whole text, and splits them all at one place, where a token ends in every one of them.
+
+    lm-eval splits before the prompt's trailing whitespace. Where a token spans that place, the split is at the last
+    token boundary in the prompt, and the rest of the prompt is scored with every choice.
+    """
+    texts, bare = [prompt + continuation for continuation in continuations], prompt.rstrip()
     context, *wholes = encoder.encode([bare, *texts])
-    continuations = [
-        whole[len(context) :] if len(whole) > len(context) else encoder.encode([text[len(bare) :]])[0]
-        for whole, text in zip(wholes, texts, strict=True)
-    ]
-    if not all(map(len, continuations)):
-        raise LadderError(f"{item.origin}: the tokenizer makes no token of one of its choices.")
+    if any(np.array_equal(whole, context) for whole in wholes):
+        raise LadderError("the tokenizer makes no token of one of its choices")
+    end, other_ends = len(bare), iter(range(len(prompt), -1, -1))
+    while end and not all(len(ids) > len(context) and (ids[: len(context)] == context).all() for ids in wholes):
+        end = next(other_ends)
+        (context,) = encoder.encode([prompt[:end]])
+    return [Request(context, ids[len(context) :], text[end:]) for ids, text in zip(wholes, texts, strict=True)]
+
+
+def _started(encoder: TextEncoder, context: Ids, prefix: Sequence[int]) -> Ids:
+    """A model needs a token to predict the first one from."""
     if not len(context) and not prefix:
         if (start := encoder.eos_id if encoder.bos_id is None else encoder.bos_id) is None:
-            raise LadderError(f"{item.origin}: the context is empty, and the tokenizer names no token to start from.")
+            raise LadderError("the context is empty, and the tokenizer names no token to start from")
         prefix = [start]
-    return np.concatenate([np.array(prefix, np.int32), context]), continuations
+    return np.concatenate([np.array(prefix, np.int32), context])

@@ -33,13 +33,15 @@ class Scored(NamedTuple):
     """Of each choice, in nats."""
     is_greedy: bool
     """Whether the model would write the right answer at temperature 0."""
+    answer_bytes: int
+    """Of all that was predicted for the right answer, the whitespace before it included."""
 
     def is_right(self, by_length: bool = False) -> bool:
         if len(self.item.choices) == 1:
             return self.is_greedy
-        lengths = [len(choice) if by_length else 1 for choice in self.item.choices]
-        scores = [score / n if n else -math.inf for score, n in zip(self.log_likelihoods, lengths, strict=True)]
-        return max(range(len(scores)), key=scores.__getitem__) == self.item.answer
+        lengths = [max(len(choice), 1) if by_length else 1 for choice in self.item.choices]
+        scores = [score / length for score, length in zip(self.log_likelihoods, lengths, strict=True)]
+        return max(range(len(scores)), key=scores.__getitem__) in self.item.right_choices
 
 
 def score_task(
@@ -61,12 +63,13 @@ def score_items(
 ) -> list[Scored]:
     from marin_train import log_likelihoods
 
-    requests = [request for each in encoded for request in each.requests]
+    requests = [(request.context, request.continuation) for each in encoded for request in each.requests]
     found = iter(log_likelihoods(model, requests, on_progress=on_progress))
     scored = []
-    for item, _ in encoded:
+    for item, own_requests in encoded:
         choices = list(islice(found, len(item.choices)))
-        scored.append(Scored(item, [choice.log_likelihood for choice in choices], choices[item.answer].is_greedy))
+        scores, answer = [choice.log_likelihood for choice in choices], own_requests[item.answer].scored_text
+        scored.append(Scored(item, scores, choices[item.answer].is_greedy, len(answer.encode())))
     return scored
 
 
@@ -78,13 +81,8 @@ def summarize(scored: Sequence[Scored], too_long: TooLong) -> TaskScore:
     return TaskScore(
         accuracy=fmean(each.is_right() for each in scored),
         accuracy_by_length=fmean(each.is_right(by_length=True) for each in scored),
-        bits_per_byte=nats / math.log(2) / sum(map(_answer_bytes, items)),
+        bits_per_byte=nats / math.log(2) / sum(each.answer_bytes for each in scored),
         items=len(items),
-        chance=fmean(1 / len(item.choices) if len(item.choices) > 1 else 0 for item in items),
+        chance=fmean(len(item.right_choices) / len(item.choices) if len(item.choices) > 1 else 0 for item in items),
         too_long=too_long,
     )
-
-
-def _answer_bytes(item: Item) -> int:
-    """All that was predicted, the whitespace before the answer included."""
-    return len((item.prompt + item.continuation(item.answer)).removeprefix(item.prompt.rstrip()).encode())

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from experiments.tables import Count, Location, Seed, Table, Whole
+from experiments.tables import Count, Location, Seed, Table, Text, Whole
 from experiments.tasks.task import Task
 
 
@@ -15,6 +15,12 @@ class TaskFile(Table):
     limit: Count | None = None
     seed: Seed = 0
     cloze: bool = False
+    template: Text | None = None
+    choices: Text | list[Text] = Field(default_factory=list)
+    answer: Text | None = None
+    continuation: Text | None = None
+    labels: Text | list[Text] = Field(default_factory=list)
+    ignore: Text | list[Text] = Field(default_factory=list)
 
     def task(self) -> Task:
         return Task(**self.model_dump())

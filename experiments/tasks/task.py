@@ -3,18 +3,22 @@
 import dataclasses
 import hashlib
 import json
-import logging
 import random
+import re
 from collections import defaultdict
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 
 from experiments.errors import LadderError
+from experiments.tasks.files import read_rows
 from experiments.tasks.items import Item
-from experiments.tasks.layouts import Row, read_item
-from experiments.tasks.records import data_files, labels_beside, read_labels, read_records
+from experiments.tasks.layouts import LETTERED, choose_layout, keys_of, layouts_for
+from experiments.tasks.reading import read_item
+from experiments.tasks.rows import as_row
 
-logger = logging.getLogger(__name__)
+_UNLESS_DEFAULT = {"fingerprint": "unless_default"}
+_LAYOUT_SETTINGS = ("template", "choices", "answer", "continuation", "labels")
+_WORD_OR_SYMBOL = re.compile(r"""\w+|[^\w\s.,:;?!'"]""")
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,27 @@ class Task:
     seed: int = 0
     cloze: bool = False
     """Ask a question in MMLU's layout for its answer's text. A small model cannot yet pick a letter."""
+    template: str | None = field(default=None, metadata=_UNLESS_DEFAULT)
+    """The context. Here and in the next four settings, `{key}` stands for a row's value."""
+    choices: tuple[str, ...] = field(default=(), metadata=_UNLESS_DEFAULT)
+    """A template for each choice, or one `{key}` that holds them all."""
+    answer: str | None = field(default=None, metadata=_UNLESS_DEFAULT)
+    """Which choice is right: its label, its number from 0, its letter or its text."""
+    continuation: str | None = field(default=None, metadata=_UNLESS_DEFAULT)
+    """The text to score, where there are no choices."""
+    labels: tuple[str, ...] = field(default=(), metadata=_UNLESS_DEFAULT)
+    """What the answers call each choice."""
+    ignore: tuple[str, ...] = field(default=(), metadata=_UNLESS_DEFAULT)
+    """Keys that are no part of the item."""
 
     def __post_init__(self) -> None:
+        for name in ("choices", "labels", "ignore"):
+            value = getattr(self, name)
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        if self.choices and self.continuation:
+            raise LadderError(f"The task {self.path} has both `choices` and a `continuation`. Keep one.")
+        if self.cloze and LETTERED in keys_of(self.template or ""):
+            raise LadderError(f"The task {self.path} has `cloze`, so its `template` cannot have {{{LETTERED}}}.")
         if self.shots < 0 or (self.limit is not None and self.limit < 1):
             raise LadderError(f"The task {self.path} needs `shots` of 0 or more, and a `limit` of 1 or more.")
         if self.examples and not self.shots:
@@ -58,59 +81,54 @@ def read_task(task: Task | PinnedTask) -> list[Item]:
         if _digest(items) != task.digest:
             raise LadderError(f"The task {task.task.path} changed while it was being scored. Run the command again.")
         return items
-    everything = _read(task.path, task.cloze)
+    everything = _read(task.path, task)
     chosen = _sample(len(everything), task.limit or len(everything), f"{task.seed}")
     if not task.shots:
         return [everything[index] for index in chosen]
     by_subject: dict[str, dict[str, Item]] = defaultdict(dict)
-    for example in _read(task.examples, task.cloze) if task.examples else everything:
+    for example in _read(task.examples, task) if task.examples else everything:
         by_subject[example.description].setdefault(example.solved, example)
-    pools = {subject: list(examples.values()) for subject, examples in by_subject.items()}
+    pools = {
+        subject: [(example.solved, _words(example)) for example in examples.values()]
+        for subject, examples in by_subject.items()
+    }
     only_pool = next(iter(pools.values())) if len(pools) == 1 else []
     return [_with_examples(everything[i], pools.get(everything[i].description, only_pool), task, i) for i in chosen]
 
 
-def _read(location: str, cloze: bool) -> list[Item]:
-    files, others = data_files(location)
-    items: list[Item] = []
-    ignored: dict[str, None] = {}
-    for file in files:
-        records = read_records(file)
-        if not records:
-            raise LadderError(f"{file} holds no items.")
-        for (place, value), label in zip(records, _labels(file, len(records)), strict=True):
-            try:
-                item = read_item(row := Row(value), file, label, cloze)
-                if not item.choices[item.answer].strip():
-                    raise LadderError("the right answer is empty")
-            except LadderError as error:
-                raise LadderError(f"{place}: {error}.") from None
-            items.append(dataclasses.replace(item, origin=place))
-            ignored |= dict.fromkeys(row.unread())
-    for kind, names in (("keys", list(ignored)), ("files", others)):
-        if names:
-            logger.warning("%s: ignoring the %s %s.", location, kind, ", ".join(map(repr, names[:20])))
+def _read(location: str, task: Task) -> list[Item]:
+    layouts = layouts_for({name: getattr(task, name) for name in _LAYOUT_SETTINGS if getattr(task, name)}, task.cloze)
+    ignored = tuple(f"{key.strip().lower()}." for key in task.ignore)  # With the dot, nested keys match too.
+    items = []
+    for record, added in read_rows(location):
+        try:
+            row = added | as_row(record.value)
+            row = {key: value for key, value in row.items() if not f"{key}.".startswith(ignored)}
+            items.append(read_item(row, choose_layout(row, layouts), record.place))
+        except LadderError as error:
+            raise LadderError(f"{record.place}: {error}.") from None
     return items
 
 
-def _labels(file: str, count: int) -> list[str] | list[None]:
-    if (beside := labels_beside(file)) is None:
-        return [None] * count
-    if len(labels := read_labels(beside)) != count:
-        raise LadderError(f"{beside} has {len(labels):,} answers, and {file} has {count:,} items.")
-    return labels
+def _words(item: Item) -> str:
+    """The question and its right answer, in a form that letter case, spacing and punctuation do not change."""
+    return f" {' '.join(_WORD_OR_SYMBOL.findall(item.own_text.casefold()) or item.own_text.split())} "
 
 
-def _with_examples(item: Item, pool: list[Item], task: Task, index: int) -> Item:
-    """An item is never its own example. One more is drawn than is needed, in case it is drawn."""
-    drawn = [pool[place] for place in _sample(len(pool), task.shots + 1, f"{task.seed}/{index}")]
-    others = [example.solved for example in drawn if example.solved != item.solved]
-    if len(others) < task.shots:
-        raise LadderError(
-            f"{item.origin}: {task.examples or task.path} has only {len(others)} examples for it, and "
-            f"{task.shots} shots were asked for."
-        )
-    return dataclasses.replace(item, context="\n\n".join([*others[: task.shots], item.context]))
+def _with_examples(item: Item, pool: list[tuple[str, str]], task: Task, index: int) -> Item:
+    """No example holds the item's own question and answer. Spare ones are drawn, to replace those that do."""
+    own_words, count = _words(item), task.shots + 1
+    while True:
+        drawn = [pool[place] for place in _sample(len(pool), count, f"{task.seed}/{index}")]
+        others = [solved for solved, words in drawn if own_words not in words and solved != item.solved]
+        if len(others) >= task.shots:
+            return dataclasses.replace(item, context="\n\n".join([*others[: task.shots], item.context]))
+        if count >= len(pool):
+            raise LadderError(
+                f"{item.origin}: {task.examples or task.path} has only {len(others)} examples for it, and "
+                f"{task.shots} shots were asked for."
+            )
+        count *= 2
 
 
 def _sample(population: int, count: int, seed: str) -> list[int]:
@@ -126,5 +144,7 @@ def _sample(population: int, count: int, seed: str) -> list[int]:
 def _digest(items: list[Item]) -> str:
     digest = hashlib.sha256()
     for item in items:
-        digest.update(json.dumps([item.prompt, item.choices, item.answer, item.always_spaced]).encode())
+        digest.update(
+            json.dumps([item.prompt, item.choices, item.answer, item.always_spaced, *item.beginnings]).encode()
+        )
     return digest.hexdigest()
