@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.errors import LadderError
 from experiments.tasks.files import LABELS_KEY
-from experiments.tasks.rows import Row, brief, fields, is_blank
+from experiments.tasks.rows import Row, brief, fields, is_blank, keys_of
 
 LETTERS = tuple(string.ascii_uppercase)
 LETTERED = "lettered_choices"
@@ -48,18 +48,15 @@ class Layout:
 
     def fits(self, row: Row) -> bool:
         """Whether the row has all the keys of the context, and something to score."""
-        needed = [keys for keys in fields(self.template) if keys != (LETTERED,)]
-        scored = [keys for template in (*self.choices, self.continuation or "") for keys in fields(template)]
-        has_context = all(any(key in row for key in keys) for keys in needed)
-        return has_context and (not scored or any(not is_blank(row.get(key)) for keys in scored for key in keys))
+        for keys in fields(self.template):
+            if row.keys().isdisjoint(keys) and keys != (LETTERED,):
+                return False
+        scored = [key for template in (*self.choices, self.continuation or "") for key in keys_of(template)]
+        return not scored or not all(is_blank(row.get(key)) for key in scored)
 
     def unused(self, row: Row) -> list[str]:
         others = [key for key in row if key not in self.keys and not _BOOKKEEPING.fullmatch(key)]
         return [key for key in others if not is_blank(row[key])]
-
-
-def keys_of(template: str) -> set[str]:
-    return {key for keys in fields(template) for key in keys}
 
 
 def _without_markup(text: str) -> str:

@@ -4,8 +4,19 @@ import re
 
 from experiments.errors import LadderError
 from experiments.tasks.items import Item
-from experiments.tasks.layouts import LETTERED, LETTERS, Layout, keys_of
-from experiments.tasks.rows import Row, as_text, brief, decoded, fill, is_blank, is_one_field, own_words, value_of
+from experiments.tasks.layouts import LETTERED, LETTERS, Layout
+from experiments.tasks.rows import (
+    Row,
+    as_text,
+    brief,
+    decoded,
+    fill,
+    is_blank,
+    is_one_field,
+    keys_of,
+    own_words,
+    value_of,
+)
 
 
 def read_item(row: Row, layout: Layout, origin: str) -> Item:

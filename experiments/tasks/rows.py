@@ -70,9 +70,15 @@ def decoded(value: Any) -> Any:
 @cache
 def fields(template: str) -> tuple[tuple[str, ...], ...]:
     """The keys of each field. `{a|b}` is one field, which a row may have under either key."""
-    return tuple(_keys(field) for field in _FIELD.finditer(template) if field["keys"])
+    return tuple(_keys(field["keys"]) for field in _FIELD.finditer(template) if field["keys"])
 
 
+@cache
+def keys_of(template: str) -> frozenset[str]:
+    return frozenset(key for keys in fields(template) for key in keys)
+
+
+@cache
 def is_one_field(template: str) -> bool:
     field = _FIELD.fullmatch(template)
     return bool(field and field["keys"] and not field["edit"])
@@ -93,8 +99,9 @@ def value_of(template: str, row: Row) -> Any:
     return _value(fields(template)[0], row) if is_one_field(template) else fill(template, row)
 
 
-def _keys(field: re.Match[str]) -> tuple[str, ...]:
-    return tuple(key.strip().lower() for key in field["keys"].split("|"))
+@cache
+def _keys(written: str) -> tuple[str, ...]:
+    return tuple(key.strip().lower() for key in written.split("|"))
 
 
 def _value(keys: tuple[str, ...], row: Row) -> Any:
@@ -107,7 +114,8 @@ def _value(keys: tuple[str, ...], row: Row) -> Any:
 def _field_text(field: re.Match[str], row: Row) -> str:
     if field["edit"] and field["edit"] not in _EDITS:
         raise LadderError(f"{field[0]} in the template is no key; write a brace that is text twice")
-    text = as_text(_value(_keys(field), row), f'"{_keys(field)[0]}"')
+    keys = _keys(field["keys"])
+    text = as_text(_value(keys, row), f'"{keys[0]}"')
     return _EDITS[field["edit"]](text) if field["edit"] else text
 
 

@@ -12,9 +12,9 @@ from functools import cached_property
 from experiments.errors import LadderError
 from experiments.tasks.files import read_rows
 from experiments.tasks.items import Item
-from experiments.tasks.layouts import LETTERED, choose_layout, keys_of, layouts_for
+from experiments.tasks.layouts import LETTERED, choose_layout, layouts_for
 from experiments.tasks.reading import read_item
-from experiments.tasks.rows import as_row
+from experiments.tasks.rows import as_row, keys_of
 
 _UNLESS_DEFAULT = {"fingerprint": "unless_default"}
 _LAYOUT_SETTINGS = ("template", "choices", "answer", "continuation", "labels")
