@@ -20,10 +20,13 @@ import pytest
 from corpora import build, files_in, jsonl, numbered, texts_of, write
 from marin_data import (
     BlockShuffleConfig,
+    CleanConfig,
     DataError,
+    TextSource,
     TokenizeConfig,
     TokenizedCache,
     _storage,
+    clean,
     lm_mixture_data_config,
     tokenize,
 )
@@ -143,6 +146,22 @@ def test_a_build_from_s3_to_s3_resumes_on_other_processes_and_matches_a_local_on
     assert texts_of(tokenize(zipped)) == ["a.jsonl.gz", "b.jsonl.gz"]
     with pytest.raises(DataError, match="No input file matches"):
         tokenize(replace(zipped, train_paths="s3://bucket/none/*.gz", cache_path=tmp_path / "none"))
+
+
+@pytest.mark.full
+def test_cleaning_from_s3_to_s3_resumes_and_matches_a_local_one(tmp_path, s3, tokenizer):
+    texts = numbered("a", 40) + [text.upper() for text in numbered("a", 10)]
+    s3.pipe_file("bucket/raw/corpus.jsonl", jsonl(texts))
+    remote = CleanConfig(TextSource("s3://bucket/raw"), "s3://bucket/cleaned", dedup="near", shard_bytes=600)
+    local = replace(remote, source=TextSource(write(tmp_path / "corpus.jsonl", texts)), output_path=tmp_path / "out")
+    with pytest.raises(ZeroDivisionError):
+        clean(remote, progress=lambda _: 1 / 0)
+    assert (result := clean(remote)) == clean(local) and result.dropped["near"] == 10
+    s3.invalidate_cache()
+    stored = {name.removeprefix("bucket/cleaned/"): s3.cat_file(name) for name in s3.find("bucket/cleaned")}
+    assert stored == files_in(tmp_path / "out")
+    cache = tokenize(TokenizeConfig(remote.output_path, tmp_path / "cache", tokenizer, validation_share=0))
+    assert cache.origin(39) == ("corpus.jsonl", 40)
 
 
 @pytest.mark.full

@@ -4,6 +4,8 @@ from marin_data._build.learn import LearnTokenizerConfig, LearntTokenizer, learn
 from marin_data._build.store_rows import store_rows
 from marin_data._build.tokenize import TokenizeConfig, tokenize
 from marin_data._cache.finished import TokenizedCache
+from marin_data._clean.config import CleanConfig, Cleaned
+from marin_data._clean.run import clean
 from marin_data._errors import DataError, NoEosError
 from marin_data._hub.fetch import HubDataset, HubDatasetConfig, check_dataset, fetch_dataset
 from marin_data._leaks.search import LeakExample, LeakReport, Leaks, ScoredSource, find_leaks
@@ -23,6 +25,8 @@ __all__ = [
     "DEFAULT_LM_DATA_SHUFFLE",
     "Batch",
     "BlockShuffleConfig",
+    "CleanConfig",
+    "Cleaned",
     "DataError",
     "DatasetComponent",
     "HubDataset",
@@ -47,6 +51,7 @@ __all__ = [
     "ValidationSet",
     "check_dataset",
     "check_text",
+    "clean",
     "fetch_dataset",
     "find_leaks",
     "learn_tokenizer",

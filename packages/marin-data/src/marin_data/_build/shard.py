@@ -4,8 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import chain, groupby
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,16 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from marin_data._cache.arrays import ArrayWriter, damage_to
-from marin_data._text.documents import Document, Parsing, PieceReader
-from marin_data._tokenizer.encoder import Encoder, encoder_for
-from marin_data._errors import DataError
-from marin_data._text.cutting import Shard
 from marin_data._cache.layout import SPLITS, Json, Part, array_name, shard_record_name, to_bytes
+from marin_data._errors import DataError
 from marin_data._prefetch import map_ahead
 from marin_data._storage import Folder
-from marin_data._tokenizer.windows import encode_in_windows
+from marin_data._text.cutting import Shard
+from marin_data._text.documents import Document, Parsing, PieceReader
+from marin_data._text.origins import Origins, origins_of
+from marin_data._tokenizer.encoder import Encoder, encoder_for
 from marin_data._tokenizer.files import SPEC_FILE
+from marin_data._tokenizer.windows import encode_in_windows
 
 _ARRAYS = ("tokens", "offsets", "lines")
 _BATCH_DOCUMENTS = 4096
@@ -87,7 +88,8 @@ def build_shard(task: ShardTask) -> Json:
         )
     readers = task.settings.readers(task.shard)
     encoder = encoder_for(spec_file, task.settings.separators)
-    writers = {split: _PartWriter(folder, task, split) for split in SPLITS}
+    origins = [origins_of(piece) for piece in task.shard.pieces]
+    writers = {split: _PartWriter(folder, task, split, origins) for split in SPLITS}
     skipped: Counter[str] = Counter()
     for is_long, batches in groupby(_batches(readers, encoder.batch_bytes), _is_long):
         if is_long:  # Not read ahead, so that few are in memory at once.
@@ -108,6 +110,7 @@ def build_shard(task: ShardTask) -> Json:
         {"file": reader.piece.file.name, "start": reader.piece.start, "lines": reader.lines}
         | {"hash": reader.hash.hexdigest()}
         | {split: writer.documents_by_piece[number] for split, writer in writers.items()}
+        | ({"original_files": cleaned.files} if (cleaned := origins[number]) else {})
         for number, reader in enumerate(readers)
     ]
     record = {
@@ -208,8 +211,8 @@ def _destinations(task: ShardTask, batch: _Batch) -> NDArray[np.str_]:
 
 
 class _PartWriter:
-    def __init__(self, folder: Folder, task: ShardTask, split: str) -> None:
-        self._eos, self._dtype = task.settings.eos_id, task.dtype
+    def __init__(self, folder: Folder, task: ShardTask, split: str, origins: list[Origins | None]) -> None:
+        self._eos, self._dtype, self._origins = task.settings.eos_id, task.dtype, origins
         self._before, self._after = (
             [] if token is None else [np.array([token])] for token in (task.settings.bos_id, self._eos)
         )
@@ -241,9 +244,13 @@ class _PartWriter:
 
     def _end_documents(self, batch: _Batch, ends: ArrayLike) -> None:
         self._arrays["offsets"].append(ends)
-        self._arrays["lines"].append([document.line for _, document in batch])
+        self._arrays["lines"].append([self._line(piece, document) for piece, document in batch])
         self._bytes += sum(document.size for _, document in batch)
         self.documents_by_piece.update(piece for piece, _ in batch)
+
+    def _line(self, piece: int, document: Document) -> int:
+        cleaned = self._origins[piece]
+        return cleaned.places[document.line - 1] if cleaned else document.line
 
     def close(self) -> Json:
         documents = self._arrays["lines"].length

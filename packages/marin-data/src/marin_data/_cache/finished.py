@@ -12,7 +12,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from marin_data._cache.arrays import damage_to
-from marin_data._cache.layout import SPLITS, STARTED, Json, Part, damaged, parts_of, read_manifest, shard_record_name
+from marin_data._cache.layout import (
+    LINES_PER_FILE,
+    SPLITS,
+    STARTED,
+    Json,
+    Part,
+    damaged,
+    parts_of,
+    read_manifest,
+    shard_record_name,
+)
 from marin_data._cache.stream import Stream
 from marin_data._errors import DataError, whole_number
 from marin_data._storage import Folder, as_location
@@ -62,6 +72,8 @@ class Cache:
         shard, pieces = part.shard, self.shard_record(part.shard)["pieces"]
         index = int(np.cumsum([piece[part.split] for piece in pieces]).searchsorted(document, side="right"))
         line = int(Stream(self.folder, [part]).read_part(part, "lines", document, document + 1)[0])
+        if original_files := pieces[index].get("original_files"):
+            return original_files[line // LINES_PER_FILE], line % LINES_PER_FILE
         while pieces[index]["start"]:  # The file's earlier lines are in the pieces before this one.
             if index == 0:
                 shard -= 1

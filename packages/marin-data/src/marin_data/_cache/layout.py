@@ -21,6 +21,8 @@ VERSION = 1
 MANIFEST = "manifest.json"
 STARTED = "started"
 SPLITS = ("train", "validation")
+LINES_PER_FILE = 2**40
+"""For cleaned text, one number holds the index of the original file and the line there."""
 
 _REPAIR = "Restore it, or delete {} and build again, which keeps the shards that are intact."
 _ARRAYS = "tokens|offsets|lines|loss_weight|segment_ids"

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from marin_data._cli.caches import describe, show, tokenize_command, verify
+from marin_data._cli.clean import clean_command
 from marin_data._cli.corpora import fetch, learn_command
 from marin_data._cli.mixtures import mixture_command, row
 from marin_data._cli.terminal import printable
@@ -52,8 +53,9 @@ def _with_flags(message: str, command: click.Command) -> str:
 
 
 @click.group(
-    cls=_Commands, commands=[fetch, learn_command, tokenize_command, show, describe, verify, mixture_command, row]
+    cls=_Commands,
+    commands=[fetch, clean_command, learn_command, tokenize_command, show, describe, verify, mixture_command, row],
 )
 @click.version_option(package_name="marin-data")
 def main() -> None:
-    """Fetch corpora, learn tokenizers, build token caches, and look inside caches and mixtures."""
+    """Fetch and clean corpora, learn tokenizers, build token caches, and look inside caches and mixtures."""

@@ -14,7 +14,9 @@ from marin_data._order.permutation import Words
 
 PASSAGE = 40
 """In bytes of a compact text: about 9 words of English, or 13 characters of Chinese."""
-_STRIDE = 8
+STRIDE = 8
+BOILERPLATE_ITEMS = 3
+"""A passage in this many of a task's items is boilerplate. Training text has no say: it may repeat a popular item."""
 _SHORTEST_TEXT = 8
 _SLICE_BYTES = 2**15  # So that the hashes stay in the processor's cache.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -81,12 +83,12 @@ class Passages:
     def __init__(self, texts: Sequence[bytes]) -> None:
         self.lengths = np.array([len(text) for text in texts], np.int64)
         last_starts = self.lengths - PASSAGE
-        counts = np.maximum(0, -(-last_starts // _STRIDE) + 1)
+        counts = np.maximum(0, -(-last_starts // STRIDE) + 1)
         self.owners = np.repeat(np.arange(len(texts)), counts)
         """The text that each passage is from."""
         numbers = np.arange(len(self.owners)) - (np.cumsum(counts) - counts)[self.owners]
         text_starts = np.cumsum(self.lengths) - self.lengths
-        self._starts = text_starts[self.owners] + np.minimum(numbers * _STRIDE, last_starts[self.owners])
+        self._starts = text_starts[self.owners] + np.minimum(numbers * STRIDE, last_starts[self.owners])
         self.hashes = _hashes(b"".join(texts).ljust(PASSAGE), self._starts)
         distinct = PassageSet(self.hashes)
         _, found = distinct.find(list(set(texts)))
@@ -97,8 +99,8 @@ class Passages:
         """How many bytes of each text lie in chosen passages that follow one another for `shortest` bytes or more."""
         starts, owners = self._starts[is_chosen], self.owners[is_chosen]
         gaps = np.diff(starts, prepend=-PASSAGE)
-        runs = np.cumsum(gaps > _STRIDE) - 1
-        is_long = np.bincount(runs, np.where(gaps > _STRIDE, PASSAGE, gaps))[runs] >= shortest
+        runs = np.cumsum(gaps > STRIDE) - 1
+        is_long = np.bincount(runs, np.where(gaps > STRIDE, PASSAGE, gaps))[runs] >= shortest
         added = np.diff(starts[is_long], prepend=-PASSAGE).clip(max=PASSAGE)
         return np.bincount(owners[is_long], added, len(self.lengths)).astype(np.int64)
 

@@ -13,15 +13,13 @@ from marin_data._cache.finished import Cache, TokenizedCache, as_cache
 from marin_data._cache.layout import Part
 from marin_data._errors import DataError
 from marin_data._leaks.cache_text import texts_of
-from marin_data._leaks.passages import PASSAGE, Passages, PassageSet, compact, fold
+from marin_data._leaks.passages import BOILERPLATE_ITEMS, PASSAGE, Passages, PassageSet, compact, fold
 from marin_data._mixture.validation import scored_documents, scored_splits
 from marin_data._order.interleave import Positions
 from marin_data._parallel import map_tasks
 
 # A passage is boilerplate if this many documents hold it, scored or trained on.
 _BOILERPLATE_DOCUMENTS = 10
-# Of a task, only its own items count, since a popular item may be all over the web.
-BOILERPLATE_ITEMS = 3
 _NEARLY_WHOLE = 0.9
 _LONGER_THAN_AN_IDIOM = 80  # Bytes. Unrelated code shares many shorter stretches.
 _EXAMPLES = 3

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,9 +44,12 @@ class Document(NamedTuple):
 class PieceReader:
     """Yields a piece's documents. Afterwards it knows how many lines it passed, what it skipped, and their hash."""
 
-    def __init__(self, piece: Piece, parsing: Parsing, is_trial: bool = False) -> None:
+    def __init__(self, piece: Piece, parsing: Parsing, is_trial: bool = False, other_fields: bool = False) -> None:
         """A trial gives up on a file whose first records are all bad, even where they may be skipped."""
         self.piece, self._parsing, self._is_trial = piece, parsing, is_trial
+        self._other_fields = other_fields
+        self.record: object = None
+        """That of the latest document, whole if `other_fields` is set. Plain text has none."""
         self.lines = 0
         self.skipped: Counter[str] = Counter()
         self.hash = xxhash.xxh3_128()
@@ -77,11 +80,15 @@ class PieceReader:
         is_plain, fields = self.piece.file.format in PLAIN_FORMATS, self._parsing.fields
         if is_plain and self._parsing.template is not None:
             raise BadFile(0, "this is plain text, which has no fields for the template. Leave one or the other out")
-        records = records_of(self.piece, fields.wanted, self._parsing.separator)
-        self._unit, parse, text_of = records.unit, records.parse, fields.text
-        if is_plain:
-            return records
-        return records._replace(parse=lambda raw: BLANK if (value := parse(raw)) is BLANK else text_of(value))
+        wanted = replace(fields.wanted, other_fields=self._other_fields)
+        records = records_of(self.piece, wanted, self._parsing.separator)
+        self._unit = records.unit
+
+        def text_of(raw: object) -> object:
+            self.record = records.parse(raw)
+            return BLANK if self.record is BLANK else fields.text(self.record)
+
+        return records if is_plain else records._replace(parse=text_of)
 
     def _documents(self, records: Records) -> Iterator[Document]:
         parse, separator, has_good_record = records.parse, self._parsing.separator, False

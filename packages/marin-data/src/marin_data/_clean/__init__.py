@@ -1,0 +1,1 @@
+"""Takes copies, junk and benchmark text out of a corpus."""
