@@ -52,7 +52,7 @@ class Layout:
             if row.keys().isdisjoint(keys) and keys != (LETTERED,):
                 return False
         scored = [key for template in (*self.choices, self.continuation or "") for key in keys_of(template)]
-        return not scored or not all(is_blank(row.get(key)) for key in scored)
+        return not scored or any(row.get(key) is not None for key in scored)
 
     def unused(self, row: Row) -> list[str]:
         others = [key for key in row if key not in self.keys and not _BOOKKEEPING.fullmatch(key)]

@@ -1,9 +1,9 @@
 """Items as token ids, cut to a model's length as lm-eval cuts them."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -56,16 +56,15 @@ class TooLong:
 
 def _places(origins: Sequence[str], count: int) -> str:
     """Names each file once and without its folder, as in "arc.jsonl, lines 3, 8"."""
-    places = []
-    for (file, unit), group in groupby(origins, _file_and_unit):
-        numbers = [origin.rpartition(" ")[2] for origin in group]
-        places.append(f"{file}, {unit if len(numbers) == 1 else unit + 's'} {', '.join(numbers)}")
+    numbers = defaultdict(list)
+    for origin in origins:
+        file_and_unit, _, number = origin.rpartition(" ")
+        numbers[file_and_unit].append(number)
+    places = [
+        f"{posixpath.basename(file_and_unit)}{'s' if len(own) > 1 else ''} {', '.join(own)}"
+        for file_and_unit, own in numbers.items()
+    ]
     return "; ".join(places) + (", …" if count > len(origins) else "")
-
-
-def _file_and_unit(origin: str) -> tuple[str, str]:
-    file, _, place = origin.rpartition(", ")
-    return posixpath.basename(file), place.partition(" ")[0]
 
 
 def too_long(tokenizer: str, items: Sequence[Item], max_length: int) -> TooLong:

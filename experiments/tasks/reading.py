@@ -20,13 +20,11 @@ from experiments.tasks.rows import (
 
 
 def read_item(row: Row, layout: Layout, origin: str) -> Item:
-    hidden = layout.answer or layout.continuation or ""
-    if is_one_field(hidden) and (shown := sorted(keys_of(hidden) & keys_of(layout.template) & row.keys())):
-        raise LadderError(f'the `template` has "{shown[0]}", which would show the item its own answer')
+    _refuse_a_shown_answer(row, layout)
     if layout.continuation and layout.answer:
         return _with_several_contexts(row, layout, layout.continuation, origin)
     question = layout.clean(own_words(layout.template, row))
-    if not question.strip() and keys_of(layout.template) - {LETTERED} and not _may_be_empty(row, layout):
+    if not question.strip() and not _may_be_empty(row, layout):
         raise LadderError("the question is empty")
     if layout.continuation:
         choices, answer = [_continuation(row, layout.continuation)], 0
@@ -45,10 +43,17 @@ def read_item(row: Row, layout: Layout, origin: str) -> Item:
     )
 
 
+def _refuse_a_shown_answer(row: Row, layout: Layout) -> None:
+    answer = layout.answer or layout.continuation or ""
+    if is_one_field(answer) and (shown := keys_of(answer) & keys_of(layout.template) & row.keys()):
+        raise LadderError(f'the `template` has "{min(shown)}", which would show the item its own answer')
+
+
 def _may_be_empty(row: Row, layout: Layout) -> bool:
-    """A context of "" scores the choices alone. A null one is more likely to have been lost."""
-    is_given = any(isinstance(row.get(key), str) for key in keys_of(layout.template))
-    return is_given and is_one_field(layout.template) and not layout.always_spaced
+    """In our own layout, a context of "" scores the choices alone. A template may also be fixed text."""
+    keys = keys_of(layout.template) - {LETTERED}
+    is_ours = is_one_field(layout.template) and not layout.always_spaced
+    return not keys or (is_ours and any(isinstance(row.get(key), str) for key in keys))
 
 
 def _with_several_contexts(row: Row, layout: Layout, continuation: str, origin: str) -> Item:
@@ -60,7 +65,7 @@ def _with_several_contexts(row: Row, layout: Layout, continuation: str, origin: 
 def _continuation(row: Row, template: str) -> str:
     value = value_of(template, row)
     may_name_a_choice = {"answer", "continuation"} <= keys_of(template) and is_blank(row.get("continuation"))
-    if may_name_a_choice and (not isinstance(value, str) or row.get("choices") is not None):
+    if may_name_a_choice and not isinstance(value, str):
         raise LadderError(f'there are no "choices" for the answer {brief(value)}; a text to score is a "continuation"')
     if not (text := as_text(value, "the continuation")).strip():
         raise LadderError("the right answer is empty")

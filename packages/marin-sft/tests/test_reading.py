@@ -100,8 +100,8 @@ def test_an_empty_string_of_arguments_is_an_empty_object():
 
 
 def test_reasoning_and_weights_are_kept():
-    row = {"conversations": [{"from": "gpt", "value": "b", "reasoning": "Hm.", "weight": 0}]}
-    assert read(json.dumps(row)) == [Conversation([assistant("b", reasoning_content="Hm.", weight=0)])]
+    row = {"conversations": [{"from": "gpt", "value": "b", "reasoning": "a", "weight": 0}]}
+    assert read(json.dumps(row)) == [Conversation([assistant("b", reasoning_content="a", weight=0)])]
 
 
 @pytest.mark.parametrize(

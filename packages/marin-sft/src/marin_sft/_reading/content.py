@@ -60,24 +60,18 @@ def read_message(fields: Fields) -> list[Object]:
 
 def read_reasoning(fields: Fields, reply: Any) -> tuple[Any, Any]:
     """The reasoning that is under a key, and the reply without its own copy of it. A switch is not reasoning."""
-    loose = [key for key in REASONING_OR_FLAG if key in fields.values]
-    flags = [key for key in loose if looks_like_a_flag(fields.values[key])]
-    for key in flags:
-        if str(flag := fields.take(key)).strip().lower() not in _REASONING_SWITCHES:
-            raise ChatError(
-                f'"{key}" is {describe(flag)}, which may be a flag; remove the key, or rename it to '
-                '"reasoning_content" to train on it. For a row\'s key, `columns` does either'
-            )
-    texts = [key for key in loose if key not in flags]
+    loose = {key: fields.take(key) for key in REASONING_OR_FLAG if key in fields.values}
+    texts = [key for key, value in loose.items() if value and str(value).strip().lower() not in _REASONING_SWITCHES]
     reasoning = fields.take(*KEYS["reasoning"], *texts)
-    block = take_reasoning(text_of(reply) or "") if texts and reasoning else None
-    if block is None:
+    if not texts:
+        return reasoning, reply
+    remedy = 'name the "reasoning" with `columns`, or set it to None' if fields.kind == "row" else "keep one"
+    if fields.kind == "row" and looks_like_a_flag(reasoning):
+        raise ChatError(f'"{texts[0]}" is {describe(reasoning)}, which may be a flag; {remedy}')
+    if not isinstance(reply, str) or (block := take_reasoning(reply)) is None:
         return reasoning, reply
     if block[0].strip() not in ("", str(reasoning).strip()):
-        raise ChatError(
-            f'the reply opens with reasoning that differs from "{texts[0]}"; remove that key. '
-            "For a row's key, `columns` does that"
-        )
+        raise ChatError(f'the reply opens with reasoning that differs from "{texts[0]}"; {remedy}')
     return reasoning, block[1]
 
 

@@ -20,7 +20,7 @@ class Fields:
         for key, field in value.items():
             if field is not None and self.values.setdefault(str(key).strip().lower(), field) is not field:
                 raise ChatError(f"the key {describe(key)} occurs twice, in different spellings; keep one")
-        self._kind, self._read = kind, set[str]()
+        self.kind, self._read = kind, set[str]()
         self._family = [] if family is None else family
         self._family.append(self)
 
@@ -35,7 +35,7 @@ class Fields:
         self._read.update(present)
         chosen, *others = [key for key in present if self.values[key] not in ("", [])] or present[:1]
         if differing := [key for key in others if self.values[key] != self.values[chosen]]:
-            remedy = "keep one, or say what each is with `columns`" if self._kind == "row" else "keep one"
+            remedy = "keep one, or say what each is with `columns`" if self.kind == "row" else "keep one"
             raise ChatError(f'"{chosen}" and "{differing[0]}" mean the same but hold different values; {remedy}')
         return self.values[chosen]
 
@@ -45,7 +45,7 @@ class Fields:
     def unread(self) -> list[str]:
         """Over the whole family, once. Emptying it breaks a cycle that would keep a large row in memory."""
         names = [
-            f"the {fields._kind} key {describe(key)}"
+            f"the {fields.kind} key {describe(key)}"
             for fields in self._family
             for key, value in fields.values.items()
             if key not in fields._read and value not in ("", [], {})
