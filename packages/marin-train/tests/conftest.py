@@ -1,6 +1,7 @@
 """Runs before JAX is imported: eight simulated devices, and nothing that reaches beyond this machine."""
 
 import os
+import tempfile
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX_PLATFORMS=cuda,cpu runs the tests on a GPU.
 os.environ |= {
@@ -12,6 +13,11 @@ os.environ |= {
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+
+# Many tests compile the same program, in this process and in those that it starts.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _compilations = tempfile.TemporaryDirectory()
+    os.environ |= {"JAX_COMPILATION_CACHE_DIR": _compilations.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 from hypothesis import settings
 

@@ -43,7 +43,7 @@ class Looped(ModelConfig):
 
 @dataclass(frozen=True)
 class Shifting:
-    """No subclass, and no attention: each position mixes in the one before it."""
+    """No subclass, and no attention: each position mixes in the one before it in its document."""
 
     vocab_size: int
     width: int
@@ -66,6 +66,8 @@ class Shifting:
 
     def forward(self, tokens, weights, ops):
         def layer(x, weights, ops):
-            return x + jnp.tanh(ops.project(jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1], weights.mix))
+            follows = ops.segment_ids[:, 1:] == ops.segment_ids[:, :-1]
+            before = jnp.pad(x[:, :-1] * follows[..., None], ((0, 0), (1, 0), (0, 0)))
+            return x + jnp.tanh(ops.project(before, weights.mix))
 
         return ops.each_layer(layer, ops.embed(weights.embedding, tokens))

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from marin_train._kernels import references
+from marin_train._kernels.attention import choose_attention
 from marin_train._kernels.cpu import library
 from marin_train._kernels.cpu.attention import c_attention
-from marin_train._kernels.cpu.matmul import c_matmul
+from marin_train._kernels.cpu.matmul import c_matmul, is_narrow
 from marin_train._kernels.cpu.rows import c_rms_norm, c_rotate, c_swiglu, c_transpose
 from marin_train._kernels.rows import rms_norm, swiglu
 from plain_decoder import assert_close, quick_jit
@@ -129,6 +130,18 @@ def test_arguments_that_broadcast_are_left_to_the_references():
     x, smaller = normal(np.random.default_rng(0), (2, 3, 8), (1, 3, 8))
     assert_close(rms_norm(x, smaller[0], 1e-5, in_c=True), references.reference_rms_norm(x, smaller[0], 1e-5), 0)
     assert_close(swiglu(x, smaller, in_c=True), references.reference_swiglu(x, smaller), 0)
+
+
+def test_a_build_that_fails_after_another_succeeded_leaves_the_work_to_xla(monkeypatch):
+    def no_room(source, *definitions):
+        if source != "rows.c":
+            raise subprocess.CalledProcessError(1, "cc", stderr="No space left on device")
+
+    monkeypatch.setattr(library, "_library", no_room)
+    monkeypatch.setattr(library, "_failures", {})
+    assert choose_attention(16, 1, 8, "float32", "cpu", in_c=True).name == "XLA in blocks"
+    assert not is_narrow(np.ones((8, 8), np.float32), np.ones((8, 8), np.float32))
+    assert "No space left on device" in library.any_obstacle()
 
 
 @full

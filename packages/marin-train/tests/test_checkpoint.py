@@ -84,7 +84,7 @@ def test_the_newest_and_the_milestones_are_kept(steps, every, keep, milestone):
         assert stops[1:] == saved
         kept = sorted({*saved[-keep:], *milestones} - {steps})
         assert names(folder) == [f"final-{steps:08d}", *(f"step-{step:08d}" for step in kept)]
-        assert restore(folder) == steps
+        assert restore(folder, dataclasses.replace(RUN, steps=steps)) == steps
 
 
 def test_saves_by_time(tmp_path):
@@ -242,12 +242,12 @@ def test_one_checkpoint_is_not_taken_for_a_runs_folder(tmp_path):
         restore(tmp_path / "checkpoints/step-00000001")
 
 
-def test_a_run_that_is_made_longer_says_that_its_schedule_changes(tmp_path, caplog):
-    save(tmp_path, [1])
-    assert restore(tmp_path) == 1
-    assert not caplog.text
-    assert restore(tmp_path, dataclasses.replace(RUN, steps=200)) == 1
-    assert "a run of 100 steps" in caplog.text
+def test_a_run_is_made_longer_only_in_another_folder(tmp_path):
+    save(tmp_path / "short", [1])
+    longer = dataclasses.replace(RUN, steps=200)
+    with pytest.raises(TrainError, match=r"steps: 100 -> 200.*continue_from"):
+        restore(tmp_path / "short", longer)
+    assert restore(tmp_path / "long", longer, continue_from=tmp_path / "short") == 1
 
 
 def test_a_state_that_is_not_finite_is_never_saved(tmp_path):

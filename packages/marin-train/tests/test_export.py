@@ -4,11 +4,11 @@ import dataclasses
 import json
 
 import pytest
-from marin_train import ModelConfig, TrainError, init_model, load_hf, save_hf
+from marin_train import ModelConfig, Rope, TrainError, init_model, load_hf, save_hf
 from marin_train._hf import save
 from own_models import Looped, Shifting
 from test_checkpoint import files
-from test_hf import LLAMA, QWEN, assert_same, edit_json, random_model
+from test_hf import LLAMA, LLAMA3, MOE, QWEN, assert_same, edit_json, random_model
 from toy_tokenizers import VOCAB_SIZE, write_family
 
 WIDE = dataclasses.replace(QWEN, vocab_size=VOCAB_SIZE)
@@ -143,3 +143,26 @@ def test_a_subclass_that_only_changes_defaults_is_exported(tmp_path):
 
     save_hf(random_model(Llama(**vars(LLAMA))), tmp_path)
     assert_same(load_hf(tmp_path), random_model(LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("config", "differences"),
+    [
+        (LLAMA3, []),
+        (dataclasses.replace(QWEN, rope=Rope(scaling=None)), []),
+        (dataclasses.replace(QWEN, head_dim=128), ["35 of the 64 frequencies, by up to 3.6 radians over 4,096"]),
+        (dataclasses.replace(MOE, rope=Rope(scaling=None), active_experts=1), ["renormalize=True"]),
+    ],
+)
+def test_an_export_says_what_llama_cpp_would_change(tmp_path, caplog, config, differences):
+    warnings = save_hf(random_model(config), tmp_path, context_length=4096)
+    assert warnings == caplog.messages == read(tmp_path / "marin_train_export.json")["warnings"]
+    assert all(part in warning for part, warning in zip(differences, warnings, strict=True))
+
+
+def test_an_export_has_the_keys_for_which_llama_cpp_has_other_defaults(tmp_path):
+    model = random_model(dataclasses.replace(LLAMA3, vocab_size=VOCAB_SIZE))
+    (warning,) = save_hf(model, tmp_path / "out", tokenizer=write_family("llama3", tmp_path / "source"), add_bos=False)
+    assert "published tokenizers" in warning
+    assert read(tmp_path / "out/tokenizer_config.json")["add_bos_token"] is False
+    assert read(tmp_path / "out/config.json")["original_max_position_embeddings"] == 256

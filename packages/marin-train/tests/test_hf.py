@@ -4,12 +4,15 @@ import dataclasses
 import json
 import os
 import sys
+import traceback
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from marin_train import inspect_model, load_model
 from marin_train._errors import TrainError
 from marin_train._hf.load import load_hf
 from marin_train._hf.save import save_hf
@@ -17,7 +20,6 @@ from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.transformer import build_model
-from test_checkpoint import flip_a_bit
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = ModelConfig(50, 32, 2, num_heads=4, head_dim=16, mlp_dim=48, num_kv_heads=2, max_positions=65536)
@@ -38,6 +40,12 @@ def random_model(config):
 def assert_same(ours, theirs):
     assert ours.config == theirs.config
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True), ours, theirs)
+
+
+def save_unrecorded(model, folder, **options):
+    """As another tool would, so that its files may be edited."""
+    save_hf(model, folder, **options)
+    (folder / "marin_train_export.json").unlink()
 
 
 def edit_json(path, **changes):
@@ -64,7 +72,7 @@ def test_round_trip_through_a_url_in_bfloat16():
 
 @pytest.mark.parametrize("dropped", [["rope_parameters"], ["rope_theta", "rope_scaling"]], ids=["4", "5"])
 def test_rope_is_read_from_the_keys_of_either_transformers(tmp_path, dropped):
-    save_hf(random_model(LLAMA3), tmp_path)
+    save_unrecorded(random_model(LLAMA3), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({key: config[key] for key in config.keys() - dropped}))
     assert load_hf(tmp_path).config == LLAMA3
@@ -89,7 +97,7 @@ def test_rope_is_read_from_the_keys_of_either_transformers(tmp_path, dropped):
     ],
 )
 def test_a_model_that_would_be_misread_is_refused(tmp_path, change, message):
-    save_hf(random_model(QWEN), tmp_path)
+    save_unrecorded(random_model(QWEN), tmp_path)
     edit_json(tmp_path / "config.json", **change)
     with pytest.raises(TrainError, match=message):
         load_hf(tmp_path)
@@ -98,7 +106,7 @@ def test_a_model_that_would_be_misread_is_refused(tmp_path, change, message):
 @pytest.mark.parametrize("keep_embedding", [True, False])
 def test_a_tied_table_may_be_stored_as_the_head(tmp_path, keep_embedding):
     model = random_model(LLAMA)
-    save_hf(model, tmp_path)
+    save_unrecorded(model, tmp_path)
     tensors = safetensors.numpy.load((tmp_path / "model.safetensors").read_bytes())
     tensors["lm_head.weight"] = (tensors.get if keep_embedding else tensors.pop)("model.embed_tokens.weight")
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
@@ -106,7 +114,7 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path, keep_embedding):
 
 
 def test_broken_folders_are_named(tmp_path):
-    save_hf(random_model(QWEN), tmp_path, max_shard_bytes=20_000)
+    save_unrecorded(random_model(QWEN), tmp_path, max_shard_bytes=20_000)
     first = min(tmp_path.glob("*.safetensors"))
     for harm, message in [
         (lambda: os.truncate(first, 1000), f"{first.name} .* is cut short"),
@@ -146,14 +154,14 @@ def test_a_cached_hub_model_loads_offline(tmp_path, monkeypatch):
 @pytest.mark.parametrize("window", [None, 65536])
 def test_a_mistral_that_attends_to_its_whole_context_is_a_llama(tmp_path, window):
     model = random_model(LLAMA)
-    save_hf(model, tmp_path)
+    save_unrecorded(model, tmp_path)
     edit_json(tmp_path / "config.json", model_type="mistral", sliding_window=window)
     assert_same(load_hf(tmp_path), model)
 
 
 def test_tensors_may_lack_the_prefix_as_when_saved_without_a_head(tmp_path):
     model, file = random_model(LLAMA), tmp_path / "model.safetensors"
-    save_hf(model, tmp_path)
+    save_unrecorded(model, tmp_path)
     tensors = safetensors.numpy.load(file.read_bytes())
     safetensors.numpy.save_file({name.removeprefix("model."): x for name, x in tensors.items()}, file)
     assert_same(load_hf(tmp_path), model)
@@ -161,17 +169,53 @@ def test_tensors_may_lack_the_prefix_as_when_saved_without_a_head(tmp_path):
 
 def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path):
     model = random_model(QWEN)
-    save_hf(model, tmp_path, max_shard_bytes=20_000)
+    save_unrecorded(model, tmp_path, max_shard_bytes=20_000)
     last = max(tmp_path.glob("*.safetensors"))
     stale = {"model.embed_tokens.weight": np.zeros((50, 32), np.float32)}
     safetensors.numpy.save_file(safetensors.numpy.load(last.read_bytes()) | stale, last)
     assert_same(load_hf(tmp_path), model)
 
 
-def test_a_weight_that_changed_since_the_export_is_named(tmp_path, caplog):
+@pytest.mark.parametrize("pattern", ["model-00001*", "*.index.json", "config.json"])
+def test_a_file_that_changed_since_the_export_is_refused_with_advice_that_works(tmp_path, pattern):
+    model = random_model(QWEN)
+    save_hf(model, tmp_path, max_shard_bytes=20_000)
+    (file,) = tmp_path.glob(pattern)
+    file.write_bytes(file.read_bytes()[:-1] + b" ")
+    with pytest.raises(TrainError, match=f"{file.name} .* fails its checksum.*Delete it"):
+        load_hf(tmp_path)
+    file.unlink()
+    save_hf(model, tmp_path, max_shard_bytes=20_000)
+    assert_same(load_hf(tmp_path), model)
+
+
+def test_a_damaged_record_is_refused(tmp_path):
     save_hf(random_model(QWEN), tmp_path)
-    load_hf(tmp_path)
-    assert not caplog.text
-    flip_a_bit(tmp_path / "model.safetensors")
-    load_hf(tmp_path)
-    assert "model.safetensors" in caplog.text and "damaged or edited" in caplog.text
+    os.truncate(tmp_path / "marin_train_export.json", 40)
+    with pytest.raises(TrainError, match=r"marin_train_export\.json .* not valid JSON"):
+        load_hf(tmp_path)
+
+
+def test_experts_may_be_stacked_as_transformers_5_holds_them(tmp_path):
+    model, file = random_model(MOE), tmp_path / "model.safetensors"
+    save_unrecorded(model, tmp_path)
+    tensors = {name: x for name, x in safetensors.numpy.load(file.read_bytes()).items() if ".experts." not in name}
+    stacks = {"gate_up_proj": np.concatenate([model.layers.gate, model.layers.up], -1), "down_proj": model.layers.down}
+    for name, layers in stacks.items():
+        for layer, stack in enumerate(np.swapaxes(layers, -1, -2)):
+            tensors[f"model.layers.{layer}.mlp.experts.{name}"] = np.ascontiguousarray(stack)
+    safetensors.numpy.save_file(tensors, file)
+    assert_same(load_hf(tmp_path), model)
+    edit_json(tmp_path / "config.json", moe_intermediate_size=4)
+    with pytest.raises(TrainError, match="its config implies"):
+        load_hf(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "url", ["s3://me:hunter2@bucket/run", "nothing://me:hun/t@er2@host/x", "nothing://host/x?t=hunter2"]
+)
+def test_no_error_shows_a_urls_password(url):
+    for call in (load_hf, load_model, inspect_model, partial(save_hf, random_model(QWEN))):
+        with pytest.raises(TrainError) as raised:
+            call(url)
+        assert "er2" not in "".join(traceback.format_exception(raised.value))

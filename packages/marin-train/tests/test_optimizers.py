@@ -46,7 +46,7 @@ def by_name(model):
 
 
 def stepper(optimizer):
-    rule = rule_of(optimizer)
+    rule = rule_of(optimizer, MODEL)
 
     @quick_jit
     def step(numbers, model, state, grads):
@@ -172,9 +172,9 @@ def test_a_users_optimizer_trains_resumes_and_shares_one_compilation(tmp_path, c
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 def test_a_users_state_is_split_whatever_its_shape():
     plan = make_plan(replace(CONFIG, mesh=MeshConfig(1, 4, 2)), 16, jax.devices())
-    like_a_layer = abstract_state(plan, rule_of(Lion(0.1)))["optimizer"][0].mu["layers.down.1"]
+    like_a_layer = abstract_state(plan, rule_of(Lion(0.1), MODEL))["optimizer"][0].mu["layers.down.1"]
     assert like_a_layer.sharding.shard_shape((24, 16)) == (12, 4)
-    gram = abstract_state(plan, rule_of(RowScaled(0.1)))["optimizer"]["layers.down.1"]
+    gram = abstract_state(plan, rule_of(RowScaled(0.1), MODEL))["optimizer"]["layers.down.1"]
     assert gram.sharding.shard_shape(gram.shape) == (6, 24)
 
 
@@ -221,7 +221,7 @@ def test_a_static_field_may_be_branched_on():
     static = [("weight_decay", float, field(default=0.1, metadata={"static": True}))]
     optimizer = make_dataclass("Static", static, bases=(Branching,), frozen=True)(0.1)
     check_optimizer(optimizer)
-    assert rule_of(optimizer) != rule_of(replace(optimizer, weight_decay=0.0))
+    assert rule_of(optimizer, MODEL) != rule_of(replace(optimizer, weight_decay=0.0), MODEL)
 
 
 @pytest.mark.parametrize(

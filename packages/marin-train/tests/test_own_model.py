@@ -95,6 +95,10 @@ class Bare:
         (subclass(mlp=lambda self, x, weights, ops: x @ weights.down), r"test_own_model\.py:\d+"),
         (subclass(mlp=lambda self, x, weights, ops: ops.attend(x, x, x)), r"attend\(\) takes"),
         (subclass(forward=lambda self, tokens, weights, ops: tokens), r"forward\(\) must give"),
+        (
+            subclass(attention_weights=lambda self: ModelConfig.attention_weights(self) | {"gate": Weight((16, 24))}),
+            r'attention_weights\(\) and mlp_weights\(\) both have a weight named "gate"',
+        ),
         (subclass(tensor_parts=lambda self: 16), 'outputs of "key"'),
     ],
 )

@@ -32,8 +32,8 @@ from marin_train import (
     train,
 )
 from marin_train._checkpoint.checkpointer import Checkpointer
-from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.run import Run
+from marin_train._model.digest import model_digest
 from marin_train._training.pace import Pace
 from own_models import SquaredRelu
 from own_optimizers import Lion
@@ -101,6 +101,8 @@ def test_another_model_or_other_rows_are_refused_and_nothing_is_lost(tmp_path):
         (CONFIG, toy_data(seed=1), "other rows"),
         (replace(CONFIG, batch_size=4), toy_data(), "other rows"),
         (replace(CONFIG, z_loss=0.0), toy_data(), "other settings"),
+        (replace(CONFIG, steps=25), toy_data(), r"other settings \(steps: 12 -> 25\).*continue_from"),
+        (replace(CONFIG, compute_dtype="bfloat16"), toy_data(), "other settings .compute_dtype"),
     ]:
         with pytest.raises(TrainError, match=message):
             train(config, data, tmp_path, progress=False)
@@ -146,8 +148,13 @@ def test_only_finished_weights_are_given_as_finished(tmp_path, unbroken):
     finish(tmp_path)
     assert_same(load_model(tmp_path, finished=True, sharded=True), load_model(unbroken))
     flip_a_bit(tmp_path / FINAL / "arrays/model.head/c.0.0")
-    with pytest.raises(TrainError, match="final-00000012 is damaged"):
-        load_model(tmp_path, finished=True)
+    with pytest.raises(TrainError, match=r"final-00000012 is damaged.*delete that checkpoint's folder"):
+        load_model(tmp_path)
+    with pytest.raises(TrainError, match="would end elsewhere"):
+        finish(tmp_path / "branch", replace(CONFIG, steps=20), continue_from=tmp_path)
+    shutil.rmtree(tmp_path / FINAL)
+    finish(tmp_path)
+    assert_same(load_model(tmp_path), load_model(unbroken))
 
 
 def test_scoring_apart_repeats_the_runs_score_and_compiles_nothing(unbroken, caplog):
@@ -250,7 +257,7 @@ def test_a_folder_that_cannot_be_written_is_refused_with_its_remedy(tmp_path):
 
 def test_a_users_model_loads_only_with_its_own_config(tmp_path):
     config = SquaredRelu(**vars(MODEL))
-    run = Run(config, batch_size=1, steps=1, rows_identity=str, code={"model": code_digest(config)})
+    run = Run(config, batch_size=1, steps=1, rows_identity=str, code={"model": model_digest(config, 16)})
     with Checkpointer(tmp_path, CheckpointConfig(), run) as checkpoints:
         checkpoints.after_step(1, {"model": init_model(config)})
     assert_same(load_model(tmp_path, config=config), init_model(config))

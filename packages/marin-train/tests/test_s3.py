@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 from marin_train import CheckpointConfig, TrainError, load_hf, load_model, save_hf
-from marin_train._aws import s3_settings
+from marin_train._s3 import s3_settings
 from test_checkpoint import assert_same, names, restore, save
 from test_resume import assert_identical, finish, stop_at, unbroken  # noqa: F401
 from toy_data import CONFIG

@@ -14,6 +14,7 @@ import jax
 import optax
 import pytest
 from marin_train import MeshConfig, ModelConfig, TrainError, check_mesh, init_model, initialize_distributed, train
+from marin_train._optim.protocol import BareRule
 from marin_train._parallel.sharding import make_mesh
 from marin_train._training.plan import make_plan
 from marin_train._training.step import abstract_state, abstract_step, initial_state
@@ -71,13 +72,13 @@ def test_two_processes_match_one_device_and_each_reads_only_its_rows(alone, tmp_
 
 def test_initial_weights_are_the_same_on_every_mesh():
     plan = make_plan(replace(CONFIG, mesh=MeshConfig(1, 4, 2)), 16, jax.devices())
-    assert_close(initial_state(plan, optax.identity(), seed=4)["model"], init_model(MODEL, seed=4), 0)
+    assert_close(initial_state(plan, BareRule(optax.identity()), seed=4)["model"], init_model(MODEL, seed=4), 0)
 
 
 def test_an_optax_state_is_sharded_like_the_weights():
     plan = make_plan(replace(CONFIG, mesh=MeshConfig(1, 4, 2)), 16, jax.devices())
-    moment = abstract_state(plan, optax.adam(0.1))["optimizer"][0].nu.layers.down
-    assert moment.sharding.shard_shape(moment.shape) == (2, 12, 4)
+    moment = abstract_state(plan, BareRule(optax.adam(0.1)))["optimizer"][0].nu.layers.down[1]
+    assert moment.sharding.shard_shape(moment.shape) == (12, 4)
 
 
 @pytest.mark.parametrize(("batch_size", "data"), [(16, 8), (6, 6), (11, 1)])

@@ -108,7 +108,7 @@ def test_any_optax_transformation_is_applied_with_its_own_state(tmp_path, caplog
         velocity = jax.tree.map(lambda v, g: 0.5 * v + np.asarray(g), velocity, grads)
         model = jax.tree.map(lambda p, v: p - 0.1 * v, model, velocity)
     assert_close(result.model, model, 1e-5)
-    assert "sees the layers stacked" in caplog.text
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("batch_size", [8, pytest.param(5, marks=pytest.mark.full)])
@@ -133,7 +133,7 @@ def test_divergence_stops_the_run_and_names_the_step(tmp_path):
     with pytest.raises(Diverged, match=r"at step \d+") as error:
         train(config, toy_data(), tmp_path, progress=False)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1], parse_constant=pytest.fail)
-    assert f"at step {last['step']}:" in str(error.value)
+    assert error.value.cause == f"the loss is not finite at step {last['step']}"
     assert None in (last["train/loss"], last["grad/norm/total"]) or last["train/loss"] > 100
     assert all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(load_model(tmp_path)))
 

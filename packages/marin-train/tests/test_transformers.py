@@ -14,6 +14,9 @@ from toy_tokenizers import FAMILIES, TEXTS, VOCAB_SIZE, write_family
 
 pytestmark = pytest.mark.full
 
+ODD_MOE = dataclasses.replace(MOE, hidden_dim=30, expert_dim=7, active_experts=1, tie_embeddings=True)
+ODD_MISTRAL = dataclasses.replace(LLAMA3, hidden_dim=30, head_dim=6)
+
 
 def run_transformers(variable, folders):
     if variable not in os.environ:
@@ -48,7 +51,7 @@ def test_transformers_agrees_on_our_exports_at_long_positions_and_on_their_token
     tokens = np.random.default_rng(0).integers(0, 50, (1, 2048))
     models = {
         tmp_path / str(number): random_model(config)
-        for number, config in enumerate([QWEN, LLAMA, LLAMA3, MISTRAL, MOE])
+        for number, config in enumerate([QWEN, LLAMA, LLAMA3, MISTRAL, MOE, ODD_MOE, ODD_MISTRAL])
     }
     for folder, model in models.items():
         save_hf(model, folder / "ours", max_shard_bytes=20_000)

@@ -7,10 +7,10 @@ from marin_train._errors import Diverged, Preempted, TrainError
 from marin_train._hf.load import load_hf
 from marin_train._hf.save import save_hf
 from marin_train._inspection import ModelInfo, inspect_model
-from marin_train._model.check import check_model
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
 from marin_train._model.initialization import init_model
+from marin_train._model.leaks import check_model
 from marin_train._model.ops import Ops
 from marin_train._model.protocol import Model
 from marin_train._model.rope import Llama3Scaling, Rope

@@ -3,10 +3,22 @@
 import dataclasses
 import math
 import numbers
+import re
+
+_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/\s:]*:\S*|[^/\s]*)@")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]*=[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """The text, without the user, password and query of any URL in it. A query may hold a token."""
+    return _QUERY.sub(r"\1***", _USER_AND_PASSWORD.sub("***@", text))
 
 
 class TrainError(ValueError):
     """Something in a config, the data or a stored file stops the work. The message says what to do."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class Diverged(TrainError):

@@ -11,6 +11,7 @@ from marin_train._checkpoint.run import BUILT_IN
 from marin_train._errors import TrainError
 from marin_train._hf.folder import open_folder
 from marin_train._hf.load import read_config
+from marin_train._hf.record import checked
 from marin_train._model.config import ModelConfig
 from marin_train._storage import Location, reaching
 from marin_train._training.metrics import read_log
@@ -38,7 +39,7 @@ def inspect_model(location: Location) -> ModelInfo:
         with open_folder(location) as folder:
             if folder.find("config.json") is None:
                 raise TrainError(f"{name} has no checkpoint and no config.json. Give a run's or a transformers folder.")
-            config = read_config(folder)
+            config = read_config(checked(folder))
     return ModelInfo(config, type(config).__name__, config.parameter_count, True, config.max_positions)
 
 

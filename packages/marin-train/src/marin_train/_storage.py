@@ -10,8 +10,8 @@ import fsspec
 import tensorstore as ts
 from fsspec.implementations.local import LocalFileSystem
 
-from marin_train._aws import s3_settings
 from marin_train._errors import TrainError
+from marin_train._s3 import s3_settings
 
 Location = str | os.PathLike[str]
 
@@ -43,6 +43,8 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
     url, scheme = os.fspath(location), scheme_of(location)
     if scheme is None:
         return LocalFileSystem(auto_mkdir=True), os.path.realpath(os.path.expanduser(url.removeprefix("file://")))
+    if scheme in _BUCKETS and re.match(r"\w+://[^/]*[:@]", url):
+        raise TrainError(f"{url} has a password where the bucket's name belongs. Put credentials in the environment.")
     try:
         # Other processes write the same folders, so a remembered listing would be wrong.
         if scheme in _BUCKETS:  # A key may hold "::".
@@ -50,8 +52,8 @@ def filesystem(location: Location) -> tuple[fsspec.AbstractFileSystem, str]:
         fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         if scheme in _EXTRAS and isinstance(error, ImportError):
-            raise missing_extra(f"Reaching {url}", _EXTRAS[scheme]) from error
-        raise TrainError(f"Cannot reach {url}: {error}") from error
+            raise missing_extra(f"Reaching {url}", _EXTRAS[scheme]) from None
+        raise TrainError(f"Cannot reach {url}: {error}") from None
     return fs, path
 
 
@@ -90,9 +92,9 @@ def reaching(folder: Location) -> Iterator[None]:
         yield
     except TrainError:
         raise
-    except Exception as error:
+    except Exception as error:  # It is not chained, since its own message may show a password.
         remedy = _REMEDIES.get(scheme_of(folder), "")
-        raise TrainError(f"Cannot use {os.fspath(folder)}: {reason_of(error).rstrip('.')}. {remedy}".strip()) from error
+        raise TrainError(f"Cannot use {os.fspath(folder)}: {reason_of(error).rstrip('.')}. {remedy}".strip()) from None
 
 
 def remove_matching(folder: Location, ours: re.Pattern[str]) -> bool:

@@ -34,7 +34,7 @@ def shortened(plan: Plan) -> Plan | None:
 
 def tokens_per_second(config: TrainConfig, plan: Plan) -> float:
     """The median over the longest calls that there is time for, after the one that compiles."""
-    rule, settings = rule_of(config.optimizer), step_settings(config, plan, 0)
+    rule, settings = rule_of(config.optimizer, config.model), step_settings(config, plan, 0)
     state = initial_state(plan, rule, config.seed, None, settings)
     rows = _RandomRows(plan.seq_len, plan.model.vocab_size)
     batches = load_batches(rows, 0, plan.steps_per_call * plan.batch_size, plan)

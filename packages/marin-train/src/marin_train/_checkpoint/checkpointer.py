@@ -1,22 +1,23 @@
 """Saves one run in the background, and restores it."""
 
-import dataclasses
 import itertools
 import logging
 import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self
 
 import jax
 
 from marin_train._checkpoint.arrays import HostArray, copy_to_host
 from marin_train._checkpoint.folder import Checkpoint, Tree, is_checkpoint
-from marin_train._checkpoint.reading import no_checkpoint, read_newest
+from marin_train._checkpoint.reading import REPAIR, no_checkpoint, read_newest
 from marin_train._checkpoint.retention import CheckpointConfig, delete_superseded
 from marin_train._checkpoint.run import Run
 from marin_train._errors import Diverged, TrainError
+from marin_train._migrations import stored_layout
 from marin_train._parallel.hosts import on_any_host, wait_for_all_hosts
 from marin_train._storage import Location, kvstore, reaching, reason_of
 
@@ -59,29 +60,35 @@ class Checkpointer:
         """The step and state of this run's newest good checkpoint, else of `continue_from`; None to start afresh."""
         trunk = None if continue_from is None else os.fspath(continue_from)
 
-        def resume(checkpoint: Checkpoint, manifest: dict[str, Any]) -> tuple[int, Tree]:
-            self._run.check_can_follow(checkpoint.url, manifest, template, own=True)
-            if trunk is not None:
-                self._run = self._run.resumed_branch(manifest, _newest_manifest(trunk), is_checkpoint(trunk))
-            self._run.check_same_run(checkpoint.url, manifest)
-            state = checkpoint.read(manifest, template)
-            if not manifest["step"] == self._run.steps != manifest["steps"]:  # Else it must be saved again, as final.
-                self._saved_step = manifest["step"]
-            return manifest["step"], state
-
-        def branch(checkpoint: Checkpoint, manifest: dict[str, Any]) -> tuple[int, Tree]:
-            self._run.check_can_follow(checkpoint.url, manifest, template, own=False)
-            if self._run.start is not None:
+        def read(checkpoint: Checkpoint, manifest: dict[str, Any], own: bool) -> tuple[dict[str, Any], Tree]:
+            stored, upgrade = stored_layout(manifest, template)
+            self._run.check_can_follow(checkpoint.url, manifest, stored, own)
+            if own:
+                if trunk is not None:
+                    self._run = self._run.resumed_branch(manifest, _newest_manifest(trunk), is_checkpoint(trunk))
+                self._run.check_same_run(checkpoint.url, manifest)
+            elif self._run.start is not None:
                 self._run.check_same_start(checkpoint.url, manifest)
-            self._run = dataclasses.replace(self._run, start=self._run.start_from(manifest))
-            return manifest["step"], checkpoint.read(manifest, template)
+            return manifest, upgrade(checkpoint.read(manifest, stored))
 
-        restored, self._damaged = read_newest(self._output_path, resume)
-        if restored is None and trunk is not None:
-            restored, self.branched = read_newest(trunk, branch)[0], True
-            if restored is None:
-                raise no_checkpoint(f"There is no checkpoint to continue from at {trunk}.", trunk)
-        return restored
+        found, self._damaged = read_newest(self._output_path, partial(read, own=True))
+        if found is not None:
+            manifest, state = found
+            self._saved_step = manifest["step"]
+            return manifest["step"], state
+        if trunk is None:
+            return None
+        found, damaged = read_newest(trunk, partial(read, own=False))
+        if found is None:
+            raise no_checkpoint(f"There is no checkpoint to continue from at {trunk}.", trunk)
+        manifest, state = found
+        if damaged and not self._run.is_same_run(manifest):
+            raise TrainError(
+                f"{max(damaged).url} is damaged, and a run with other settings would end elsewhere if it started from "
+                f"an older checkpoint. {REPAIR}"
+            )
+        self._run, self.branched = self._run.continuing(manifest), True
+        return manifest["step"], state
 
     def next_stop(self, step: int) -> int:
         """The furthest step that training may reach from `step` before it calls `after_step`."""

@@ -102,7 +102,7 @@ class Checkpoint:
         for name in manifest["arrays"]:
             with self._reading(name):
                 store = self._opened(manifest, name, self._open(manifest, name))
-                sizes: Any = store.chunk_layout.read_chunk.shape
+                sizes: Any = store.chunk_layout.read_chunk.shape or ()  # A scalar has none.
                 slices = [
                     [slice(start, min(start + size, length)) for start in range(0, length, size)]
                     for length, size in zip(store.shape, sizes, strict=True)

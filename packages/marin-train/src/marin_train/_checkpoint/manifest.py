@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from marin_train._errors import TrainError
+from marin_train._errors import TrainError, redact
 from marin_train._storage import filesystem, open_store
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,9 @@ def read_manifest(url: str) -> Manifest | None:
     if whole is None or not whole["complete"]:
         return None
     if manifest is None:
-        logger.warning("%s is damaged: %s. Using %s, which is its copy.", url, problem, SPARE)
+        logger.warning("%s is damaged: %s. Using %s, which is its copy.", redact(url), problem, SPARE)
     elif spare is None and "chunks" in manifest:  # Spares came with that key.
-        logger.warning("%s is damaged: %s. It is only a copy of %s.", url, spare_problem, MANIFEST)
+        logger.warning("%s is damaged: %s. It is only a copy of %s.", redact(url), spare_problem, MANIFEST)
     return whole
 
 

@@ -7,23 +7,27 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.folder import Checkpoint, Tree, find_checkpoints
 from marin_train._checkpoint.manifest import Damaged
 from marin_train._checkpoint.run import BUILT_IN, changes, check_code, describe_model
 from marin_train._errors import TrainError
+from marin_train._model.check import SEQ_LEN
 from marin_train._model.config import ModelConfig
+from marin_train._model.digest import model_digest
 from marin_train._model.protocol import Model, width_of
 from marin_train._model.rope import Llama3Scaling, Rope
-from marin_train._model.transformer import Transformer, build_model
+from marin_train._model.transformer import Transformer, model_shapes
 from marin_train._parallel.hardware import all_devices
 from marin_train._parallel.hosts import on_any_host
 from marin_train._parallel.sharding import abstract_model, make_mesh
 from marin_train._storage import Location, reaching
 
 logger = logging.getLogger(__name__)
+
+REPAIR = (
+    "Restore it from a backup, or delete that checkpoint's folder and call train() for that run again. "
+    "To use an older checkpoint, give its own folder."
+)
 
 
 def load_model(
@@ -34,11 +38,11 @@ def load_model(
     sharded: bool = False,
     accept_edits: bool = False,
 ) -> Transformer:
-    """The model in a run's newest good checkpoint, or in the one checkpoint that `path` names.
+    """The model in a run's newest checkpoint, or in the one checkpoint that `path` names.
 
     Args:
         config: The model's config. A class of your own needs it, since no code that a checkpoint names is imported.
-        finished: Accept only the weights after the run's last step, and never an earlier checkpoint.
+        finished: Accept only the weights after the run's last step.
         sharded: Spread the weights over all devices, for `evaluate`. Every host must then make this call.
         accept_edits: Load them though the code of `config`'s class is not what it was in training.
     """
@@ -53,11 +57,12 @@ def load_model(
         if config is not None and (changed := changes(manifest["model"], describe_model(config))):
             raise TrainError(f"{checkpoint.url} holds another model than config describes ({changed}).")
         if config is not None:
-            check_code(checkpoint.url, manifest, "model", code_digest(config), accept_edits)
+            digest = model_digest(config, manifest.get("seq_len") or SEQ_LEN)
+            check_code(checkpoint.url, manifest, "model", digest, accept_edits)
         template = _template(config or stored_config(checkpoint, manifest["model"]), sharded)
         return checkpoint.read(manifest, {"model": template})["model"]
 
-    model, _ = read_newest(location, read, together=sharded, fall_back=not finished)
+    model, _ = read_newest(location, read, together=sharded, fall_back=False)
     if model is None:
         raise no_checkpoint(f"There is no checkpoint at {location}.", location)
     return model
@@ -93,7 +98,7 @@ def read_newest(
         if together and on_any_host(bool(problem))[0]:
             problem = problem or f"{checkpoint.url} is damaged in another host's shards"
         if problem and not fall_back:
-            raise TrainError(f"{problem}. Restore it from a backup, or train the run again.")
+            raise TrainError(f"{problem}. {REPAIR}")
         if problem:
             damage[checkpoint] = problem
         elif result is not None:
@@ -121,7 +126,7 @@ def stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig
 
 def _template(config: Model, sharded: bool) -> Transformer:
     if not sharded:
-        return build_model(config, lambda _, shape: jax.ShapeDtypeStruct(shape, "float32"))
+        return model_shapes(config)
     devices = all_devices()
     fsdp = math.gcd(len(devices), width_of(config))
     return abstract_model(config, make_mesh(devices, (len(devices) // fsdp, fsdp, 1)))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from marin_train._checkpoint.arrays import named_leaves
-from marin_train._checkpoint.code import PYTHON
+from marin_train._digest import LIBRARIES
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
@@ -21,6 +21,7 @@ from marin_train._model.protocol import Model
 logger = logging.getLogger(__name__)
 
 BUILT_IN = {"ModelConfig": ModelConfig, "MoeConfig": MoeConfig}
+_NEW_RUN = "Train into another folder, with continue_from if the new run should start from this checkpoint."
 
 Manifest = Mapping[str, Any]
 Start = Mapping[str, Any] | None
@@ -37,9 +38,11 @@ class Run:
     start: Start = None
     until: int | None = None
     code: Mapping[str, str | None] = field(default_factory=dict)
-    """The `code_digest` of the "model" and of the "optimizer"."""
+    """The digests of the "model" and of the "optimizer"."""
     accept_edits: bool = False
     seq_len: int | None = None
+    any_dtype: bool = False
+    """Whether the compute dtype was left to the hardware, so that the run may resume in another."""
 
     @property
     def last_step(self) -> int:
@@ -54,7 +57,7 @@ class Run:
             "rows_identity": self.rows_identity(rows),
             "model": describe_model(self.model),
             "settings": _as_stored({**self.settings, "start": self.start}),
-            "code": {**self.code, "python": PYTHON} if any(self.code.values()) else {},
+            "code": {**self.code, "libraries": LIBRARIES},
         }
 
     def check_can_follow(self, url: str, manifest: Manifest, state: Any, own: bool) -> None:
@@ -96,58 +99,64 @@ class Run:
     def check_same_run(self, url: str, manifest: Manifest) -> None:
         """What must also hold for a run that resumes."""
         self.check_same_start(url, manifest)
-        if changed := changes(manifest["settings"], self.describe(manifest["step"])["settings"]):
-            raise TrainError(
-                f"{url} was trained with other settings ({changed}). "
-                "Train into another folder, with continue_from if the new run should start from this checkpoint."
-            )
+        stored = {"steps": manifest["steps"], **manifest["settings"]}
+        if self.any_dtype:
+            stored.pop("compute_dtype", None)
+        if changed := changes(stored, {"steps": self.steps, **self.describe(manifest["step"])["settings"]}):
+            raise TrainError(f"{url} was trained with other settings ({changed}). {_NEW_RUN}")
         check_code(url, manifest, "optimizer", self.code.get("optimizer"), self.accept_edits)
-        if manifest["steps"] != self.steps:
-            logger.warning(
-                "%s belongs to a run of %d steps. From here on, the schedule is that of a run of %d steps.",
-                url,
-                manifest["steps"],
-                self.steps,
-            )
 
-    def start_from(self, trunk: Manifest) -> Start:
-        """A branch with its trunk's settings and length is the same run as one trained whole, and starts as that."""
-        settings = dict(trunk["settings"])
-        start: Start = settings.pop("start", self.start)
-        rule = trunk.get("code", {}).get("optimizer")
-        is_edited = not self.accept_edits and _is_edited(trunk, "optimizer", self.code.get("optimizer"))
-        if trunk["steps"] == self.steps and not changes(settings, _as_stored(self.settings)) and not is_edited:
-            return start
-        history = json.dumps([trunk["settings"], trunk["steps"], rule], sort_keys=True)
-        return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}
+    def is_same_run(self, trunk: Manifest) -> bool:
+        """Whether going on from `trunk` gives what this run would give if it were trained whole."""
+        settings = {key: value for key, value in trunk["settings"].items() if key != "start"}
+        has_other_code = not self.accept_edits and is_edited(trunk, "optimizer", self.code.get("optimizer"))
+        return trunk["steps"] == self.steps and not changes(settings, _as_stored(self.settings)) and not has_other_code
+
+    def continuing(self, trunk: Manifest) -> "Run":
+        """This run, with the start that it has when it continues from `trunk`."""
+        start = trunk["settings"].get("start", self.start) if self.is_same_run(trunk) else _branch_start(trunk)
+        return dataclasses.replace(self, start=start)
 
     def resumed_branch(self, own: Manifest, trunk: Manifest | None, is_one_checkpoint: bool) -> "Run":
-        """This run, starting from `trunk`. Since the branch left it, the trunk may have gone on or been deleted."""
+        """As `continuing`, for a run that has a checkpoint of its `own`. Its trunk may have gone on, or be deleted."""
         stored = own["settings"].get("start")
-        start = stored if trunk is None else self.start_from(trunk)
-        if stored and start and not is_one_checkpoint and start.get("step", 0) > stored.get("step", 0):
-            logger.warning("continue_from is at step %d now. This run left it earlier, and resumes.", start["step"])
-            start = {**start, "step": stored.get("step")}
-        return dataclasses.replace(self, start=start)
+        if trunk is None:
+            return dataclasses.replace(self, start=stored)
+        is_its_trunk = stored and stored.get("continue_from") == _branch_start(trunk)["continue_from"]
+        if is_its_trunk and (stored["step"] == trunk["step"] or not is_one_checkpoint):
+            return dataclasses.replace(self, start=stored)
+        return self.continuing(trunk)
+
+
+def _branch_start(trunk: Manifest) -> dict[str, Any]:
+    history = json.dumps([trunk["settings"], trunk["steps"], trunk.get("code", {}).get("optimizer")], sort_keys=True)
+    return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}
 
 
 def check_code(url: str, manifest: Manifest, part: str, digest: str | None, accept_edits: bool) -> None:
-    """Refuses a class that has the name and the fields of the one that wrote the checkpoint, but other code."""
+    """Refuses a model or optimizer that has the name and fields of the checkpoint's, but computes something else."""
+    if "code" not in manifest:
+        return
     whose = "optimizer or its schedule" if part == "optimizer" else part
-    if _is_edited(manifest, part, digest):
-        problem = f"{url} was trained with other code for the {whose}: another class of that name, or an edited one."
-        if not accept_edits:
-            raise TrainError(f"{problem} Use another folder, or pass accept_edits=True if it is meant for this one.")
-        logger.warning("%s It is used as it is now.", problem)
-    elif digest and (python := manifest.get("code", {}).get("python", PYTHON)) != PYTHON:
-        logger.warning("%s was trained under %s, so an edit to the %s would go unnoticed.", url, python, whose)
+    libraries = manifest["code"].get("libraries")
+    if digest and libraries is None:
+        logger.warning("%s is from an earlier release, so a change to the %s since then is not noticed.", url, whose)
+    if not is_edited(manifest, part, digest):
+        return
+    problem = f"{url} was trained with other code for the {whose}, or with other values in that code."
+    if libraries != LIBRARIES:
+        problem += f" The change from {libraries} to {LIBRARIES} may be the only cause."
+    if not accept_edits:
+        remedy = _NEW_RUN if part == "optimizer" else "Use another folder."
+        raise TrainError(
+            f"{problem} {remedy} To use this checkpoint with the code as it is now, pass accept_edits=True."
+        )
+    logger.warning("%s It is used with the code as it is now.", problem)
 
 
-def _is_edited(manifest: Manifest, part: str, digest: str | None) -> bool:
-    if (code := manifest.get("code")) is None:  # Older checkpoints do not record it.
-        return False
-    is_comparable = code.get("python") == PYTHON or None in (code.get(part), digest)
-    return is_comparable and code.get(part) != digest
+def is_edited(manifest: Manifest, part: str, digest: str | None) -> bool:
+    code = manifest.get("code", {})
+    return "libraries" in code and code.get(part) != digest
 
 
 def describe_model(config: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from marin_train._digest import is_built_in
 from marin_train._errors import TrainError
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
@@ -152,6 +153,8 @@ def to_hf_config(config: Any, dtype: str, context_length: int | None = None) -> 
         "torch_dtype": dtype,
         "dtype": dtype,
     }
+    if scaling and not config.qk_norm:  # llama.cpp's converter looks for it here, and would assume 8192.
+        hf["original_max_position_embeddings"] = scaling.original_length
     if kind == "mistral":
         hf["sliding_window"] = None
     if kind == "qwen3_moe":
@@ -162,6 +165,9 @@ def to_hf_config(config: Any, dtype: str, context_length: int | None = None) -> 
             "norm_topk_prob": config.renormalizes,
             "router_aux_loss_coef": float(config.balance_weight),
         }
+        # transformers 5's default kernel takes only rows that are multiples of 16 bytes, in any dtype that is loaded.
+        if config.expert_width % 8 or config.hidden_dim % 8:
+            hf["experts_implementation"] = "eager"
     return hf
 
 
@@ -172,6 +178,8 @@ def _model_type(config: Any) -> str:
             f"transformers has no class that computes what {type(config).__name__} does. Only ModelConfig and "
             "MoeConfig can be exported. Use this model through load_model(path, config=...)."
         )
+    if not is_built_in(config.rope):
+        raise TrainError(f"transformers has no RoPE that computes what {config.rope!r} does, so it cannot be exported.")
     if base is MoeConfig:
         if not config.qk_norm:
             raise TrainError("transformers' Qwen3-MoE always has qk_norm, so it cannot represent this MoeConfig.")

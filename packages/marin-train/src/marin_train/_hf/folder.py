@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from marin_train._errors import TrainError
-from marin_train._storage import Location, filesystem, missing_extra
+from marin_train._storage import Location, filesystem, missing_extra, reaching
 
 _HUB_NAME = re.compile(r"(?:hf://)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.*))?")
 
@@ -62,8 +62,9 @@ def open_folder(source: Location) -> Iterator[HfFolder]:
 def _from_url(url: str, filename: str, scratch: Path) -> Path | None:
     fs, path = filesystem(url)
     copy = scratch / filename
-    if not copy.exists() and fs.isfile(f"{path}/{filename}"):
-        fs.get_file(f"{path}/{filename}", str(copy))
+    with reaching(url):
+        if not copy.exists() and fs.isfile(f"{path}/{filename}"):
+            fs.get_file(f"{path}/{filename}", str(copy))
     return copy if copy.exists() else None
 
 

@@ -1,7 +1,10 @@
 """A model from the layout that Hugging Face's transformers uses."""
 
+import itertools
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,9 +16,10 @@ from safetensors import SafetensorError, safe_open
 from marin_train._errors import TrainError
 from marin_train._hf.config import from_hf_config
 from marin_train._hf.folder import HfFolder, open_folder
-from marin_train._hf.ownership import warn_if_changed
+from marin_train._hf.record import checked
 from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
 from marin_train._model.config import ModelConfig
+from marin_train._model.experts import MoeConfig
 from marin_train._model.transformer import Transformer, build_model
 from marin_train._storage import Location
 
@@ -25,9 +29,12 @@ def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
     wanted = float_dtype(dtype)
     if os.path.isfile(os.path.join(os.path.expanduser(source), "adapter_config.json")):
         raise TrainError(f"{os.fspath(source)} holds a PEFT adapter. Merge it into the weights, and save them alone.")
-    with open_folder(source) as folder, ExitStack() as opened:
+    with open_folder(source) as unchecked, ExitStack() as opened:
+        folder = checked(unchecked)
         config = read_config(folder)
         tensors = _Tensors(folder, opened)
+        if isinstance(config, MoeConfig):
+            tensors.split_experts(config)
 
         def weight(field: str, shape: tuple[int, ...]) -> Any:
             if field in OUTER:
@@ -57,26 +64,54 @@ def read_config(folder: HfFolder) -> ModelConfig:
 class _Tensors:
     def __init__(self, folder: HfFolder, opened: ExitStack) -> None:
         self._source = folder.name
-        self.unread: dict[str, list[tuple[Any, str]]] = {}
-        """By each tensor's usual name: the open files that hold it, and its name in them."""
+        self.unread: dict[str, list[Callable[[], Any]]] = {}
+        """By each tensor's usual name, a function that reads each copy of it."""
         index = {} if folder.find(WEIGHTS_FILE) else _read_index(folder)
         for shard in sorted(set(index.values())) or [WEIGHTS_FILE]:
             try:
                 file = opened.enter_context(safe_open(folder.require(shard), framework="numpy"))
             except SafetensorError as error:
                 raise TrainError(f"{shard} of {folder.name} is cut short, or is not safetensors: {error}") from None
-            warn_if_changed(folder, shard)
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 if index.get(name, shard) == shard:  # A shard that was reused may still hold an old copy.
                     # A model saved without its head, by AutoModel, has no prefix.
                     usual = name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
-                    self.unread.setdefault(usual, []).append((file, name))
+                    self.unread.setdefault(usual, []).append(partial(file.get_tensor, name))
+
+    def split_experts(self, config: MoeConfig) -> None:
+        """transformers 5 can store a layer's experts stacked in two tensors. Each part gets its usual name."""
+        count, hidden, width = config.experts, config.hidden_dim, config.expert_width
+        shapes = {"gate_up_proj": (count, 2 * width, hidden), "down_proj": (count, hidden, width)}
+        parts = {
+            "gate": ("gate_up_proj", slice(width)),
+            "up": ("gate_up_proj", slice(width, None)),
+            "down": ("down_proj", slice(None)),
+        }
+        stacks: dict[str, list[Callable[[], Any]]] = {}
+
+        @lru_cache(maxsize=1)  # A stack's experts are taken one after another.
+        def read_stack(name: str) -> NDArray[Any]:
+            return self._read(name, stacks[name], shapes[name.rpartition(".")[2]])
+
+        def read_part(name: str, expert: int, rows: slice) -> Any:
+            return read_stack(name)[expert, rows]
+
+        for layer, (field, (stack, rows)) in itertools.product(range(config.num_layers), parts.items()):
+            prefix = f"model.layers.{layer}.mlp.experts"
+            if (name := f"{prefix}.{stack}") in self.unread:
+                stacks[name] = self.unread.pop(name)
+            for expert in range(count) if name in stacks else ():
+                copies = self.unread.setdefault(f"{prefix}.{expert}.{field}_proj.weight", [])
+                copies.append(partial(read_part, name, expert, rows))
 
     def take(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if name not in self.unread:
             raise TrainError(f'{self._source} lacks the tensor "{name}", which its config.json calls for.')
+        return self._read(name, self.unread.pop(name), shape)
+
+    def _read(self, name: str, readers: list[Callable[[], Any]], shape: tuple[int, ...]) -> NDArray[Any]:
         try:
-            tensor, *copies = (file.get_tensor(stored) for file, stored in self.unread.pop(name))
+            tensor, *copies = (read() for read in readers)
         except (SafetensorError, TypeError, AttributeError) as error:
             raise TrainError(f'"{name}" in {self._source} is of a type that cannot be read: {error}') from None
         if not all(np.array_equal(tensor, copy) for copy in copies):

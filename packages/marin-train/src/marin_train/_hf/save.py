@@ -11,11 +11,12 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from marin_train._errors import TrainError
+from marin_train._errors import TrainError, redact
 from marin_train._hf.config import to_hf_config
 from marin_train._hf.folder import as_json
-from marin_train._hf.ownership import ANY_WEIGHTS, ExportFolder
-from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
+from marin_train._hf.llama_cpp import llama_cpp_differences
+from marin_train._hf.record import ExportFolder
+from marin_train._hf.tensors import ANY_WEIGHTS, INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype, layer_tensors
 from marin_train._hf.tokenizer import TOKENIZER_FILES, ExportedTokenizer, export_tokenizer
 from marin_train._model.transformer import Transformer
 from marin_train._storage import Location, is_same_place, reaching
@@ -38,10 +39,11 @@ def save_hf(
     eos_id: int | None = None,
     add_bos: bool | None = None,
     context_length: int | None = None,
-) -> None:
+) -> list[str]:
     """Writes a folder, local or at an fsspec URL, that transformers 4 and 5 load.
 
-    It replaces an earlier export, and refuses to overwrite or delete any other file.
+    It replaces an earlier export, and refuses to overwrite or delete any other file. It returns a sentence or two
+    for each way in which llama.cpp would differ from the model, and logs them as warnings.
 
     Args:
         tokenizer: A folder, URL or Hub name whose tokenizer and chat template go with the model. Its end-of-text
@@ -65,27 +67,34 @@ def save_hf(
         target, vocab_size = ExportFolder(folder), model.config.vocab_size
     if tokenizer is None and "tokenizer.json" in target.names:
         tokenizer = folder
+    in_place = tokenizer is not None and is_same_place(tokenizer, folder)
     shipped = ExportedTokenizer({}, {}, {})
     if tokenizer is not None:
-        shipped = export_tokenizer(tokenizer, vocab_size, eos_id, add_bos, context_length)
+        shipped = export_tokenizer(tokenizer, vocab_size, eos_id, add_bos, context_length, in_place)
 
     ends = [eos_id, *shipped.config.get("eos_token_id", []), *stop_ids]
     stops = list(dict.fromkeys(int(stop) for stop in ends if stop is not None))
     if outside := [stop for stop in stops if not 0 <= stop < vocab_size]:
         raise TrainError(f"The stop id {outside[0]} is outside the model's vocabulary of {vocab_size}.")
     if tokenizer is not None and not stops:
-        logger.warning("%s names no end-of-text token, so generation will not stop. Pass eos_id.", os.fspath(tokenizer))
+        logger.warning(
+            "%s names no end-of-text token, so generation will not stop. Pass eos_id.", redact(os.fspath(tokenizer))
+        )
     # Left out, these would take Llama 2's ids in transformers.
     config |= {"bos_token_id": None, "pad_token_id": None, **shipped.config, "eos_token_id": stops or None}
     generation = {key: value for key, value in config.items() if key.endswith("_token_id") and value is not None}
 
     files = shipped.files | {"generation_config.json": as_json(generation), "config.json": as_json(config)}
-    in_place = tokenizer is not None and is_same_place(tokenizer, folder)
+    target.adopt_older_export({} if in_place else shipped.originals)
     old, files = _make_room(target, files, shipped.originals, in_place, os.fspath(folder))
     shards = _shards(_tensors(model), stored, max_shard_bytes)
-    names = [*shards, *[INDEX_FILE] * (len(shards) > 1), *files]
+    names = [*shards, *files, INDEX_FILE] if len(shards) > 1 else [*shards, *files]
+    warnings = llama_cpp_differences(model.config, config["max_position_embeddings"], shipped.files)
     with reaching(folder):
-        target.replace(old, names, itertools.chain(_weight_files(shards, stored), files.items()))
+        target.replace(old, names, itertools.chain(_weight_files(shards, stored), files.items()), warnings)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return warnings
 
 
 def _make_room(
@@ -98,8 +107,7 @@ def _make_room(
             name in files or ANY_WEIGHTS.fullmatch(name) or (originals and name in TOKENIZER_FILES) or name == _ADAPTER
         ):
             continue
-        is_copy = target.is_unrecorded_export and not in_place and name in originals
-        if target.is_ours(name) or (is_copy and target.read(name) == originals[name]):
+        if target.is_ours(name):
             old.append(name)
         elif (in_place and name in originals) or (name in files and _serves(name, target.read(name), files[name])):
             del new[name]

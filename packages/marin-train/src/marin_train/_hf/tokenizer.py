@@ -9,6 +9,7 @@ from typing import Any
 
 from marin_train._errors import TrainError
 from marin_train._hf.folder import HfFolder, as_json, open_folder
+from marin_train._hf.record import checked
 from marin_train._storage import Location, filesystem
 
 logger = logging.getLogger(__name__)
@@ -36,9 +37,16 @@ class ExportedTokenizer:
 
 
 def export_tokenizer(
-    source: Location, vocab_size: int, eos_id: int | None, add_bos: bool | None, context_length: int | None
+    source: Location,
+    vocab_size: int,
+    eos_id: int | None,
+    add_bos: bool | None,
+    context_length: int | None,
+    in_place: bool,
 ) -> ExportedTokenizer:
-    with open_folder(source) as folder:
+    """A tokenizer that is `in_place`, in the export's own folder, may have been edited there on purpose."""
+    with open_folder(source) as unchecked:
+        folder = unchecked if in_place else checked(unchecked)
         folder.require("tokenizer.json")
         originals = {name: path.read_bytes() for name in TOKENIZER_FILES if (path := folder.find(name))}
         spec, declared = folder.json("tokenizer.json"), folder.json("tokenizer_config.json")
@@ -105,6 +113,8 @@ def _settings(declared: Json, spec: Json, ids: Mapping[Any, int], roles: Json, k
         logger.info("The export names %s, since %s might not read this tokenizer.json as it is.", _AS_IT_IS, name)
     for key in ("auto_map", "add_bos_token", "add_eos_token"):
         settings.pop(key, None)
+    if not _adds_tokens(spec):  # Otherwise llama.cpp opens each text with a token, for some tokenizers.
+        settings["add_bos_token"] = False
     # Version 4 would also give token_type_ids, which a model's generate() refuses.
     return settings | {"tokenizer_class": _AS_IT_IS, "model_input_names": ["input_ids", "attention_mask"]}
 
@@ -117,17 +127,21 @@ def _steps(part: Json | None) -> list[str]:
         inner = part.get("normalizers") or part.get("pretokenizers") or part.get("processors") or []
         return [step for each in inner for step in _steps(each)]
     if part["type"] == "ByteLevel":
-        return ["ByteLevel" + "/words" * part.get("use_regex", True) + "/prefix" * bool(part.get("add_prefix_space"))]
+        words = "/words" if part.get("use_regex", True) else ""
+        return [f"ByteLevel{words}/prefix" if part.get("add_prefix_space") else f"ByteLevel{words}"]
     if part["type"] == "Metaspace":
-        return ["Metaspace" + "/prefix" * (part.get("prepend_scheme") != "never")]
+        return ["Metaspace" if part.get("prepend_scheme") == "never" else "Metaspace/prefix"]
     return [f"Split/{part['pattern'].get('Regex')}" if part["type"] == "Split" else part["type"]]
+
+
+def _adds_tokens(spec: Json) -> bool:
+    return any(not step.startswith("ByteLevel") for step in _steps(spec.get("post_processor")))
 
 
 def _with_opener(spec: Json, opener: str | None, ids: Mapping[Any, int]) -> Json:
     """The tokenizer, with `opener` as the one token that it adds to a text."""
     if opener is None:
-        adds_tokens = any(not step.startswith("ByteLevel") for step in _steps(spec.get("post_processor")))
-        return spec | {"post_processor": None} if adds_tokens else spec
+        return spec | {"post_processor": None} if _adds_tokens(spec) else spec
     first, second = (
         [{"SpecialToken": {"id": opener, "type_id": number}}, {"Sequence": {"id": text, "type_id": number}}]
         for number, text in enumerate("AB")

@@ -5,8 +5,8 @@ from functools import partial
 import jax
 
 from marin_train._kernels.choice import Kernel
+from marin_train._kernels.cpu import library
 from marin_train._kernels.cpu.attention import c_attention
-from marin_train._kernels.cpu.library import fits
 from marin_train._kernels.xla_attention import xla_attention
 
 
@@ -23,7 +23,12 @@ def attention(
 def choose_attention(seq: int, group: int, head_dim: int, dtype: str, platform: str, in_c: bool = False) -> Kernel:
     """`group` query heads share each key head."""
     obstacle = None
-    if in_c and dtype == "float32" and fits(head_dim):
+    if (
+        in_c
+        and dtype == "float32"
+        and library.fits(head_dim)
+        and not library.obstacle("attention.c", HEAD_DIM=head_dim)
+    ):
         return Kernel("C", c_attention)
     # Imported on demand: Pallas is slow to import, and a CPU never needs it.
     if platform == "tpu":

@@ -3,7 +3,8 @@
 import dataclasses
 import numbers
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +15,11 @@ from marin_train._errors import TrainError
 from marin_train._model.compute import Compute
 from marin_train._model.ops import Ops, as_metrics
 from marin_train._model.protocol import Model, tensor_parts, width_of
-from marin_train._model.transformer import OUTER_WEIGHTS, Transformer, build_model, weight_tree
+from marin_train._model.transformer import OUTER_WEIGHTS, Transformer, model_shapes, weight_tree
 from marin_train._model.weights import Weight
 
 _MEMBERS = [name for name in vars(Model) if not name.startswith("_")]
-_BATCH, _SEQ = 3, 16
+BATCH, SEQ_LEN = 3, 16
 
 
 class Outline(NamedTuple):
@@ -55,8 +56,8 @@ class _Outlining(Ops):
         return x
 
 
-def check_model(config: Any) -> None:
-    """Raises a `TrainError` that names what the model's class lacks or gets wrong."""
+def check_structure(config: Any) -> None:
+    """The part of `check_model` that only traces."""
     kind = type(config).__name__
     if isinstance(config, type):
         raise TrainError(f"A model is an instance, as in {config.__name__}(...), and not the class itself.")
@@ -82,10 +83,16 @@ def metric_names(config: Model) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def outline(config: Model) -> Outline:
-    try:
+    with naming_failures(config):
         _check_weights(config)
         _check_counts(config)
         return _trace(config)
+
+
+@contextmanager
+def naming_failures(config: Model) -> Iterator[None]:
+    try:
+        yield
     except TrainError as error:
         raise TrainError(f"The model {type(config).__name__}: {error}") from None
     except Exception as error:  # The user's code may raise anything.
@@ -117,7 +124,7 @@ def _check_counts(config: Model) -> None:
     weights = jax.tree.leaves(weight_tree(config))
     if config.parameter_count != (size := sum(weight.size for weight in weights)):
         raise TrainError(f"parameter_count is {config.parameter_count!r}, but its weights have {size} entries.")
-    active, flops = config.active_parameter_count, config.flops_per_token(_SEQ)
+    active, flops = config.active_parameter_count, config.flops_per_token(SEQ_LEN)
     if not (isinstance(active, numbers.Integral) and 0 < active <= size):
         raise TrainError(f"active_parameter_count must be a whole number from 1 to {size}, not {active!r}.")
     if not (isinstance(flops, numbers.Real) and flops > 0):
@@ -132,9 +139,8 @@ def _trace(config: Model) -> Outline:
         ops.noted = noted
         return model.hidden_states(tokens, ops)[0], ops.sums()
 
-    model = build_model(config, lambda name, shape: jax.ShapeDtypeStruct(shape, "float32"))
-    hidden, sums = jax.eval_shape(forward, model, jax.ShapeDtypeStruct((_BATCH, _SEQ), "int32"))
-    if hidden.shape != (wanted := (_BATCH, _SEQ, width_of(config))):
+    hidden, sums = jax.eval_shape(forward, model_shapes(config), jax.ShapeDtypeStruct((BATCH, SEQ_LEN), "int32"))
+    if hidden.shape != (wanted := (BATCH, SEQ_LEN, width_of(config))):
         raise TrainError(f"forward() must give [batch, seq, width], which is {wanted} here, not {hidden.shape}.")
     return noted._replace(reported=sums)
 

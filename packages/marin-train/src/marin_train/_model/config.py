@@ -1,5 +1,6 @@
 """The decoder: its shape, its weights and its forward pass."""
 
+import itertools
 import math
 from dataclasses import dataclass, field
 
@@ -58,7 +59,16 @@ class ModelConfig:
 
     def layer_weights(self) -> dict[str, Weight | None]:
         norm = Weight((self.hidden_dim,), "norm")
-        return {"attention_norm": norm, **self.attention_weights(), "mlp_norm": norm, **self.mlp_weights()}
+        groups: dict[str, dict[str, Weight | None]] = {
+            "the norm before attention": {"attention_norm": norm},
+            "attention_weights()": self.attention_weights(),
+            "the norm before the MLP": {"mlp_norm": norm},
+            "mlp_weights()": self.mlp_weights(),
+        }
+        for (first, weights), (second, others) in itertools.combinations(groups.items(), 2):
+            if shared := [name for name, weight in weights.items() if weight and others.get(name)]:
+                raise TrainError(f'{first} and {second} both have a weight named "{shared[0]}". Rename one of them.')
+        return {name: weight for weights in groups.values() for name, weight in weights.items()}
 
     def attention_weights(self) -> dict[str, Weight | None]:
         queries, keys = self.num_heads * self.head_dim, self.kv_heads * self.head_dim

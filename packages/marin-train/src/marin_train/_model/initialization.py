@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 from numpy.typing import NDArray
 
-from marin_train._model.check import check_model
+from marin_train._model.check import check_structure
 from marin_train._model.protocol import Model
 from marin_train._model.transformer import Transformer, build_model, map_weights
 from marin_train._model.weights import Weight
@@ -26,7 +26,7 @@ _PIECE = 1 << 17  # Entries drawn at a time: they stay in cache, and threads sha
 
 def init_model(config: Model, seed: int = 0) -> Transformer:
     """Float32 weights from a normal truncated at ±3, times 1/sqrt(fan in), or 1/width for the embedding."""
-    check_model(config)
+    check_structure(config)
     device = make_single_device_sharding(jax.local_devices()[0])
     return init_sharded(config, seed, build_model(config, lambda name, shape: device))
 

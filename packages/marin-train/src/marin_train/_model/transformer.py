@@ -86,6 +86,11 @@ def build_model(config: Model, make: Callable[[str, tuple[int, ...]], Any]) -> T
     return map_weights(config, lambda name, weight: make(name, weight.shape))
 
 
+def model_shapes(config: Model) -> Transformer:
+    """A model whose leaves are float32 shapes, on no device."""
+    return build_model(config, lambda name, shape: jax.ShapeDtypeStruct(shape, "float32"))
+
+
 def weight_tree(config: Model) -> Transformer:
     """A model whose leaves are each `Weight`."""
     return map_weights(config, lambda name, weight: weight)

@@ -4,6 +4,7 @@ So runs that differ only in rates, betas, epsilon, clipping, schedule or length 
 """
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,9 +15,14 @@ import numpy as np
 import optax
 from numpy.typing import NDArray
 
+from marin_train._digest import digest, is_built_in
 from marin_train._errors import TrainError, require_frozen_dataclass, require_range
+from marin_train._model.protocol import Model
+from marin_train._model.transformer import model_shapes
 from marin_train._optim.schedules import Schedule, check_schedule, shares_at
-from marin_train._optim.weights import Roles, View
+from marin_train._optim.weights import Roles, View, by_name
+
+_MOST_DIGESTED_STEPS = 2**22
 
 
 class Optimizer(Protocol):
@@ -42,21 +48,56 @@ class ClassRule:
     kind: type
     constants: tuple[tuple[str, Any], ...]
     data: tuple[str, ...]
+    digest: str | None = None
+    """Of a user's class, so that what was compiled before an edit is not used after it."""
 
     @property
     def stacked(self) -> bool:
         return bool(dict(self.constants).get("stacked", getattr(self.kind, "stacked", False)))
 
 
-Rule: TypeAlias = ClassRule | optax.GradientTransformation
+@dataclass(frozen=True)
+class BareRule:
+    """An Optax transformation that was given as it is. All of it is compiled in."""
+
+    transformation: optax.GradientTransformation
+    digest: str | None = None
 
 
-def rule_of(optimizer: Optimizer | optax.GradientTransformation) -> Rule:
-    if isinstance(optimizer, optax.GradientTransformation):
-        return optimizer
+Rule: TypeAlias = ClassRule | BareRule
+
+
+def rule_of(optimizer: Optimizer | optax.GradientTransformation, model: Model) -> Rule:
+    rule = BareRule(optimizer) if isinstance(optimizer, optax.GradientTransformation) else _class_rule(optimizer)
+    if isinstance(rule, ClassRule) and rule.kind.__module__.startswith("marin_train."):
+        return rule
+    return dataclasses.replace(rule, digest=_rule_digest(rule, model))
+
+
+def _class_rule(optimizer: Optimizer) -> ClassRule:
     data = _data_fields(optimizer)
     constants = [(name, value) for name, value in _fields(optimizer).items() if name not in (*data, "schedule")]
     return ClassRule(type(optimizer), tuple(constants), tuple(data))
+
+
+def _rule_digest(rule: Rule, config: Model) -> str:
+    def first_step(settings: dict[str, Any], model: Any, grads: Any) -> Any:
+        made = transformation(rule, settings, model)
+        return made.update(grads, made.init(model), model)
+
+    model = model_shapes(config)
+    try:
+        return digest(jax.make_jaxpr(first_step)(abstract_settings(rule), model, model))
+    except Exception as error:  # The user's code may raise anything.
+        raise TrainError(f"The optimizer fails on this model's weights, taken layer by layer: {error!r}") from error
+
+
+def optimizer_digest(optimizer: Optimizer | optax.GradientTransformation, rule: Rule, steps: int) -> str | None:
+    """Of the rule and of the schedule's values. None where both are built in."""
+    if isinstance(optimizer, optax.GradientTransformation) or is_built_in(optimizer):
+        return rule.digest
+    shares = shares_at(optimizer.schedule, np.arange(0, steps, math.ceil(steps / _MOST_DIGESTED_STEPS)), steps)
+    return digest((rule.digest, shares.astype(np.float32)))
 
 
 def settings_at(
@@ -78,16 +119,18 @@ def is_rate(name: str) -> bool:
 
 def transformation(rule: Rule, settings: Mapping[str, Any], model: Any) -> optax.GradientTransformation:
     """The rule with one step's numbers, acting on trees like `model`."""
-    if not isinstance(rule, ClassRule):
-        return rule
-    view = View.of(model, rule.stacked)
-    inner = _with_settings(rule, settings).transformation(view.roles)
+    if isinstance(rule, ClassRule):
+        view = View.of(model, rule.stacked)
+        inner, split = _with_settings(rule, settings).transformation(view.roles), view.split
+    else:
+        view = View.of(model, stacked=False)
+        inner, split = rule.transformation, view.unstack
 
     def update(grads: Any, state: Any, weights: Any) -> tuple[Any, Any]:
-        updates, state = inner.update(view.split(grads), state, view.split(weights))
-        return view.join(updates), state
+        updates, state = inner.update(split(grads), state, split(weights))
+        return view.join(by_name(updates)), state
 
-    return optax.GradientTransformation(lambda weights: inner.init(view.split(weights)), update)
+    return optax.GradientTransformation(lambda weights: inner.init(split(weights)), update)
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -95,7 +138,7 @@ def check_optimizer(optimizer: Any) -> None:
     if isinstance(optimizer, optax.GradientTransformation):
         return
     check_members(optimizer)
-    name, rule = type(optimizer).__name__, rule_of(optimizer)
+    name, rule = type(optimizer).__name__, _class_rule(optimizer)
     stack = (2,) * rule.stacked
     shapes = {"embedding": (12, 4), "norm": (*stack, 4), "matrix": (*stack, 4, 8), "head": (12, 4)}
     weights = {role: jax.ShapeDtypeStruct(shape, "float32") for role, shape in shapes.items()}

@@ -48,6 +48,16 @@ class View:
             part: arrays[name][at] if at else arrays[name] for name in arrays for part, at in self.parts(name).items()
         }
 
+    def unstack(self, model: Any) -> Any:
+        """The model's own tree, with a list of the layers' weights in place of each stack."""
+
+        def as_lists(array: Any, depth: int) -> Any:
+            return [as_lists(part, depth - 1) for part in array] if depth else array
+
+        stacks = by_name(model)
+        lists = [as_lists(stacks[name], len(leading)) for name, (_, leading) in self.weights.items()]
+        return jax.tree.unflatten(self.structure, lists)
+
     def join(self, weights: Weights) -> Any:
         def whole(name: str, leading: tuple[int, ...]) -> Any:
             parts = [weights[part] for part in self.parts(name)]

@@ -7,7 +7,7 @@ import optax
 
 from marin_train._checkpoint.retention import CheckpointConfig
 from marin_train._errors import TrainError, require_choice, require_counts, require_range
-from marin_train._model.check import check_model
+from marin_train._model.check import check_structure
 from marin_train._model.compute import Remat
 from marin_train._model.protocol import Model
 from marin_train._optim.protocol import Optimizer, check_members
@@ -64,7 +64,7 @@ class TrainConfig:
         require_range(self, *["peak_flops"] * (self.peak_flops is not None))
         require_choice(self, "compute_dtype", ("auto", "float32", "bfloat16"))
         require_choice(self, "remat", ("auto", "none", "matmuls", "full"))
-        check_model(self.model)
+        check_structure(self.model)
         if not isinstance(self.optimizer, optax.GradientTransformation):
             check_members(self.optimizer)
         for name, kind in {"mesh": MeshConfig, "checkpoints": CheckpointConfig}.items():

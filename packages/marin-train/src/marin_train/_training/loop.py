@@ -1,7 +1,9 @@
 """The training loop."""
 
+import dataclasses
 import logging
 import math
+import numbers
 import os
 import time
 from collections.abc import Callable
@@ -11,17 +13,18 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import optax
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from marin_train._checkpoint.checkpointer import Checkpointer
 from marin_train._checkpoint.folder import run_folder
 from marin_train._checkpoint.run import changes, describe_model
+from marin_train._digest import is_built_in
 from marin_train._errors import Diverged, Preempted, TrainError
+from marin_train._model.leaks import check_no_leak
 from marin_train._model.protocol import Model
 from marin_train._model.transformer import Transformer
-from marin_train._optim.protocol import check_optimizer, is_rate, rule_of
+from marin_train._optim.protocol import check_optimizer, is_rate, optimizer_digest, rule_of
 from marin_train._parallel.hardware import all_devices, peak_flops
 from marin_train._parallel.hosts import on_any_host
 from marin_train._storage import Location
@@ -70,15 +73,24 @@ def train(
         continue_from: Another run or checkpoint to go on from, optimizer and step included.
         should_stop: Asked on every host between calls to the devices, in place of listening for SIGTERM.
         until: The step to end at, on the schedule of `config.steps`. Other runs can then continue from this one.
-        accept_edits: Go on though the code of your own model, optimizer or schedule has changed since the checkpoint.
+        accept_edits: Go on though your own model, optimizer or schedule computes something else than it did.
 
     Raises:
         Diverged: The loss blew up, or the gradient stopped being finite.
         Preempted: The run was asked to stop, and has saved.
     """
-    _check(config, data, initial_model)
-    folder, run = os.fspath(output_path), describe_run(config, data, initial_model, until, accept_edits)
-    plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer)
+    _check(config, data, initial_model, until)
+    folder = os.fspath(output_path)
+    plan, rule = make_plan(config, data.seq_len, all_devices()), rule_of(config.optimizer, config.model)
+    if not is_built_in(config.model):
+        check_no_leak(config.model, data.seq_len)
+    run = dataclasses.replace(
+        describe_run(config, data, initial_model, plan.compute.dtype),
+        until=until,
+        code={"model": plan.digest, "optimizer": optimizer_digest(config.optimizer, rule, config.steps)},
+        accept_edits=accept_edits,
+        any_dtype=config.compute_dtype == "auto",
+    )
     logger.info("Training with %s", plan.summary())
     if fallback := plan.summary().get("fallback"):
         logger.warning("%s", fallback)
@@ -110,10 +122,10 @@ def train(
         with MetricsLog(folder, step, config.log_every, history, callback) as log, _progress_bar(progress) as bar:
             task = bar.add_task("Training", total=run.last_step, completed=step, loss="")
             log.write([_totals(plan, step) | {f"run/{name}": value for name, value in plan.summary().items()}])
-            evaluation, loaded = None, None
+            evaluation, scoring, loaded = None, None, None
             while True:
                 if data.validation and step and (step % every == 0 or step == run.last_step):
-                    scoring = evaluation_plan(config.model, data.seq_len, config.compute_dtype, config.mesh)
+                    scoring = scoring or evaluation_plan(config.model, data.seq_len, config.compute_dtype, config.mesh)
                     evaluation = evaluate_with(state["model"], data.validation, scoring, stop_if_asked)
                     log.write([_totals(plan, step) | evaluation_metrics(evaluation)])
                     if not math.isfinite(evaluation.loss):
@@ -139,20 +151,16 @@ def train(
                 checkpoints.after_step(step, state, before_save=log.flush)
 
 
-def _check(config: TrainConfig, data: TrainingData, model: Transformer | None) -> None:
+def _check(config: TrainConfig, data: TrainingData, model: Transformer | None, until: int | None) -> None:
     if data.vocab_size > config.model.vocab_size:
         raise TrainError(
             f"The data has a vocabulary of {data.vocab_size}, but the model has only {config.model.vocab_size}. "
             "Raise ModelConfig.vocab_size, or use grow_vocabulary on a trained model."
         )
     check_sources(data.validation)
-    if isinstance(config.optimizer, optax.GradientTransformation):
-        logger.warning(
-            "An Optax transformation sees the layers stacked: a norm's weight has two axes, and a matrix has three. "
-            "That is wrong for one that treats a matrix as a whole or by its rank, such as Muon, LAMB or Adafactor. "
-            "Use marin_train.Muon, or return it from an Optimizer class, which sees each layer's own weights."
-        )
-    elif not type(config.optimizer).__module__.startswith("marin_train."):
+    if until is not None and not (isinstance(until, numbers.Integral) and 1 <= until <= config.steps):
+        raise TrainError(f"until must be a whole number from 1 to the run's {config.steps} steps, not {until!r}.")
+    if not type(config.optimizer).__module__.startswith("marin_train."):
         check_optimizer(config.optimizer)
     if model is not None and model.config != config.model:
         changed = changes(describe_model(config.model), describe_model(model.config))

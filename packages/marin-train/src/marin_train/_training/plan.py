@@ -13,6 +13,7 @@ from marin_train._kernels.cpu import library
 from marin_train._kernels.cross_entropy import choose_cross_entropy, cross_entropy_bytes
 from marin_train._model.check import outline
 from marin_train._model.compute import Compute, Remat
+from marin_train._model.digest import model_digest
 from marin_train._model.protocol import Model, width_of
 from marin_train._parallel.hardware import Device, compiler_options, device_memory, has_fast_bfloat16
 from marin_train._parallel.sharding import make_mesh
@@ -43,6 +44,8 @@ class Plan:
     seq_len: int
     microbatch_rows: int
     steps_per_call: int
+    digest: str | None = None
+    """Of a user's model, so that what was compiled before an edit is not used after it."""
 
     @property
     def compiler_options(self) -> dict[str, Any] | None:
@@ -56,7 +59,7 @@ class Plan:
             choose_attention(self.seq_len, heads // kv, size, dtype, platform, in_c) for heads, kv, size in shapes
         ]
         fallbacks = sorted({kernel.fallback for kernel in attentions if kernel.fallback})
-        if in_c and (obstacle := library.obstacle()):
+        if in_c and (obstacle := library.any_obstacle()):
             fallbacks.append(f"Small models train more slowly, because {obstacle}.")
         return {
             "platform": platform,
@@ -92,7 +95,8 @@ def make_plan(config: TrainConfig, seq_len: int, devices: Sequence[Device], memo
     if platform != "cpu" and shape.devices < len(devices):
         logger.warning("The batch and the heads divide over only %d of the %d devices.", shape.devices, len(devices))
     mesh = make_mesh(devices, shape)
-    return Plan(model, mesh, compute, config.batch_size, seq_len, rows, _steps_per_call(step_flops, compute))
+    steps = _steps_per_call(step_flops, compute)
+    return Plan(model, mesh, compute, config.batch_size, seq_len, rows, steps, model_digest(model, seq_len))
 
 
 def _memory_of(devices: Sequence[Device], model: Model) -> int:

@@ -10,13 +10,13 @@ import numpy as np
 import optax
 from jax.experimental import multihost_utils
 
-from marin_train._checkpoint.code import code_digest
 from marin_train._checkpoint.folder import Checkpoint, run_folder
 from marin_train._checkpoint.reading import read_newest
-from marin_train._checkpoint.run import Run
-from marin_train._errors import TrainError, require_counts
+from marin_train._checkpoint.run import Run, is_edited
+from marin_train._errors import TrainError
+from marin_train._migrations import stored_layout
 from marin_train._model.transformer import Transformer
-from marin_train._optim.protocol import rule_of
+from marin_train._optim.protocol import BareRule, rule_of
 from marin_train._parallel.hardware import all_devices
 from marin_train._storage import Location
 from marin_train._training.config import TrainConfig
@@ -35,15 +35,18 @@ def resumable_step(
     and the log must be whole up to it. Edits to a class's code are not looked for.
     """
     location = os.fspath(folder)
-    run = describe_run(config, data, initial_model, until=None, accept_edits=True)
-    shapes = state_shapes(config.model, rule_of(config.optimizer))
     dtype = config.compute_dtype if config.compute_dtype != "auto" else choose_dtype(config, all_devices()[0])
+    rule = rule_of(config.optimizer, config.model)
+    run = describe_run(config, data, initial_model, dtype)
+    shapes = state_shapes(config.model, rule)
 
     def own_step(checkpoint: Checkpoint, manifest: dict[str, Any]) -> int:
         step, without_code = manifest["step"], {key: value for key, value in manifest.items() if key != "code"}
-        if manifest["steps"] != config.steps:
+        # A bare Optax optimizer has no record of its settings but its digest.
+        is_other_optimizer = isinstance(rule, BareRule) and is_edited(manifest, "optimizer", rule.digest)
+        if manifest["steps"] != config.steps or is_other_optimizer:
             return 0
-        run.check_can_follow(checkpoint.url, without_code, shapes, own=True)
+        run.check_can_follow(checkpoint.url, without_code, stored_layout(manifest, shapes)[0], own=True)
         run.check_same_run(checkpoint.url, without_code)
         checkpoint.verify(manifest)
         return step if _is_logged(location, step, config.log_every, dtype) else 0
@@ -65,35 +68,15 @@ def _is_logged(location: str, step: int, log_every: int, dtype: str) -> bool:
     return logged.issuperset(range(log_every, step + 1, log_every)) and dtypes == {dtype}
 
 
-def describe_run(
-    config: TrainConfig, data: TrainingData, initial_model: Transformer | None, until: int | None, accept_edits: bool
-) -> Run:
-    """What must not change when a run resumes. An Optax transformation is code, and cannot be compared."""
+def describe_run(config: TrainConfig, data: TrainingData, initial_model: Transformer | None, dtype: str) -> Run:
+    """What must not change when a run resumes, the digests of its code aside."""
     optimizer: Any = config.optimizer
     recorded = {"kind": type(optimizer).__name__}
-    code = {"model": code_digest(config.model)}
     if not isinstance(optimizer, optax.GradientTransformation):
-        code["optimizer"] = code_digest(optimizer)
         recorded |= dataclasses.asdict(optimizer) | {"schedule_kind": type(optimizer.schedule).__name__}
-    settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss}
+    settings = {"optimizer": recorded, "seed": config.seed, "z_loss": config.z_loss, "compute_dtype": dtype}
     start = None if initial_model is None else {"initial_model": _checksum(initial_model)}
-    run = Run(
-        config.model,
-        config.batch_size,
-        config.steps,
-        data.identity,
-        settings,
-        start,
-        until,
-        code,
-        accept_edits,
-        data.seq_len,
-    )
-    if until is not None:
-        require_counts(run, "until")
-        if until > config.steps:
-            raise TrainError(f"until ({until}) is beyond the run's {config.steps} steps.")
-    return run
+    return Run(config.model, config.batch_size, config.steps, data.identity, settings, start, seq_len=data.seq_len)
 
 
 def _checksum(model: Transformer) -> str:

@@ -16,7 +16,7 @@ from marin_train._model.batch import Batch, item
 from marin_train._model.check import metric_names
 from marin_train._model.initialization import init_sharded
 from marin_train._model.protocol import Model
-from marin_train._model.transformer import Transformer, build_model
+from marin_train._model.transformer import Transformer, model_shapes
 from marin_train._optim.adam import AdamState, global_norm
 from marin_train._optim.placement import place_state
 from marin_train._optim.protocol import Rule, abstract_settings, rule_of, settings_at, transformation
@@ -37,7 +37,7 @@ def abstract_step(
     config: TrainConfig, seq_len: int, devices: Sequence[Device], memory_bytes: int | None = None
 ) -> tuple[Any, tuple[Any, ...], Plan]:
     """The jitted step, sharded descriptions of its arguments, and its plan. Nothing is allocated."""
-    plan, rule = make_plan(config, seq_len, devices, memory_bytes), rule_of(config.optimizer)
+    plan, rule = make_plan(config, seq_len, devices, memory_bytes), rule_of(config.optimizer, config.model)
     whole = NamedSharding(plan.mesh, PartitionSpec())
     numbers = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), (step_settings(config, plan, 0), np.int32(0))
@@ -80,7 +80,7 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
 
 def state_shapes(config: Model, rule: Rule) -> State:
     """The state's shapes and dtypes, which need no devices."""
-    model = build_model(config, lambda _, shape: jax.ShapeDtypeStruct(shape, "float32"))
+    model = model_shapes(config)
     return {"model": model, "optimizer": jax.eval_shape(partial(_init_optimizer, rule), abstract_settings(rule), model)}
 
 

@@ -20,6 +20,7 @@ LANES = 8
 # One instruction set, and not the best of each machine, so that all machines round alike. See also matmul.c.
 _FLAGS = ["-O2", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC"]
 _REGISTERING = threading.Lock()  # XLA refuses a second function under one name.
+_failures: dict[tuple[str, ...], str] = {}
 
 
 def fits(width: int) -> bool:
@@ -27,28 +28,38 @@ def fits(width: int) -> bool:
     return width > 0 and width % LANES == 0 and obstacle() is None
 
 
-@cache
-def obstacle() -> str | None:
-    """Why these kernels cannot run here."""
+def obstacle(source: str = "rows.c", **constants: int) -> str | None:
+    """Why this file of kernels cannot run here. It is built now, and the answer holds for the whole process."""
     if not {"avx2", "fma"} <= cpu_flags():
         return "the C kernels need Linux and a processor with AVX2"
-    try:
-        _library("rows.c")
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0].rstrip(".")
-        return (
-            f"the C kernels did not build ({reason}). Install gcc or clang, or name one in CC, "
-            "and let TMPDIR name a folder in which programs may be written and run"
-        )
-    return None
+    build = (source, *_definitions(constants))
+    if build not in _failures:
+        try:
+            _library(*build)
+        except (OSError, subprocess.CalledProcessError) as error:
+            reason = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0].rstrip(".")
+            _failures[build] = (
+                f"the C kernels did not build ({reason}). Install gcc or clang, or name one in CC, "
+                "and let TMPDIR name a folder that has room, in which programs may be written and run"
+            )
+    return _failures.get(build)
+
+
+def any_obstacle() -> str | None:
+    """Why one of the files that were needed so far cannot run here."""
+    return obstacle() or next(iter(_failures.values()), None)
 
 
 def kernel(source: str, name: str, *results: Any, **constants: int) -> Callable[..., Any]:
     """A function of arrays. `results` have the shapes and dtypes that it gives, and `constants` are compiled in."""
     with _REGISTERING:
-        target = _register(source, name, *(f"-D{key}={value}" for key, value in constants.items()))
+        target = _register(source, name, *_definitions(constants))
     shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     return jax.ffi.ffi_call(target, shapes, vmap_method="sequential")
+
+
+def _definitions(constants: dict[str, int]) -> list[str]:
+    return [f"-D{key}={value}" for key, value in constants.items()]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import jax
 
-from marin_train._kernels.cpu.library import fits, kernel
+from marin_train._kernels.cpu.library import fits, kernel, obstacle
 from marin_train._kernels.cpu.processor import cpu_flags
 
 _MOST_TOKENS = 1024
@@ -12,7 +12,8 @@ _MOST_WEIGHTS = {8: 128 * 512, 16: 96 * 384}  # By the width of a vector. Beyond
 def is_narrow(x: jax.Array, weight: jax.Array) -> bool:
     """Whether `c_matmul` takes this product and is the faster."""
     is_plain = weight.ndim == 2 and x.dtype == weight.dtype == "float32" and all(map(fits, x.shape + weight.shape))
-    return is_plain and len(x) <= _MOST_TOKENS and weight.size <= _MOST_WEIGHTS[_vector_width(weight)]
+    is_faster = is_plain and len(x) <= _MOST_TOKENS and weight.size <= _MOST_WEIGHTS[_vector_width(weight)]
+    return is_faster and obstacle("matmul.c", WIDTH=_vector_width(weight)) is None
 
 
 @jax.custom_vjp
