@@ -171,6 +171,26 @@ def test_a_file_that_vanished_during_the_build_is_built_again(tmp_path, config):
     assert same_files(tmp_path, config.cache_path)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [('"bytes": ', '"bytes": 1'), ('"train": ', '"train": 1'), ('"delimited": true', '"delimited": 0')]
+)
+def test_an_unfinished_shard_whose_record_was_changed_is_built_again(tmp_path, config, old, new):
+    folder = Path(shutil.copytree(config.cache_path, tmp_path / "cache"))
+    for name in ("manifest.json", "started"):
+        (folder / name).unlink()
+    record = folder / "shards/000001/shard.json"
+    record.write_text(record.read_text().replace(old, new, 1))
+    tokenize(replace(config, cache_path=folder))
+    assert same_files(folder, config.cache_path)
+
+
+def test_a_damaged_copy_of_the_tokenizer_is_not_handed_out(tmp_path):
+    cache = build(tmp_path, ["a"])
+    save_tokenizer(tmp_path / "cache/tokenizer", byte_spec(["a b"]))
+    with pytest.raises(DataError, match=r"tokenizer\.json does not match its hash"):
+        _ = cache.tokenizer
+
+
 def test_a_workers_error_reaches_the_caller(tmp_path, config):
     broken = replace(config, cache_path=tmp_path / "c", train_paths=[*config.train_paths, tmp_path])
     write(tmp_path / "bad.jsonl", b"oops")

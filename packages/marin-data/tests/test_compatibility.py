@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import json
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,8 +76,25 @@ def test_a_new_build_has_the_stored_manifest(tmp_path):
     corpus, tokenizer = write(tmp_path / "a.jsonl", TEXTS), TEXT / "tokenizer"
     tokenize(TokenizeConfig(corpus, tmp_path / "text", tokenizer, validation_share=0.2, shard_bytes=200))
     store_rows([PACKED], tmp_path / "rows", tokenizer)
-    for built, stored in [("text", TEXT), ("rows", ROWS)]:
-        assert (tmp_path / built / "manifest.json").read_text() == (stored / "manifest.json").read_text()
+    assert (tmp_path / "rows/manifest.json").read_text() == (ROWS / "manifest.json").read_text()
+    built, stored = (json.loads((folder / "manifest.json").read_text()) for folder in (tmp_path / "text", TEXT))
+    for manifest in (built, stored):  # The stored shard.json files have no hash of their own, so these hashes differ.
+        manifest |= {"hash": None, "shards": [shard["splits"] for shard in manifest["shards"]]}
+    assert built == stored
+
+
+def test_a_cache_that_an_earlier_release_built_with_a_test_file_still_opens(tmp_path, caplog):
+    write(tmp_path / "in/train.jsonl", ["xＡＢ one", "xtwo ２２"])
+    write(tmp_path / "in/test.jsonl", ["xthree", "xＦＯＵＲ"])
+    stored = TESTS / "stored/nfkc-v1"
+    assert (
+        tokenize(TokenizeConfig(tmp_path / "in", stored, stored / "tokenizer", validation_share=0)).num_documents() == 4
+    )
+    assert "trains on test or validation files" in caplog.text
+
+
+def test_the_oldest_step_records_find_the_class_of_a_cache():
+    assert sys.modules["marin_data._cache"].TokenizedCache is TokenizedCache
 
 
 def test_a_newer_format_version_is_refused_by_name(tmp_path):

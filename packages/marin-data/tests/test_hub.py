@@ -46,6 +46,10 @@ def texts_in(read):
         (["a.jsonl", "b/c d.jsonl", "dataset_infos.json", "x.txt", "load.py"], None, {}, ["a.jsonl", "b/c d.jsonl"]),
         (["data/train-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl"], None, {}, [0]),
         (["data/train-00000-of-00001.jsonl", "data/train_sft-00000-of-00001.jsonl"], None, {"split": "train_sft"}, [1]),
+        (["data/train-00000-of-00001-0a.jsonl", "a-train.txt", "b-train.txt"], None, {}, [0]),
+        (["a.jsonl", "DATASHEET.md", "CHANGES.md", "config.json", "plot.png"], None, {}, [0]),
+        (["train.jsonl", "dev.jsonl"], [{"data_files": ["*.jsonl"]}], {}, [1, 0]),
+        (["web.py", "a.zip", "raw/test.jsonl", "b.jsonl"], CARD, {"files": "raw/*"}, [2]),
     ],
 )
 def test_only_the_files_of_the_subsets_split_are_fetched(hub, config, texts_in, paths, card, settings, expected):
@@ -118,6 +122,23 @@ def test_a_lost_file_is_fetched_again_and_a_changed_one_is_named(hub, config, tm
         write(folder / ".dataset.json", damaged)
         with pytest.raises(DataError, match=r"\.dataset\.json is damaged"):
             fetch_dataset(config)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "card", "message"),
+    [
+        ({"web.py": 1, "data/train_files.txt": 9}, None, "made by the script web.py"),
+        ({"sample.jsonl": 9, "corpus.tar.gz": 9}, None, 'seems to be in "corpus.tar.gz"'),
+        ({"sample.jsonl": 9, "corpus.bin": 99}, None, 'seems to be in "corpus.bin"'),
+        ({"train_sample.jsonl": 9, "data/0.jsonl": 99}, None, 'seems to be in "data/0.jsonl"'),
+        ({"a.txt": 9, "b.txt": 9, "all.parquet": 999}, None, 'seems to be in "all.parquet"'),
+        ({"a.jsonl": 9}, [{"data_files": ["a.jsonl", "b.jsonl"]}], 'should have the file "b.jsonl"'),
+    ],
+)
+def test_files_that_are_not_the_whole_corpus_are_refused(hub, config, sizes, card, message):
+    hub.publish("lab/web", {path: bytes(size) for path, size in sizes.items()}, card)
+    with pytest.raises(DataError, match=f"{message}.* set files to a glob"):
+        check_dataset(config)
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(hub, config, tmp_path):

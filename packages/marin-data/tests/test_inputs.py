@@ -34,12 +34,14 @@ SAVED = {
     "a.jsonl.bz2": bz2.compress(CLEAN),
     "padded.jsonl.xz": lzma.compress(CLEAN[:20]) + bytes(8) + lzma.compress(CLEAN[20:]) + bytes(4),
     "a.jsonl.XZ": lzma.compress(CLEAN),
+    "gzip.jsonl": gzip.compress(CLEAN),
+    "zstd.jsonl": zstd.compress(CLEAN),
 }
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_gives_the_same_documents_however_it_was_saved(tmp_path, read, name):
-    assert texts_of(read(write(tmp_path / name, SAVED[name]))) == TEXTS
+    assert texts_of(read(write(tmp_path / name, SAVED[name]), shard_bytes=60)) == TEXTS
 
 
 @pytest.mark.parametrize("content", [b"one\n\ntwo\n", BOM + b"one\r\n\r\ntwo\r\n"])
@@ -92,6 +94,7 @@ def test_a_bad_record_is_named_or_else_skipped_and_counted(tmp_path, read, line)
 
 
 LONG = jsonl(numbered("a", 500))
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 500000000\n" % (b"0" * 64)
 UNREADABLE = {
     "cut.jsonl.gz": (gzip.compress(LONG)[:-30], "cut short"),
     "empty.jsonl.gz": (b"", "cut short"),
@@ -106,6 +109,10 @@ UNREADABLE = {
     "utf16.txt": ("text".encode("utf-16"), "There is no document"),
     "utf16-unmarked.txt": ("text".encode("utf-16-le"), "There is no document"),
     "empty.jsonl": (b"", "There is no document"),
+    "pointer.txt": (POINTER, "Git LFS pointer"),
+    "pointer.jsonl.gz": (POINTER, "Git LFS pointer"),
+    "pointer.parquet": (POINTER, "Git LFS pointer"),
+    "urls.txt": (b"https://example.org/0.gz\nhttps://example.org/1.gz\n", "a list of URLs"),
     "table.xlsx": (b"text\na\n", "does not say what it holds"),
 }
 
@@ -139,18 +146,49 @@ def test_what_spark_leaves_is_passed_over_and_named(tmp_path, read, caplog, patt
     assert "_temporary" in caplog.text
 
 
+def test_text_beside_records_is_named_before_tokenizing(tmp_path):
+    for name in ["a.jsonl", "notes.txt"]:
+        write(tmp_path / name, [name])
+    assert re.search("notes.txt.* is read as one document", *check_text(TextSource(tmp_path)).warnings)
+
+
+def test_a_file_beside_its_copy_is_refused_and_a_namesake_is_not(tmp_path):
+    write(tmp_path / "a.jsonl", TEXTS)
+    write(tmp_path / "a.json", TEXTS[1:])
+    assert len(check_text(TextSource(tmp_path)).train) == 2
+    write(tmp_path / "a.jsonl.gz", gzip.compress(CLEAN))
+    with pytest.raises(DataError, match=r"a\.jsonl and .*a\.jsonl\.gz begin with the same documents"):
+        check_text(TextSource(tmp_path))
+
+
 @pytest.mark.parametrize(
-    ("names", "warning"),
+    ("kept", "left_out", "paths"),
     [
-        (["a.jsonl", "notes.txt"], "notes.txt.* is read as a document"),
-        (["a.jsonl", "a.json"], "If they are copies"),
-        (["train.jsonl", "test.jsonl"], "test.jsonl.* belongs to another split"),
+        ("train.jsonl", "test.jsonl Valid.jsonl", [""]),
+        ("corpus.jsonl latest.jsonl", "test_set.jsonl dev/a.jsonl", [""]),
+        ("c4-train.0-of-1.json", "c4-validation.0-of-1.json", ["*.json"]),
+        ("train/dev-notes.txt", "test/train.txt", ["**/*.txt"]),
+        ("train_test/a.jsonl", "train_test/test.jsonl", [""]),
+        ("dev-guide.md wiki.txt", "wiki.test.txt val-00000-of-00002-0a1b.txt", [""]),
+        ("test.jsonl train.jsonl", "dev.jsonl", ["", "test.jsonl"]),
+        ("a/test-0.jsonl", "", ["*/test*"]),
+        ("test/a.jsonl test/test.jsonl", "", ["test/a.jsonl", "test/t*"]),
     ],
 )
-def test_files_that_may_not_be_meant_are_named_before_tokenizing(tmp_path, names, warning):
-    for name in names:
-        write(tmp_path / name, [name])
-    assert re.search(warning, *check_text(TextSource(tmp_path)).warnings)
+def test_test_and_validation_files_are_trained_on_only_if_named(tmp_path, kept, left_out, paths):
+    for name in f"{kept} {left_out}".split():
+        write(tmp_path / "in" / name, [name])
+    found = check_text(TextSource([tmp_path / "in" / path for path in paths]))
+    assert sorted(found.train) == [f"{tmp_path}/in/{name}" for name in kept.split()]
+    assert all(name in "".join(found.warnings) for name in left_out.split())
+    assert bool(found.warnings) == bool(left_out)
+
+
+def test_a_folder_of_test_files_alone_is_refused_except_for_validation(tmp_path):
+    folder = write(tmp_path / "in/test.jsonl", TEXTS).parent
+    with pytest.raises(DataError, match=r'holds only "test\.jsonl"'):
+        check_text(TextSource(folder))
+    assert len(check_text(TextSource([], validation_paths=folder)).validation) == 1
 
 
 def test_dots_after_a_link_lead_where_the_system_says(tmp_path, read):

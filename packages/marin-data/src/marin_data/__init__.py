@@ -18,7 +18,7 @@ from marin_data._mixture.validation import ValidationSet, validation_set
 from marin_data._order.shuffle import DEFAULT_LM_DATA_SHUFFLE, BlockShuffleConfig
 from marin_data._text.formats import Record, read_records
 from marin_data._text.source import TextFiles, TextSource, check_text
-from marin_data._tokenizer.files import tokenizer_files, vocabulary_size
+from marin_data._tokenizer.files import vocabulary_size
 from marin_data._tokenizer.text_encoder import TextEncoder
 
 __all__ = [
@@ -61,7 +61,6 @@ __all__ = [
     "read_records",
     "store_rows",
     "tokenize",
-    "tokenizer_files",
     "transformers_inputs",
     "validation_set",
     "vocabulary_size",

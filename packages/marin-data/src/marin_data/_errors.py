@@ -1,12 +1,32 @@
-"""The error for a user's mistake, and the checks that several modules share."""
+"""Errors and warnings for the user, and the checks that several modules share."""
 
+import logging
 import numbers
+import re
 from collections.abc import Collection
 from typing import Any
+
+# A password may hold a slash. After "host:8080/", though, an @ is part of the path.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)\S*|[^/\s]*)@")
+_QUERY = re.compile(r"""(?i)(https?://[^\s?]*\?)\S*[^\s"'.,:)]""")
+
+_LOG = logging.getLogger("marin_data")
+
+
+def without_secrets(text: str) -> str:
+    """Hides the user, the password and the query of each URL in `text`, since any of them can be a credential."""
+    return _QUERY.sub(r"\1***", _USER_AND_PASSWORD.sub("***@", text)) if "://" in text else text
+
+
+def log(message: str, level: int = logging.WARNING) -> None:
+    _LOG.log(level, without_secrets(message))
 
 
 class DataError(ValueError):
     """A fault in the settings, the input files or a cache. The message says where, and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class NoEosError(DataError):

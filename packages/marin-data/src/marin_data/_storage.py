@@ -10,7 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from marin_data._errors import DataError, missing_extra
+from marin_data._errors import DataError, missing_extra, without_secrets
 from marin_data._s3 import s3_settings
 
 REMOTE_THREADS = 16
@@ -44,7 +44,7 @@ def filesystem(location: str) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         if isinstance(error, ImportError) and scheme in _EXTRAS:
             raise missing_extra(f"Reaching {location}", _EXTRAS[scheme]) from error
-        raise DataError(f"Cannot reach {location}: {error}") from error
+        raise DataError(f"Cannot reach {location}: {error}") from None
     fs.invalidate_cache()  # Other machines write here too.
     return fs, path
 
@@ -66,7 +66,8 @@ def reaching(location: str) -> Iterator[None]:
     except DataError:
         raise
     except Exception as error:  # Cloud clients' errors, missing credentials among them, share no base class.
-        raise DataError(f"Cannot use {location}: {error}") from error
+        cause = error if without_secrets(location) == location else None  # A traceback would show its message.
+        raise DataError(f"Cannot use {location}: {error}") from cause
 
 
 class Folder:

@@ -1,6 +1,5 @@
 """Builds one shard of a text cache. This is the part that runs on an executor's workers."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from marin_data._cache.arrays import ArrayWriter, damage_to
 from marin_data._cache.layout import SPLITS, Json, Part, array_name, shard_record_name, to_bytes
 from marin_data._errors import DataError
+from marin_data._hashing import checked_json, with_hash
 from marin_data._prefetch import map_ahead
 from marin_data._storage import Folder
 from marin_data._text.cutting import Shard
@@ -24,7 +24,6 @@ from marin_data._tokenizer.encoder import Encoder, encoder_for
 from marin_data._tokenizer.files import SPEC_FILE
 from marin_data._tokenizer.windows import encode_in_windows
 
-_ARRAYS = ("tokens", "offsets", "lines")
 _BATCH_DOCUMENTS = 4096
 _LONG_DOCUMENT_BYTES = 2**22
 _CLOCK_SLACK_SECONDS = 2
@@ -64,6 +63,8 @@ class ShardTask:
     settings: Settings
     dtype: str
     tokenizer_hash: str
+    stores_sizes: bool
+    """Whether each document's size is stored, because its tokens do not tell it."""
     held_out: NDArray[np.uint64]
     """Sorted hashes of texts that must stay out of the training split."""
     key: str
@@ -119,25 +120,21 @@ def build_shard(task: ShardTask) -> Json:
         "skipped": dict(sum((reader.skipped for reader in readers), +skipped)),
         "splits": {split: writer.close() for split, writer in writers.items() if writer.documents_by_piece},
     }
+    record = with_hash(record)
     folder.write(record_name, to_bytes(record))
     return record
 
 
 def _intact_record(folder: Folder, task: ShardTask, content: bytes) -> Json | None:
-    """An earlier attempt's record, if it is this task's and its arrays match it."""
-    try:
-        record: Json = json.loads(content)
-        if record["key"] != task.key or len(record["pieces"]) != len(task.shard.pieces):
-            return None
-        for split, sizes in record["splits"].items():
-            part = Part(task.number, split, task.dtype, sizes)
-            if any(damage_to(folder, *part.array(array), sizes["hashes"][array]) for array in _ARRAYS):
-                return None
-    except DataError:
-        raise
-    except (AttributeError, KeyError, TypeError, ValueError):
+    """An earlier attempt's record, if it is undamaged and this task's, and its arrays match it."""
+    record = checked_json(content)
+    if record is None or record["key"] != task.key:
         return None
-    return record
+    for split, sizes in record["splits"].items():
+        part = Part(task.number, split, task.dtype, sizes)
+        if any(damage_to(folder, *part.array(array), expected) for array, expected in sizes["hashes"].items()):
+            return None
+    return with_hash(record)
 
 
 def may_have_changed(shard: Shard, since: float) -> list[int]:
@@ -216,9 +213,11 @@ class _PartWriter:
         self._before, self._after = (
             [] if token is None else [np.array([token])] for token in (task.settings.bos_id, self._eos)
         )
+        dtypes = {"tokens": task.dtype, "offsets": "int64", "lines": "int64"}
+        if task.stores_sizes:
+            dtypes["bytes"] = "int64"
         self._arrays = {
-            array: ArrayWriter(folder, array_name(task.number, split, array), dtype)
-            for array, dtype in zip(_ARRAYS, [task.dtype, "int64", "int64"], strict=True)
+            name: ArrayWriter(folder, array_name(task.number, split, name), dtypes[name]) for name in dtypes
         }
         self._arrays["offsets"].append([0])
         self._bytes = self._eos_count = 0
@@ -245,6 +244,8 @@ class _PartWriter:
     def _end_documents(self, batch: _Batch, ends: ArrayLike) -> None:
         self._arrays["offsets"].append(ends)
         self._arrays["lines"].append([self._line(piece, document) for piece, document in batch])
+        if "bytes" in self._arrays:
+            self._arrays["bytes"].append([document.size for _, document in batch])
         self._bytes += sum(document.size for _, document in batch)
         self.documents_by_piece.update(piece for piece, _ in batch)
 

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from marin_data._cache.arrays import ArrayWriter
 from marin_data._cache.finished import TokenizedCache, segment_starts
-from marin_data._errors import DataError
 from marin_data._cache.layout import (
     Json,
     array_name,
@@ -20,6 +19,7 @@ from marin_data._cache.layout import (
     start_build,
     to_bytes,
 )
+from marin_data._errors import DataError
 from marin_data._storage import Folder, as_location
 from marin_data._tokenizer.files import Tokenizer
 

@@ -1,33 +1,28 @@
 """Text files to a token cache."""
 
-import os
 import logging
-from functools import partial
-from dataclasses import field
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, as_completed, wait
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields
-from typing import get_args
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
 
 import numpy as np
 import xxhash
 
-from marin_data._cache.finished import Cache, TokenizedCache
-from marin_data._text.documents import Parsing
-from marin_data._text.records import Format
-from marin_data._tokenizer.encoder import encoder_for
-from marin_data._errors import DataError, quoted, whole_number
-from marin_data._hashing import hash_json
-from marin_data._text.cutting import Shard, plan_shards
-from marin_data._cache.layout import MANIFEST, STARTED, Json, finish_build, is_own_file, make_manifest, start_build
 from marin_data._build.shard import Settings, ShardTask, build_shard, changed_input, may_have_changed
+from marin_data._cache.finished import Cache, TokenizedCache
+from marin_data._cache.layout import MANIFEST, STARTED, Json, finish_build, is_own_file, make_manifest, start_build
+from marin_data._earlier_releases import plan_of_finished_cache
+from marin_data._errors import DataError, log, quoted, whole_number
+from marin_data._hashing import hash_json
 from marin_data._storage import Folder, as_location
+from marin_data._text.cutting import Shard, hash_of_plan, plan_shards
+from marin_data._text.records import Format
 from marin_data._text.source import TextSource, find_inputs, no_documents, parsing_of
+from marin_data._tokenizer.encoder import encoder_for
 from marin_data._tokenizer.files import SPEC_FILE, Tokenizer
 from marin_data._tokenizer.identity import describe_difference
-
-_LOG = logging.getLogger("marin_data")
 
 
 @dataclass(frozen=True)
@@ -96,26 +91,20 @@ def build_cache(
         eos_id=tokenizer.separator("eos", config.eos_token) if config.add_eos else None,
         validation_share=None if config.validation_paths else config.validation_share,
     )
-    is_finished = folder.read(MANIFEST) is not None
-    try:
-        shards = _plan(config, folder, settings.parsing)
-    except DataError as error:
-        if is_finished:
-            advice = f"To use the finished cache at {config.cache_path} without its input, give its path instead."
-            raise DataError(f"{error} {advice}") from error
-        raise
-    inputs = hash_json([shard.describe() for shard in shards])
-    if is_finished:
-        if difference := _difference(Cache(folder.location), tokenizer, settings, shards, inputs):
-            raise DataError(
-                f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another cache_path."
-            )
+    if folder.read(MANIFEST) is not None:
+        _check_finished(config, Cache(folder.location), tokenizer, settings)
         return TokenizedCache(config.cache_path)
 
+    inputs = find_inputs(config.text_source, partial(is_own_file, folder))
+    if inputs.passed_over:
+        log(f"Passed over, as not data: {quoted(inputs.passed_over)}.", logging.INFO)
+    for warning in inputs.warnings:
+        log(warning)
+    shards = plan_shards(inputs, config.shard_bytes, settings.parsing)
     encoder_for(tokenizer.files[SPEC_FILE], settings.separators)  # An unusable tokenizer fails here, not in a worker.
     start_build(folder, tokenizer)
     records = _run(_tasks(folder, tokenizer, settings, shards), executor, progress or (lambda _: None))
-    manifest = make_manifest(tokenizer, records, kind="text", settings=settings.record(), inputs=inputs)
+    manifest = make_manifest(tokenizer, records, kind="text", settings=settings.record(), inputs=hash_of_plan(shards))
     if not any(record["splits"] for record in records):
         raise no_documents(config.text_source, [piece.file for shard in shards for piece in shard.pieces])
     if manifest["skipped"]["bad"]:
@@ -124,14 +113,20 @@ def build_cache(
     return TokenizedCache(config.cache_path)
 
 
-def _plan(config: TokenizeConfig, folder: Folder, parsing: Parsing) -> list[Shard]:
-    inputs = find_inputs(config.text_source, partial(is_own_file, folder))
-    if inputs.passed_over:
-        _LOG.info("Passed over, as not data: %s.", quoted(inputs.passed_over))
-    for warning in inputs.warnings:
-        _LOG.warning(warning)
-    train = plan_shards("train", inputs.train, config.shard_bytes, parsing)
-    return train + plan_shards("validation", inputs.validation, config.shard_bytes, parsing)
+def _check_finished(config: TokenizeConfig, cache: Cache, tokenizer: Tokenizer, settings: Settings) -> None:
+    def plan(every_file: bool) -> list[Shard]:
+        inputs = find_inputs(config.text_source, partial(is_own_file, cache.folder), every_file)
+        return plan_shards(inputs, config.shard_bytes, settings.parsing)
+
+    try:
+        shards = plan_of_finished_cache(cache, plan)
+    except DataError as error:
+        advice = f"To use the finished cache at {config.cache_path} without its input, give its path instead."
+        raise DataError(f"{error} {advice}") from error
+    if difference := _difference(cache, tokenizer, settings, shards):
+        raise DataError(
+            f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another cache_path."
+        )
 
 
 def _warn_of_unread_files(shards: list[Shard], records: list[Json]) -> None:
@@ -141,10 +136,10 @@ def _warn_of_unread_files(shards: list[Shard], records: list[Json]) -> None:
         for piece, counts in zip(shard.pieces, record["pieces"], strict=True):
             documents[piece.file.location] += counts["train"] + counts["validation"]
     if unread := [location for location, count in documents.items() if not count]:
-        _LOG.warning("No document came from %s.", quoted(unread))
+        log(f"No document came from {quoted(unread)}.")
 
 
-def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: list[Shard], inputs: str) -> str | None:
+def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: list[Shard]) -> str | None:
     manifest = cache.manifest
     if manifest["kind"] != "text":
         return "from packed rows"
@@ -154,7 +149,7 @@ def _difference(cache: Cache, tokenizer: Tokenizer, settings: Settings, shards: 
     for name in wanted | cache.settings:
         if cache.settings.get(name) != wanted.get(name):
             return f"with {name}={cache.settings.get(name)!r}, not {wanted.get(name)!r}"
-    if manifest["inputs"] != inputs:
+    if manifest["inputs"] != hash_of_plan(shards):
         return "from other input: the files' names, sizes or format, or shard_bytes, have changed"
     started_at = cache.folder.changed_at(STARTED)
     for number, shard in enumerate(shards):
@@ -171,6 +166,7 @@ def _tasks(folder: Folder, tokenizer: Tokenizer, settings: Settings, shards: lis
     held_out = {"train": np.unique(np.fromiter(hashes, "<u8")), "validation": np.empty(0, "<u8")}
     held_out_hashes = {role: xxhash.xxh3_128_hexdigest(values.data) for role, values in held_out.items()}
     tokenizer_hash, started_at = tokenizer.record()["files"][SPEC_FILE], folder.changed_at(STARTED)
+    stores_sizes = not tokenizer.spells_text_exactly(settings.separators)
     return [
         ShardTask(
             cache=folder.location,
@@ -179,6 +175,7 @@ def _tasks(folder: Folder, tokenizer: Tokenizer, settings: Settings, shards: lis
             settings=settings,
             dtype=tokenizer.dtype,
             tokenizer_hash=tokenizer_hash,
+            stores_sizes=stores_sizes,
             held_out=held_out[shard.role],
             key=hash_json([tokenizer.identity, settings.record(), shard.describe(), held_out_hashes[shard.role]]),
             started_at=started_at,

@@ -28,7 +28,7 @@ from marin_data._errors import DataError, whole_number
 from marin_data._storage import Folder, as_location
 from marin_data._tokenizer.files import Tokenizer
 
-_READ_TOKENS = 2**22
+READ_TOKENS = 2**22
 
 
 class Cache:
@@ -60,9 +60,11 @@ class Cache:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        return Tokenizer(f"{self.folder.location}/tokenizer", self.tokenizer_files())
+
+    def tokenizer_files(self) -> dict[str, bytes]:
         hashes = self.manifest["tokenizer"]["files"]
-        files = {name: self._checked(f"tokenizer/{name}", expected) for name, expected in hashes.items()}
-        return Tokenizer(f"{self.folder.location}/tokenizer", files)
+        return {name: self._checked(f"tokenizer/{name}", expected) for name, expected in hashes.items()}
 
     def shard_record(self, shard: int) -> Json:
         return dict(json.loads(self._checked(shard_record_name(shard), self.manifest["shards"][shard]["record"])))
@@ -87,7 +89,7 @@ class Cache:
         """A part's documents, some at a time: their tokens, and where each starts in those, and then their length."""
         stream = Stream(self.folder, [part])
         if self.row_length:
-            step = max(1, _READ_TOKENS // self.row_length) * self.row_length
+            step = max(1, READ_TOKENS // self.row_length) * self.row_length
             for start in range(0, part.record["tokens"], step):
                 tokens, segments = (stream.read_part(part, a, start, start + step) for a in ("tokens", "segment_ids"))
                 starts, real = segment_starts(segments.reshape(-1, self.row_length)).reshape(-1), segments >= 0
@@ -96,10 +98,19 @@ class Cache:
             return
         offsets = stream.offsets(part)
         while len(offsets) > 1:
-            count = max(1, int(offsets.searchsorted(offsets[0] + _READ_TOKENS)) - 1)
+            count = max(1, int(offsets.searchsorted(offsets[0] + READ_TOKENS)) - 1)
             tokens = stream.read_part(part, "tokens", int(offsets[0]), int(offsets[count]))
             yield tokens, offsets[: count + 1] - offsets[0]
             offsets = offsets[count:]
+
+    def spelt_bytes(self, tokens: NDArray[Any], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The bytes that each token of some whole documents spells: 0 for a separator, and 1 for an unknown token."""
+        sizes: NDArray[np.int64] = np.maximum(self.tokenizer.token_bytes[tokens], 1, dtype=np.int64)
+        if self.settings["bos_id"] is not None:
+            sizes[offsets[:-1]] = 0
+        if self.settings["eos_id"] is not None:
+            sizes[offsets[1:] - 1] = 0
+        return sizes
 
     def verify(self) -> None:
         _ = Cache(self.folder.location).tokenizer
@@ -134,7 +145,8 @@ class TokenizedCache:
 
     @property
     def tokenizer(self) -> str:
-        """The folder with the cache's own copy of its tokenizer."""
+        """The folder with the cache's own copy of its tokenizer, whose files are checked first."""
+        self._cache.tokenizer_files()
         return f"{self._cache.folder.location}/tokenizer"
 
     @property

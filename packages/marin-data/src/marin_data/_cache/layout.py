@@ -10,7 +10,7 @@ import xxhash
 
 from marin_data._cache.arrays import files_of
 from marin_data._errors import DataError
-from marin_data._hashing import hash_json
+from marin_data._hashing import hash_json, with_hash
 from marin_data._storage import TEMPORARY_SUFFIX, Folder
 from marin_data._tokenizer.files import TOKENIZER_FILES, Tokenizer
 
@@ -25,7 +25,7 @@ LINES_PER_FILE = 2**40
 """For cleaned text, one number holds the index of the original file and the line there."""
 
 _REPAIR = "Restore it, or delete {} and build again, which keeps the shards that are intact."
-_ARRAYS = "tokens|offsets|lines|loss_weight|segment_ids"
+_ARRAYS = "tokens|offsets|lines|bytes|loss_weight|segment_ids"
 _OWN_FILE = re.compile(
     rf"(shards/\d{{6,}}/(shard\.json|(train|validation)/({_ARRAYS})/(zarr\.json|c/\d+))"
     rf"|tokenizer/({'|'.join(map(re.escape, TOKENIZER_FILES))})|manifest\.json|{STARTED})({TEMPORARY_SUFFIX})?"
@@ -66,6 +66,7 @@ class Part:
             "tokens": (self.token_dtype, tokens),
             "offsets": ("int64", documents + 1),
             "lines": ("int64", documents),
+            "bytes": ("int64", documents),
             "loss_weight": ("float32", tokens),
             "segment_ids": ("int32", tokens),
         }[array]
@@ -105,11 +106,14 @@ def read_manifest(folder: Folder) -> Json | None:
 def start_build(folder: Folder, tokenizer: Tokenizer) -> None:
     """Claims the folder and puts the tokenizer in it."""
     if folder.read(STARTED):
-        raise DataError(f"{folder.location}/{STARTED} is not a token cache's. Choose another folder.")
+        raise DataError(
+            f"{folder.location}/{STARTED} should be empty. Delete it if this folder is a token cache, and otherwise "
+            "choose another folder."
+        )
     names = folder.sizes()
     if STARTED not in names:
         in_the_way = [name for name in names if _OWN_FILE.fullmatch(name) and not name.startswith(STARTED)]
-        if in_the_way and folder.read(STARTED) is None:
+        if in_the_way and shard_record_name(0) not in names and folder.read(STARTED) is None:
             raise DataError(
                 f"Building a cache would overwrite {folder.location}/{in_the_way[0]}. Choose another folder."
             )
@@ -143,4 +147,4 @@ def finish_build(folder: Folder, manifest: Json) -> None:
         )
     for name in filter(_OWN_FILE.fullmatch, names - wanted):
         folder.remove(name)
-    folder.write(MANIFEST, to_bytes(manifest | {"hash": hash_json(manifest)}))
+    folder.write(MANIFEST, to_bytes(with_hash(manifest)))

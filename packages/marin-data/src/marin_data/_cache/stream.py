@@ -26,8 +26,9 @@ class Stream:
         self.offsets = lru_cache(maxsize=8)(lambda part: self.read_part(part, "offsets"))
 
     def digest(self) -> str:
-        """A hash of the content, in which the input's names and line numbers play no part."""
-        return hash_json([part.record["hashes"] | {"lines": None} for part in self.parts])
+        """A hash of the content, in which the input's names, line numbers and sizes play no part."""
+        hashes = [{name: value for name, value in p.record["hashes"].items() if name != "bytes"} for p in self.parts]
+        return hash_json([each | {"lines": None} for each in hashes])
 
     def overlaps(self, start: int, stop: int) -> Iterator[tuple[Part, int, int]]:
         """The parts that hold tokens `start` to `stop`, each with that range in its own terms."""

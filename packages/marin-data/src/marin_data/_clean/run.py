@@ -1,7 +1,6 @@
 """A cleaning's stages in order: scan the shards, drop the copies, and write what stays."""
 
 import json
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
@@ -21,6 +20,7 @@ from marin_data._clean.keep import keep_identity, load_keep
 from marin_data._clean.output import VALIDATION, WORK, Chunk, finish, is_own_file, require_free, write_chunk
 from marin_data._clean.scan import Scanning, scan_shard
 from marin_data._clean.work import AGAINST, CHUNK_DOCUMENTS, FILTER, HELD_OUT, KEPT, REASONS, Work, locate
+from marin_data._errors import log
 from marin_data._hashing import hash_json
 from marin_data._leaks.search import encoded, excerpt
 from marin_data._parallel import map_tasks
@@ -75,9 +75,8 @@ def clean(
 def _plan(config: CleanConfig, folder: Folder) -> list[Shard]:
     inputs, parsing = find_inputs(config.source, partial(is_own_file, folder)), parsing_of(config.source)
     for warning in inputs.warnings:
-        logging.getLogger("marin_data").warning(warning)
-    train = plan_shards("train", inputs.train, config.shard_bytes, parsing)
-    return train + plan_shards("validation", inputs.validation, config.shard_bytes, parsing)
+        log(warning)
+    return plan_shards(inputs, config.shard_bytes, parsing)
 
 
 def _scanning(config: CleanConfig, folder: Folder, shards: list[Shard]) -> Scanning:

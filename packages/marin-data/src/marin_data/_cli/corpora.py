@@ -19,6 +19,7 @@ from marin_data._text.source import TextSource
 @click.option("--output", "output_path", required=True, help="The folder to fill, local or on s3:// or gs://.")
 @click.option("--subset", help="By default, the data set's own default.")
 @click.option("--split", default=HubDatasetConfig.split)
+@click.option("--files", help="A glob of the files to take, in place of a subset and a split: 'data/*.parquet'.")
 @click.option("--revision", help="A branch, a tag or a commit.")
 @click.option("--max-bytes", type=float, help="Take only about this much of its files, such as 2e9.")
 @json_option

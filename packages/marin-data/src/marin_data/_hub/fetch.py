@@ -4,19 +4,18 @@ import json
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from marin_data._errors import DataError, whole_count
-from marin_data._hashing import hash_json
+from marin_data._hashing import checked_json, with_hash
 from marin_data._hub.heads import copy_head
 from marin_data._hub.layout import Sizes, split_files
 from marin_data._storage import Folder, as_location
-from marin_data._text.listing import compression_of, is_clutter
+from marin_data._text.listing import FETCH_RECORD, compression_of, is_clutter
 
-_RECORD = ".dataset.json"  # Hidden, so that it is not read as data.
 _RECORD_VERSION = 1
 
 
@@ -33,8 +32,12 @@ class HubDatasetConfig:
     """A branch, a tag or a commit."""
     max_bytes: int | None = None
     """Takes about this much from the start of its files, in order of name, counted as the Hub stores them."""
+    files: str | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """A glob of the repository's files to take, in place of `subset` and `split`."""
 
     def __post_init__(self) -> None:
+        if self.files and (self.subset or self.split != HubDatasetConfig.split):
+            raise DataError("files names the files itself, so subset and split have no effect. Leave them out.")
         object.__setattr__(self, "output_path", as_location("output_path", self.output_path))
         if self.max_bytes is not None:
             object.__setattr__(self, "max_bytes", whole_count("max_bytes", self.max_bytes))
@@ -98,29 +101,26 @@ def _summary(config: HubDatasetConfig, commit: str, files: list[_File]) -> HubDa
 
 
 def _request(config: HubDatasetConfig) -> dict[str, object]:
-    return {name: value for name, value in asdict(config).items() if name != "output_path"}
+    left_out = ["output_path"] if config.files else ["output_path", "files"]
+    return {name: value for name, value in asdict(config).items() if name not in left_out}
 
 
 def _write_record(config: HubDatasetConfig, folder: Folder, commit: str, files: list[_File]) -> None:
     record = {"version": _RECORD_VERSION, "request": _request(config), "commit": commit, "files": files}
-    folder.write(_RECORD, json.dumps(record | {"hash": hash_json(record)}, indent=1).encode())
+    folder.write(FETCH_RECORD, json.dumps(with_hash(record), indent=1).encode())
 
 
 def _pinned(config: HubDatasetConfig, folder: Folder) -> tuple[str, list[_File]]:
-    if (content := folder.read(_RECORD)) is None:
+    if (content := folder.read(FETCH_RECORD)) is None:
         if others := [name for name in folder.sizes() if not is_clutter(name)]:
             raise DataError(f"{folder.location} already holds {others[0]}. Choose an empty folder.")
         commit, files = _choose(config)
         _write_record(config, folder, commit, files)
         return commit, files
-    try:
-        record = dict(json.loads(content))
-    except (TypeError, ValueError):
-        record = {}
-    if record.pop("hash", None) != hash_json(record):
-        raise DataError(f"{folder.location}/{_RECORD} is damaged. Restore it, or choose another folder.")
+    if (record := checked_json(content)) is None:
+        raise DataError(f"{folder.location}/{FETCH_RECORD} is damaged. Delete the folder, and fetch it again.")
     if record["version"] != _RECORD_VERSION:
-        raise DataError(f"{folder.location}/{_RECORD} has format version {record['version']}. Upgrade marin-data.")
+        raise DataError(f"{folder.location}/{FETCH_RECORD} has format version {record['version']}. Upgrade marin-data.")
     if record["request"] != _request(config):
         raise DataError(f"{folder.location} was fetched with {record['request']}. Choose another folder.")
     return record["commit"], [_File(*file) for file in record["files"]]
@@ -143,6 +143,8 @@ def _choose(config: HubDatasetConfig) -> tuple[str, list[_File]]:
     with _asking_hub(config.name):
         info = api.dataset_info(config.name, revision=config.revision, expand=["sha", "cardData"])
         commit, configs = str(info.sha), info.card_data and info.card_data.get("configs")
+        if config.files:
+            configs = [{"data_files": config.files}]
         sizes = split_files(config.name, configs or [], config.subset, config.split, list_below)
     files, room = [], config.max_bytes or sum(sizes.values())
     for path, size in sizes.items():

@@ -10,6 +10,7 @@ from marin_data._cache.finished import Cache, TokenizedCache, as_cache, segment_
 from marin_data._cache.layout import SPLITS, Part
 from marin_data._errors import DataError, whole_count, whole_number
 from marin_data._mixture.rows import MAX_SEQ_LEN, PAGE_TOKENS, Batch, RowReader, assemble
+from marin_data._mixture.text_bytes import predicted_bytes
 from marin_data._order.interleave import Positions
 
 
@@ -34,15 +35,28 @@ class ValidationSet:
 
     @cached_property
     def num_bytes(self) -> float:
-        """The UTF-8 size of the tokens that are scored, each times its weight. Special tokens count 0."""
-        token_bytes, step = self._reader.cache.tokenizer.token_bytes, max(1, PAGE_TOKENS // self._seq_len)
-        total = 0.0
-        for start in range(0, self.num_rows, step):
-            batch = self.rows(start, min(start + step, self.num_rows))
-            total += float(
-                np.sum(batch.loss_weight * token_bytes[batch.tokens], where=~segment_starts(batch.segment_ids))
-            )
-        return total
+        """The UTF-8 size of the text that is scored. A segment's first token is not, and separators count 0."""
+        reader, cache = self._reader, self._reader.cache
+        step = max(1, PAGE_TOKENS // self._seq_len)
+        pages = [range(start, min(start + step, self.num_rows)) for start in range(0, self.num_rows, step)]
+        separators = [cache.settings.get("bos_id"), cache.settings.get("eos_id")]
+        if cache.row_length or cache.tokenizer.spells_text_exactly(separators):
+            return sum(self._spelt_bytes(page) for page in pages)
+        starts, lengths = np.concatenate([self._segments(page) for page in pages], axis=1)
+        return predicted_bytes(cache, reader.stream, starts, starts + lengths)
+
+    def _spelt_bytes(self, rows: range) -> float:
+        batch, token_bytes = self.rows(rows.start, rows.stop), self._reader.cache.tokenizer.token_bytes
+        return float(np.sum(batch.loss_weight * token_bytes[batch.tokens], where=~segment_starts(batch.segment_ids)))
+
+    def _segments(self, rows: range) -> Positions:
+        """Where in the cache's stream each segment of these rows starts, and how long it is."""
+        segment_ids = self.rows(rows.start, rows.stop).segment_ids
+        places = np.flatnonzero(segment_starts(segment_ids))
+        row, column = np.divmod(places, self._seq_len)
+        tokens = _spread(rows, self.num_rows, self._stored_rows)[row] * self._seq_len + column
+        starts = [self._reader.stored_token(token) for token in tokens.tolist()]
+        return np.stack([starts, np.diff(places, append=np.sum(segment_ids >= 0))])
 
 
 def validation_set(

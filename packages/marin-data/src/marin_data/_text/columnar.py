@@ -5,7 +5,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from marin_data._errors import DataError, missing_extra
-from marin_data._text.records import BUFFER_BYTES, InputFile, Piece, Records, Wanted, opened
+from marin_data._text.records import (
+    BUFFER_BYTES,
+    POINTER_SIZES,
+    InputFile,
+    Piece,
+    Records,
+    Wanted,
+    is_compressed,
+    opened,
+    refuse_pointer,
+)
 
 _BATCH_ROWS = 256
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -47,7 +57,7 @@ def _arrow_rows(file: InputFile, wanted: Wanted) -> Iterator[dict[str, Any]]:
         else:
             batches = reader = pyarrow.ipc.open_stream(stream)
             # pyarrow accepts a stream that stops between two batches, as that of a killed writer does.
-            if not file.compression and file.fs.cat_file(file.path, file.size - 8, file.size) != _END_OF_STREAM:
+            if not is_compressed(file) and file.fs.cat_file(file.path, file.size - 8, file.size) != _END_OF_STREAM:
                 raise DataError(f"{file.location} is cut short. Fetch it again.")
         columns = _columns(file, reader.schema, wanted)
         for batch in batches:
@@ -80,6 +90,8 @@ def _columns(file: InputFile, schema: Any, wanted: Wanted) -> list[str]:
 @contextmanager
 def _parquet(file: InputFile) -> Iterator[Any]:
     # In a name like part.parquet.gz, the last suffix tells how the columns inside are compressed.
+    if file.size in POINTER_SIZES:
+        refuse_pointer(file, file.fs.cat_file(file.path))
     with using_pyarrow(file.location, "Parquet") as pyarrow, file.fs.open(file.path, "rb") as stream:
         yield pyarrow.parquet.ParquetFile(
             stream, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -95,4 +107,4 @@ def using_pyarrow(location: str, kind: str) -> Iterator[Any]:
     try:
         yield pyarrow
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise DataError(f"Cannot read {location} as {kind}: {error}") from error
+        raise DataError(f"Cannot read {location} as {kind}: {error}") from None

@@ -1,13 +1,14 @@
 """Reads a compressed file to its end.
 
-A file may hold many streams, as `cat` and parallel compressors write it. Python's file readers for zstd, bzip2 and xz
-take a damaged later stream for trailing rubbish and stop in silence, so each stream gets its own decompressor.
+A file may hold many streams, as `cat` and parallel compressors write it. Python's file readers for bzip2 and xz take
+a damaged later stream for trailing rubbish and stop without an error, so each stream gets its own decompressor here.
 """
 
 import bz2
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -58,3 +59,9 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".bz2": partial(_Streams, bz2.BZ2Decompressor),
     ".xz": partial(_Streams, lzma.LZMADecompressor, padding=b"\0"),
 }
+_OPENINGS = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".bz2": rb"BZh\d1AY&SY", ".xz": rb"\xfd7zXZ\0"}
+
+
+def compression_in(opening: bytes) -> str | None:
+    """How a file is compressed, by its first bytes."""
+    return next((suffix for suffix, pattern in _OPENINGS.items() if re.match(pattern, opening)), None)

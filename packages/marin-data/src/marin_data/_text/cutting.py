@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from marin_data._hashing import hash_json
 from marin_data._text.columnar import row_groups
 from marin_data._text.documents import Parsing
 from marin_data._text.json_text import holds_json_lines
-from marin_data._text.records import InputFile, Piece
+from marin_data._text.records import InputFile, Piece, is_compressed
+from marin_data._text.source import Inputs
 
 _FILES_PER_SHARD = 4096
 
@@ -25,7 +27,16 @@ class Shard:
         return [self.role, [[p.file.name, p.file.size, p.file.format, p.start, p.stop] for p in self.pieces]]
 
 
-def plan_shards(role: Role, files: Sequence[InputFile], shard_bytes: int, parsing: Parsing) -> list[Shard]:
+def plan_shards(inputs: Inputs, shard_bytes: int, parsing: Parsing) -> list[Shard]:
+    train = _shards("train", inputs.train, shard_bytes, parsing)
+    return train + _shards("validation", inputs.validation, shard_bytes, parsing)
+
+
+def hash_of_plan(shards: Sequence[Shard]) -> str:
+    return hash_json([shard.describe() for shard in shards])
+
+
+def _shards(role: Role, files: Sequence[InputFile], shard_bytes: int, parsing: Parsing) -> list[Shard]:
     groups: list[list[Piece]] = []
     room = -1
     for file in files:
@@ -40,7 +51,7 @@ def plan_shards(role: Role, files: Sequence[InputFile], shard_bytes: int, parsin
 
 def cut(file: InputFile, piece_bytes: int, parsing: Parsing) -> Iterator[Piece]:
     """Only Parquet and uncompressed files of lines can be read from the middle. Any other file is one piece."""
-    if file.size <= piece_bytes or file.compression:
+    if file.size <= piece_bytes or is_compressed(file):
         yield file.whole()
     elif file.format == "parquet":
         piece = Piece(file, 0, None, 0)

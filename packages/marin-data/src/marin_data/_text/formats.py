@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import Any, NamedTuple
 
-from marin_data._errors import DataError
+from marin_data._errors import DataError, without_secrets
 from marin_data._storage import as_location, filesystem, reaching
 from marin_data._text.columnar import arrow_records, parquet_records
 from marin_data._text.delimited import delimited_records
@@ -66,7 +66,8 @@ def _input_file(location: str, format: Format | None) -> InputFile:
             raise DataError(f"There is no file at {location}.")
         size = fs.size(path) or 0
     name = posixpath.basename(path)
-    return InputFile(fs, path, location, name, size, None, format_of(location, format), compression_of(location))
+    kind, compression = format_of(location, format), compression_of(location)
+    return InputFile(fs, path, without_secrets(location), name, size, None, kind, compression)
 
 
 def _read(file: InputFile, wanted: Wanted) -> Iterator[Record]:

@@ -4,17 +4,20 @@ import glob
 import os
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from marin_data._errors import DataError, quoted
+from marin_data._errors import DataError, quoted, without_secrets
 from marin_data._storage import changed_at, filesystem, reaching, scheme_of
 from marin_data._text.compression import COMPRESSIONS
 from marin_data._text.records import Format, InputFile
+from marin_data._text.splits import ends_in_split, split_of, splits_in
 
 Info = dict[str, Any]
+
+FETCH_RECORD = ".dataset.json"
+"""In a folder that was fetched from the Hub. It is hidden, so that it is not read as data."""
 
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
@@ -35,32 +38,37 @@ _CLUTTER = re.compile(
     r"\..*|(readme|licen[cs]e)(\.md|\.txt|\.rst)?|(?-i:NOTICE|COPYING)|citation\.(cff|bib)",
     re.IGNORECASE,
 )
-_OTHER_SPLIT = re.compile(r"(^|[/_.-])(test|valid|validation|val|dev)([/_.-]|$)", re.IGNORECASE)
-_TRAIN_SPLIT = re.compile(r"(^|[/_.-])train([/_.-]|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Listing:
     files: list[InputFile]
     passed_over: list[str]
+    """What is not data."""
+    other_splits: list[str]
+    """The test and validation files that were left out."""
 
 
-def find_files(paths: Sequence[str], forced: Format | None, is_output: Callable[[str], bool]) -> Listing:
+def find_files(
+    paths: Sequence[str], forced: Format | None, is_output: Callable[[str], bool], every_split: bool
+) -> Listing:
     """Each file once: the paths in the order given, and what each matches in order of name."""
     files: dict[tuple[str, str], InputFile] = {}
     names: set[str] = set()
-    passed_over: list[str] = []
+    passed_over, other_splits = list[str](), list[str]()
     for number, pattern in enumerate(paths, 1):
         finder = _Finder(pattern)
         with reaching(pattern):
-            root, infos = finder.expand()
-        infos = [info for info in infos if not is_output(finder.location(info))]
+            root, found = finder.expand()
+            infos = {_name_below(root, info["name"]): info for info in found if not is_output(finder.location(info))}
+            left_out = [] if every_split else finder.other_splits(root, list(infos))
         if not infos:
             others = f" It has only {quoted(finder.passed_over, 3)}, which is not data." if finder.passed_over else ""
             raise DataError(f"No input file matches {pattern}.{others}")
         passed_over += finder.passed_over
-        for info in sorted(infos, key=lambda info: str(info["name"])):
-            location, name = finder.location(info), info["name"].removeprefix(root).lstrip("/")
+        other_splits += [finder.location(infos.pop(name)) for name in left_out]
+        for name, info in sorted(infos.items()):
+            location = finder.location(info)
             name = f"{name} (path {number})" if name in names else name
             folder, base = posixpath.split(location)
             entry = (os.path.realpath(folder) if finder.is_local else folder, base)  # Links may reach a folder twice.
@@ -69,24 +77,12 @@ def find_files(paths: Sequence[str], forced: Format | None, is_output: Callable[
                 kind, compression = format_of(location, forced), compression_of(location)
                 size, changed = info["size"] or 0, changed_at(info)
                 files[entry] = InputFile(finder.fs, info["name"], location, name, size, changed, kind, compression)
-    return Listing(list(files.values()), passed_over)
+    return Listing(list(files.values()), passed_over, other_splits)
 
 
-def doubts_about(files: Sequence[InputFile]) -> Iterator[str]:
-    """Names the files that will be read, but may not have been meant."""
-    texts = [file.location for file in files if file.format == "text"]
-    if 0 < len(texts) < len(files):
-        yield f"Beside files of records, each of {quoted(texts, 3)} is read as a document."
-    if empty := [file.location for file in files if not file.size]:
-        yield f"There is nothing in {quoted(empty, 3)}."
-    by_stem = defaultdict(list)
-    for file in files:
-        by_stem[_suffixes(file.location)[0]].append(file.location)
-    if twins := next((locations for locations in by_stem.values() if len(locations) > 1), None):
-        yield f"All of {quoted(twins)} are read. If they are copies, each document comes more than once."
-    others = [file.location for file in files if _OTHER_SPLIT.search(file.name) and not _TRAIN_SPLIT.search(file.name)]
-    if others and any(_TRAIN_SPLIT.search(file.name) for file in files):
-        yield f"The training text includes {quoted(others, 3)}, which by name belongs to another split."
+def _name_below(root: str, path: str) -> str:
+    """A cache stores this name, so it holds no credential."""
+    return without_secrets(path).removeprefix(without_secrets(root)).lstrip("/")
 
 
 def is_clutter(name: str) -> bool:
@@ -96,6 +92,10 @@ def is_clutter(name: str) -> bool:
 
 def format_by_name(name: str) -> Format | None:
     return _SUFFIXES.get(_suffixes(name)[1])
+
+
+def stem_of(name: str) -> str:
+    return _suffixes(name)[0]
 
 
 def compression_of(name: str) -> str | None:
@@ -117,7 +117,7 @@ class _Finder:
         """The folder that names are relative to, and the files."""
         fs, path = self.fs, self._path
         if fs.isfile(path):
-            return posixpath.dirname(path), [fs.info(path) | {"name": path}]
+            return posixpath.dirname(_without_query(path)), [fs.info(path) | {"name": path}]
         if fs.isdir(path):
             return path, list(self._walk(path.rstrip("/")))
         if (root := self._root_of_glob()) is None:
@@ -137,6 +137,24 @@ class _Finder:
             else:
                 files += self._files_at(info)
         return root, files
+
+    def other_splits(self, root: str, names: list[str]) -> list[str]:
+        """The files that by their names are for testing or validation, unless the path itself asks for that split."""
+        splits = {name: split_of(name) for name in names}
+        wanted = {None, "train", *splits_in(self._path[len(root) :])}
+        others = [name for name in names if splits[name] not in wanted]
+        if "train" not in splits.values():  # Then a document's title, such as dev-guide.md, names no split.
+            others = [name for name in others if format_by_name(name) != "text" or ends_in_split(stem_of(name))]
+        if not others or self.fs.isfile(f"{root}/{FETCH_RECORD}"):
+            return []
+        if len(others) < len(names):
+            return others
+        if ends_in_split(posixpath.basename(root.rstrip("/"))):
+            return []
+        raise DataError(
+            f"{self._path} holds only {quoted(others, 3)}, which by name is for testing or validation. To use such "
+            'files, name them, or their split in a glob such as "**/*test*".'
+        )
 
     def _root_of_glob(self) -> str | None:
         """The folder before the first wildcard. In a local folder that exists, such as exp[1], there is none."""
@@ -170,9 +188,13 @@ class _Finder:
             yield info
 
 
+def _without_query(location: str) -> str:
+    return location.partition("?")[0] if scheme_of(location) in ("http", "https") else location
+
+
 def _suffixes(location: str) -> tuple[str, str, str | None]:
     """A name's stem, the suffix of its format, and that of its compression."""
-    stem, suffix = posixpath.splitext(location)
+    stem, suffix = posixpath.splitext(_without_query(location))
     if suffix.lower() not in COMPRESSIONS:
         return stem, suffix.lower(), None
     stem, inner = posixpath.splitext(stem)

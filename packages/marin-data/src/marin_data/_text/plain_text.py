@@ -6,6 +6,7 @@ from functools import partial
 
 from marin_data._text.records import (
     BUFFER_BYTES,
+    MAX_DOCUMENT_BYTES,
     BadFile,
     InputFile,
     Piece,
@@ -15,10 +16,10 @@ from marin_data._text.records import (
     decode_text,
     lines_of,
     opened,
-    read_record,
 )
 
 _END_MARKERS = (b"<|endoftext|>", b"<|end_of_text|>", b"</s>", b"<eos>")
+_URL = re.compile(rb"(?:https?|ftp|s3|gs|hf)://\S+")
 
 
 def text_records(piece: Piece, separator: str | None) -> Records:
@@ -33,14 +34,25 @@ def line_records(piece: Piece, separator: str | None) -> Records:
 
 def _whole_file(file: InputFile, separator: str | None) -> Iterator[tuple[int, bytes]]:
     with opened(file) as stream:
-        if file.compression or file.size > BUFFER_BYTES:
-            if separator is None:  # First, since a file of many documents is likely to be over the limit too.
-                _refuse_markers(stream.peek(BUFFER_BYTES))
-            check_size(file.size, 1)
-        content = read_record(stream.read, 1) if file.compression else stream.read()
+        if separator is None:  # First, since a file of many documents is likely to be over the limit too.
+            _refuse_urls(head := stream.peek(1))
+            if file.size > BUFFER_BYTES or file.compression:
+                _refuse_markers(head)
+        check_size(file.size, 1)
+        content = stream.read(file.size)
+        if stream.peek(1):  # It is compressed.
+            content += stream.read(MAX_DOCUMENT_BYTES + 1)
+    check_size(len(content), 1)
     if separator is None:
         _refuse_markers(content)
     yield 1, content
+
+
+def _refuse_urls(head: bytes) -> None:
+    words = head[:4096].split()[:10]
+    if len(words) > 1 and all(map(_URL.fullmatch, words)):
+        advice = 'Fetch the files that it names, or leave it out. To keep it as text, set separator to ""'
+        raise BadFile(0, f"this is a list of URLs, not text. {advice}")
 
 
 def _refuse_markers(content: bytes) -> None:

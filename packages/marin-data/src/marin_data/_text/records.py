@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from marin_data._errors import DataError
-from marin_data._text.compression import COMPRESSIONS, DAMAGE
+from marin_data._storage import reaching
+from marin_data._text.compression import COMPRESSIONS, DAMAGE, compression_in
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
 BUFFER_BYTES = 2**20
 NAMES_SHOWN = 12
+POINTER_SIZES = range(100, 200)
+_POINTER = b"version https://git-lfs.github.com/spec/"
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "text", "lines"]
 BLANK = object()
@@ -90,28 +93,34 @@ def check_size(size: int, number: int) -> None:
         )
 
 
-def read_record(read: Callable[[int], bytes], number: int) -> bytes:
-    """Calls a stream's `read` or `readline`, and takes in no more than a document may be."""
-    content = read(MAX_DOCUMENT_BYTES + 1)
-    check_size(len(content), number)
-    return content
-
-
 @contextmanager
 def opened(file: InputFile) -> Iterator[Any]:
     try:
         with ExitStack() as stack:
-            stream = stack.enter_context(file.fs.open(file.path, "rb"))
-            if file.compression:
-                if not file.size and not stream.read(1):  # gzip takes this for an empty archive.
+            with reaching(file.location):
+                stream = stack.enter_context(io.BufferedReader(file.fs.open(file.path, "rb"), BUFFER_BYTES))
+                opening = stream.peek(len(_POINTER))
+            refuse_pointer(file, opening)
+            if compression := compression_in(opening) or file.compression:
+                if not opening:  # gzip takes this for an empty archive.
                     raise EOFError("it is empty")
-                stream.seek(0)
-                stream = stack.enter_context(COMPRESSIONS[file.compression](stream))
-            yield stack.enter_context(io.BufferedReader(stream, BUFFER_BYTES))
+                stream = stack.enter_context(io.BufferedReader(COMPRESSIONS[compression](stream), BUFFER_BYTES))
+            yield stream
     except DAMAGE as error:
         raise DataError(f"{file.location} is cut short or damaged ({error}). Fetch it again.") from error
     except OSError as error:
-        raise DataError(f"Cannot read {file.location}: {error}") from error
+        raise DataError(f"Cannot read {file.location}: {error}") from None
+
+
+def refuse_pointer(file: InputFile, opening: bytes) -> None:
+    if opening.startswith(_POINTER):
+        raise DataError(f"{file.location} is a Git LFS pointer, not the file itself. Fetch it with git lfs pull.")
+
+
+def is_compressed(file: InputFile) -> bool:
+    """Whether it is, whatever its name says."""
+    with reaching(file.location):
+        return bool(file.compression or compression_in(file.fs.cat_file(file.path, start=0, end=16)))
 
 
 def lines_of(piece: Piece) -> Iterator[tuple[int, bytes]]:

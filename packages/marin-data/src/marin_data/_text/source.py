@@ -1,16 +1,17 @@
 """A corpus as a value, and a quick look at it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice
 from typing import get_args
 
-from marin_data._errors import DataError
+from marin_data._errors import DataError, quoted, without_secrets
 from marin_data._storage import as_location
 from marin_data._text.documents import Parsing, PieceReader
-from marin_data._text.listing import doubts_about, find_files
-from marin_data._text.records import Format, InputFile
+from marin_data._text.listing import find_files, stem_of
+from marin_data._text.records import POINTER_SIZES, Format, InputFile
 
 _RECORDS_CHECKED = 20
 _BYTES_CHECKED = 2**20
@@ -63,7 +64,7 @@ class TextFiles:
     passed_over: tuple[str, ...]
     """The files and folders beside them that are not data."""
     warnings: tuple[str, ...] = ()
-    """About files that will be read, but may not have been meant."""
+    """About files that are left out by their names, or are read but may not have been meant."""
 
 
 @dataclass(frozen=True)
@@ -83,23 +84,27 @@ def check_text(source: TextSource) -> TextFiles:
     inputs = find_inputs(source)
     files = inputs.train + inputs.validation
     one_of_each_kind = {(file.format, file.compression): file for file in reversed(files)}.values()
-    ends = [*inputs.train[:1], *one_of_each_kind, *inputs.train[-1:], *inputs.validation[:1]]
+    may_be_pointers = [file for file in files if file.size in POINTER_SIZES][:_RECORDS_CHECKED]
+    ends = [*inputs.train[:1], *one_of_each_kind, *inputs.train[-1:], *inputs.validation[:1], *may_be_pointers]
     checked = {file.location: file for file in ends}.values()
     has_documents = [_has_documents(file, parsing_of(source)) for file in checked]
     if not any(has_documents) and sum(file.size for file in checked) == sum(file.size for file in files):
         raise no_documents(source, files)
     return TextFiles(
-        train=tuple(file.location for file in inputs.train),
-        validation=tuple(file.location for file in inputs.validation),
+        train=tuple(without_secrets(file.location) for file in inputs.train),
+        validation=tuple(without_secrets(file.location) for file in inputs.validation),
         bytes=sum(file.size for file in files),
-        passed_over=tuple(inputs.passed_over),
-        warnings=tuple(inputs.warnings),
+        passed_over=tuple(map(without_secrets, inputs.passed_over)),
+        warnings=tuple(map(without_secrets, inputs.warnings)),
     )
 
 
-def find_inputs(source: TextSource, is_output: Callable[[str], bool] = lambda location: False) -> Inputs:
-    validation = find_files(source.validation_paths, source.format, is_output)
-    found = find_files(source.train_paths, source.format, is_output)
+def find_inputs(
+    source: TextSource, is_output: Callable[[str], bool] = lambda location: False, every_file: bool = False
+) -> Inputs:
+    """With `every_file`, test files and copies are among the training files too."""
+    validation = find_files(source.validation_paths, source.format, is_output, every_split=True)
+    found = find_files(source.train_paths, source.format, is_output, every_split=every_file)
     held_out = {file.location for file in validation.files}
     train = [file for file in found.files if file.location not in held_out]
     if source.train_paths and not train:
@@ -107,7 +112,37 @@ def find_inputs(source: TextSource, is_output: Callable[[str], bool] = lambda lo
             "Every training file is also a validation file, which leaves nothing to train on. "
             "Name no validation files, and a share of the documents is held out."
         )
-    return Inputs(train, validation.files, found.passed_over + validation.passed_over, list(doubts_about(train)))
+    if not every_file:
+        _refuse_copies(train, parsing_of(source))
+    named = held_out | {file.location for file in train}
+    warnings = _warnings(train, [location for location in found.other_splits if location not in named])
+    return Inputs(train, validation.files, found.passed_over + validation.passed_over, list(warnings))
+
+
+def _warnings(files: Sequence[InputFile], other_splits: Sequence[str]) -> Iterator[str]:
+    if other_splits:
+        yield f"Left out, as test or validation files: {quoted(other_splits, 3)}. To train on one, give its own path."
+    texts = [file.location for file in files if file.format == "text"]
+    if 0 < len(texts) < len(files):
+        yield f"Beside files of records, each of {quoted(texts, 3)} is read as one document."
+    if empty := [file.location for file in files if not file.size]:
+        yield f"There is nothing in {quoted(empty, 3)}."
+
+
+def _refuse_copies(files: Sequence[InputFile], parsing: Parsing) -> None:
+    """Files whose names differ only in their suffixes, and that begin with the same documents, are copies."""
+    by_stem = defaultdict(list)
+    for file in files:
+        by_stem[stem_of(file.location)].append(file)
+    for namesakes in islice((group for group in by_stem.values() if len(group) > 1), _RECORDS_CHECKED):
+        seen: dict[tuple[int, ...], InputFile] = {}
+        for file in namesakes[:_RECORDS_CHECKED]:
+            opening = tuple(document.hash for document in islice(PieceReader(file.whole(), parsing), _RECORDS_CHECKED))
+            if opening and (first := seen.setdefault(opening, file)) is not file:
+                raise DataError(
+                    f"{first.location} and {file.location} begin with the same documents, which would be trained on "
+                    "twice. Choose one kind of file with a glob."
+                )
 
 
 def no_documents(source: TextSource, files: Sequence[InputFile]) -> DataError:

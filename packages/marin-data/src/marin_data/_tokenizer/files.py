@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from marin_data._errors import DataError, NoEosError
 from marin_data._hashing import hash_json
 from marin_data._storage import filesystem, reaching, scheme_of
-from marin_data._tokenizer.identity import Json, describe_difference, identify_parts, is_byte_level
+from marin_data._tokenizer.identity import Json, describe_difference, identify_parts, is_byte_level, keeps_every_byte
 
 SPEC_FILE = "tokenizer.json"
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json")
@@ -51,7 +51,7 @@ class Tokenizer:
         hub_name = _hub_name(location)
         read = _hub_reader(*hub_name.groups()) if hub_name else _folder_reader(location)
         if (spec := read(SPEC_FILE)) is None:
-            raise _no_spec(location)
+            raise DataError(f"There is no {SPEC_FILE} at {location}. Give the file, its folder, or a Hub name.")
         others = {name: content for name in TOKENIZER_FILES[1:] if (content := read(name)) is not None}
         return cls(location, {SPEC_FILE: spec, **others})
 
@@ -75,7 +75,7 @@ class Tokenizer:
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int32]:
-        """How many bytes of UTF-8 text each id stands for. Special tokens stand for none."""
+        """How many bytes of UTF-8 each id spells. Special tokens spell none."""
         model = self.spec["model"]
         sizes = np.zeros(self.vocab_size, np.int32)
         size_of = len if is_byte_level(self.spec) else lambda token: _piece_bytes(token, model)
@@ -83,6 +83,11 @@ class Tokenizer:
         for content, token in self._added.items():
             sizes[token["id"]] = 0 if token.get("special") else len(content.encode())
         return sizes
+
+    def spells_text_exactly(self, separators: Iterable[int | None]) -> bool:
+        """Whether the `token_bytes` of any document, with these separators, add up to the size of its text."""
+        special = {token["id"] for token in self._added.values() if token.get("special")}
+        return special.issuperset(set(separators) - {None}) and keeps_every_byte(self.spec)
 
     def _declared(self, role: str) -> str | None:
         for name in _SETTINGS_FILES:
@@ -103,19 +108,6 @@ def vocabulary_size(tokenizer: str | os.PathLike[str]) -> int:
     return Tokenizer.load(os.fspath(tokenizer)).vocab_size
 
 
-def tokenizer_files(tokenizer: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The files that are read for a tokenizer, its tokenizer.json first. Those of a Hub name are `hf://` URLs."""
-    location = os.fspath(tokenizer)
-    if hub_name := _hub_name(location):
-        return tuple(f"hf://{hub_name[0]}/{name}" for name in Tokenizer.load(location).files)
-    fs, paths = _paths(location)
-    with reaching(location):
-        present = [path for path in paths.values() if fs.isfile(path)]
-    if paths[SPEC_FILE] not in present:
-        raise _no_spec(location)
-    return tuple(present if scheme_of(location) == "file" else map(fs.unstrip_protocol, present))
-
-
 def require_one_tokenizer(parts: Mapping[str, Any]) -> None:
     """Takes each source's `Tokenizer.parts`."""
     first, *others = sorted(parts)
@@ -125,10 +117,6 @@ def require_one_tokenizer(parts: Mapping[str, Any]) -> None:
                 f'Sources "{first}" and "{name}" use different tokenizers: {difference}. '
                 "Tokenize both with one tokenizer."
             )
-
-
-def _no_spec(location: str) -> DataError:
-    return DataError(f"There is no {SPEC_FILE} at {location}. Give the file, its folder, or a Hub name.")
 
 
 def _hub_name(location: str) -> re.Match[str] | None:
@@ -146,19 +134,13 @@ def _piece_bytes(token: str, model: Json) -> int:
     return len(token.replace("▁", " ").encode())
 
 
-def _paths(location: str) -> tuple[Any, dict[str, str]]:
-    """The filesystem, and where on it each of `TOKENIZER_FILES` may be."""
+def _folder_reader(location: str) -> Callable[[str], bytes | None]:
     fs, path = filesystem(location)
     with reaching(location):
         is_file = path.endswith(".json") or (scheme_of(location) == "file" and fs.isfile(path))
     folder, spec_name = posixpath.split(path) if is_file else (path.rstrip("/"), SPEC_FILE)
-    if spec_name != SPEC_FILE:  # Beside a file of another name, the others may belong to another tokenizer.
-        return fs, {SPEC_FILE: path}
-    return fs, {name: f"{folder}/{name}" for name in TOKENIZER_FILES}
-
-
-def _folder_reader(location: str) -> Callable[[str], bytes | None]:
-    fs, paths = _paths(location)
+    # Beside a file of another name, the others may belong to another tokenizer.
+    paths = {name: f"{folder}/{name}" for name in TOKENIZER_FILES} if spec_name == SPEC_FILE else {SPEC_FILE: path}
 
     def read(name: str) -> bytes | None:
         with reaching(location):

@@ -56,6 +56,22 @@ def is_byte_level(spec: Json) -> bool:
     return bool(spec["model"].get("byte_level")) or any(step["type"] == "ByteLevel" for step in steps)
 
 
+def keeps_every_byte(spec: Json) -> bool:
+    """Whether a tokenizer is byte-level, and neither adds to the text, nor changes or drops any of it."""
+    model = spec["model"]
+    has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if not is_byte_level(spec) or _model_type(model) != "BPE" or has_affixes or _steps(spec.get("normalizer")):
+        return False
+    only_splits = all(
+        step["type"] in ("Split", "Digits", "Punctuation") and step.get("behavior") != "Removed"
+        for step in _pre_tokenizers(spec)
+    )
+    in_text = [token for token in spec.get("added_tokens") or [] if not token.get("special")]
+    strips_spaces = any(token.get("lstrip") or token.get("rstrip") for token in in_text)
+    has_all_bytes = sum(len(token) == 1 for token in model["vocab"]) >= 256
+    return only_splits and has_all_bytes and not strips_spaces
+
+
 def _model_type(model: Json) -> str:
     """Early files leave the type out."""
     if "type" in model:
