@@ -83,6 +83,13 @@ def test_a_tsv_that_a_csv_writer_wrote_comes_back(tmp_path_factory, texts):
     assert values(tmp_path_factory.mktemp("tsv") / "a.tsv", stream.getvalue().encode(), header=False)[1:-1] == rows
 
 
+@given(st.lists(st.tuples(*[st.text('ab ,;"\t\n|')] * 2), min_size=1, max_size=5), st.sampled_from(",;|"))
+def test_a_csv_comes_back_whatever_its_cells_hold(tmp_path_factory, cells, delimiter):
+    rows, stream = [{"id": str(number), "a": a, "b": b} for number, (a, b) in enumerate(cells)], io.StringIO()
+    csv.writer(stream, delimiter=delimiter).writerows([["id", "a", "b"], *(row.values() for row in rows)])
+    assert values(tmp_path_factory.mktemp("csv") / "a.csv", stream.getvalue().encode()) == rows
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -30,7 +30,9 @@ Row = tuple[int, list[str]]
 
 _ROWS_SAMPLED = 40
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
-_QUOTED_CELL = re.compile(r'(?m)(?<![^\t\n])"(?:[^"]++|"")*+"(?=\t|$)')
+_QUOTED_CELL = {
+    delimiter: re.compile(rf'(?m)(?<![^{delimiter}\n])"(?:[^"]++|"")*+"(?=[{delimiter}]|$)') for delimiter in ",;\t|"
+}
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def delimited_records(piece: Piece, wanted: Wanted) -> Records:
     if wanted.keys:
         header = _header_naming(file, samples, wanted)
     else:
-        delimiter = "\t" if file.format == "tsv" else max(samples, key=lambda delimiter: _evenness(samples[delimiter]))
+        delimiter = "\t" if file.format == "tsv" else _best_delimiter(head, samples)
         if not wanted.header:
             return Records(_rows_after(file, 0, delimiter, _is_spaced(samples[delimiter][:1])), _as_list, "line")
         header = _first_full_row(file, samples[delimiter], delimiter)
@@ -85,16 +87,22 @@ def _filled(cells: list[str]) -> int:
     return 0 if count == 1 and cells[0].lstrip().startswith(("#", "sep=")) else count
 
 
-def _usual_width(rows: list[Row]) -> tuple[int, int]:
-    """The most common number of cells, and how many rows have it."""
+def _usual_width(rows: list[Row]) -> tuple[int, float]:
+    """The most common number of cells, and the share of rows that have it."""
     widths = Counter(len(cells) for _, cells in rows if _filled(cells))
-    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+    width = max(widths, key=lambda width: (widths[width], width), default=0)
+    return width, widths[width] / max(1, widths.total())
 
 
-def _evenness(rows: list[Row]) -> tuple[int, int]:
-    """The right delimiter splits the most rows into one number of cells."""
-    width, count = _usual_width(rows)
-    return (count, width) if width > 1 else (0, 0)
+def _best_delimiter(head: str, samples: dict[str, list[Row]]) -> str:
+    """Of those that split the rows, the one that explains the most quotation marks, and then gives the evenest rows."""
+
+    def rank(delimiter: str) -> tuple[float, ...]:
+        width, share = _usual_width(samples[delimiter])
+        stray_quotes = _QUOTED_CELL[delimiter].sub("", head).count('"')
+        return width > 1, -stray_quotes, share, width
+
+    return max(samples, key=rank)
 
 
 def _is_spaced(rows: list[Row]) -> bool:
@@ -192,14 +200,14 @@ def _quotes_cells(previous_line: str, sample: str) -> bool:
     """
     if len(sample) > BUFFER_BYTES and sample.count('"') % 2:  # The sample ends inside a cell.
         sample += '"'
-    if '"' in _QUOTED_CELL.sub("", sample):
+    if '"' in _QUOTED_CELL["\t"].sub("", sample):
         return False
     is_ragged = len({line.count("\t") for line in (previous_line + sample).split("\n") if line.strip()}) > 1
-    for cell in _QUOTED_CELL.findall(sample):
+    for cell in _QUOTED_CELL["\t"].findall(sample):
         # A quotation that opens in one cell and closes in a later one also holds a tab, but leaves the rows even.
         if '""' in cell[1:-1] or (is_ragged if "\t" in cell else "\n" in cell):
             return True
-    return not previous_line and not _QUOTED_CELL.sub("", sample.partition("\n")[0]).strip()
+    return not previous_line and not _QUOTED_CELL["\t"].sub("", sample.partition("\n")[0]).strip()
 
 
 def _as_list(cells: list[str]) -> object:
