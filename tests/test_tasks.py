@@ -176,7 +176,7 @@ def test_every_container_gives_the_same_items(tmp_path, caplog):
     assert [record.getMessage() for record in caplog.records] == [f"{tmp_path}: ignoring the files 'notes.txt'."]
 
 
-TEXTS = st.text(st.sampled_from('ab1 ,"\né'), min_size=1).map(lambda text: f"x{text}x")
+TEXTS = st.text(st.sampled_from('ab1 ,;"\t\né'), min_size=1).map(lambda text: f"x{text}x")
 
 
 @given(st.lists(st.tuples(TEXTS, st.lists(TEXTS, min_size=4, max_size=4), st.integers(0, 3)), min_size=1, max_size=4))
