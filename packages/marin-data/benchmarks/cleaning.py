@@ -19,7 +19,6 @@ import sys
 import sysconfig
 import tempfile
 import textwrap
-import time
 from collections import Counter, defaultdict
 from importlib.util import find_spec
 from itertools import count
@@ -168,26 +167,12 @@ def docstrings_of(files):
 
 
 def measure_leaks(training, folder):
-    """NumPy was written apart from the standard library, so its text that was not planted should not be found."""
+    """NumPy was written apart from the standard library, so its text should be found only where it was planted."""
     draw, files = random.Random(0), python_files(Path(find_spec("numpy").origin).parent)
-    pages = draw.sample(list(pages_of(files)), 1200)
-    licence, phrases = (Path(__file__).parents[1] / "LICENSE").read_text()[:2000], draw.sample(training, 300)
-    planted = {
-        "inside other text": [f"{draw.choice(training)} {page} {draw.choice(training)}" for page in pages[:100]],
-        "in capitals, wrapped anew": [textwrap.fill(page.upper(), 50) for page in pages[100:200]],
-        "with one word in 20 replaced": [edited(page, 0.05, draw) for page in pages[200:300]],
-    }
-    documents = {name: pages[100 * number : 100 * number + 100] for number, name in enumerate(planted)}
-    documents["not planted"] = pages[300:]
-    documents["not planted, after a licence that 50 training documents have"] = [licence + page for page in pages[300:]]
-    whole = " ".join(pages[:300])
-    items = {
-        "items: docstrings, not planted": [text for text in docstrings_of(files) if text.split("\n")[0] not in whole],
-        "items: five words from the training text": [" ".join(page.split()[5:10]) for page in phrases],
-        "items: twenty words from the training text": [" ".join(page.split()[5:25]) for page in phrases],
-    }
-    texts = [licence + page for page in training[:50]] + training[50:] + [t for each in planted.values() for t in each]
-    corpus, tokenizer = write(folder / "training.jsonl", texts), folder / "tokenizer"
+    pages = draw.sample(list(pages_of(files)), 900)
+    licence = (Path(__file__).parents[1] / "LICENSE").read_text()[:2000]
+    corpus = write(folder / "training.jsonl", [licence + page for page in training[:50]] + training[50:])
+    tokenizer, numbers = folder / "tokenizer", count()
     learn_tokenizer(
         LearnTokenizerConfig({"all": TextSource([corpus])}, {"all": 1}, 4096, tokenizer, sample_bytes=10**6)
     )
@@ -195,15 +180,33 @@ def measure_leaks(training, folder):
     def cache(path):
         return tokenize(TokenizeConfig([path], path.with_suffix(""), tokenizer, validation_share=0))
 
-    scored = {
-        name: ScoredSource(cache(write(folder / f"{number}.jsonl", each)), held_out=False)
-        for number, (name, each) in enumerate(documents.items())
-    }
-    trained, start = cache(corpus), time.process_time()
-    report = find_leaks({"training": trained}, scored, items)
-    print(f"Leaks: {sum(map(len, texts)) / 1e6:.1f} MB searched in {time.process_time() - start:.1f} CPU-seconds")
-    for name, leaks in (report.sources | report.texts).items():
-        print(f"  {name}: {len(leaks.left_out)} of {len(leaks.left_out) + leaks.scored} left out")
+    def search(title, trained, documents, items):
+        paths = {name: write(folder / f"{next(numbers)}.jsonl", texts) for name, texts in documents.items()}
+        scored = {name: ScoredSource(cache(path), held_out=False) for name, path in paths.items()}
+        report = find_leaks({"training": cache(trained)}, scored, items)
+        print(f"{title}, in {trained.stat().st_size / 1e6:.1f} MB:")
+        for name, leaks in (report.sources | report.texts).items():
+            print(f"  {name}: {len(leaks.left_out)} of {len(leaks.left_out) + leaks.scored} left out")
+
+    search(
+        "False alarms",
+        corpus,
+        {"documents": pages, "documents after a shared licence": [licence + page for page in pages]},
+        {"docstrings as items": docstrings_of(files), "five words as items": [words_of(page, 5) for page in pages]},
+    )
+    copies = [f"{draw.choice(training)} {page} {draw.choice(training)}" for page in pages[:100]]
+    copies += [textwrap.fill(page.upper(), 50) for page in pages[100:200]]
+    copies += [edited(page, 0.05, draw) for page in pages[200:300]]
+    search(
+        "Planted leaks",
+        write(folder / "planted.jsonl", copies),
+        {"inside other text": pages[:100], "in capitals": pages[100:200], "one word in 20 replaced": pages[200:300]},
+        {f"{size} words as items": [words_of(page, size) for page in pages[:100]] for size in (5, 20)},
+    )
+
+
+def words_of(page, size):
+    return " ".join(page.split()[5 : 5 + size])
 
 
 def main():

@@ -5,16 +5,18 @@ import gzip
 import json
 import multiprocessing
 import random
+import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from corpora import files_in, jsonl, texts_of, write
+from corpora import files_in, jsonl, save_tokenizer, texts_of, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_data import CleanConfig, DataError, TextSource, TokenizeConfig, clean, tokenize
@@ -288,3 +290,15 @@ def test_a_killed_cleaning_resumes_on_processes_that_lack_the_filters_file(tmp_p
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), rules.unlink, (True,)) as pool:
         assert clean(config, pool) == whole
     assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[1] / "CLEANING.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    save_tokenizer(tmp_path / "openai-community/gpt2")  # A path that exists is never looked up on the Hub.
+    write(tmp_path / "web/0.jsonl", mixed_texts() + [prose(number) for number in range(100, 160)])
+    write(tmp_path / "filters.py", FILTER), write(tmp_path / "quiz.jsonl", [prose("item", 20)])
+    (command,) = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
+    assert CliRunner().invoke(main, command.split()[1:], catch_exceptions=False).exit_code == 0
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names := {})
+    assert names["scored"].num_rows and names["cleaned"].dropped["near"]
