@@ -82,8 +82,8 @@ def test_a_wandb_export_of_levanter_runs(read):
     with pytest.raises(ScalingError, match=r"Choose the loss.*'train/loss'"):
         read(text)
     text += '"d640","crashed","2","5","100000000","600000","1000000"\n'
-    with pytest.warns(ScalingWarning, match="1 of the runs did not finish.*--where State=finished"):
-        assert len(read(text, metric="train/loss")) == 2
+    with pytest.warns(ScalingWarning, match="unfinished, by column 'State': 1 'crashed'"):
+        assert len(read(text, metric="train/loss")) == 1
     assert read(text, metric="eval/paloma/c4_en/bpb", where={"state": "finished"}) == expected
 
 
@@ -121,7 +121,7 @@ def test_labels_stay_text(read):
         ("flops,params,tokens,loss\n1.5e12,125,2e9,3\n", "125 param", [IsoFlopRecord(2e9, 3, 1.5e12, 125, "runs")]),
     ],
 )
-def test_what_is_assumed_or_doubtful_is_said(read, text, note, runs):
+def test_what_is_assumed_or_suspect_is_said(read, text, note, runs):
     with pytest.warns(ScalingWarning, match=note):
         assert read(text) == runs
 

@@ -118,7 +118,8 @@ def test_mix_keeps_to_its_limits(call):
         ("", [*MIXED, MIXED[0] | {"w_s1": -0.2}], "Line 16: A run gives 'w_s1' a weight of -0.2"),
         ("--losses acc_*", [row | {"acc_arc": 0.4} for row in MIXED], "'acc_arc' is an accuracy"),
         ("", MIXED[:2], "too few"),
-        ("", MIXED * 358, "1 to 5,000 runs"),
+        ("", MIXED * 143, "1 to 2,000 runs"),
+        ("", [{f"{k}_{i}": 1 for k in ("w", "loss") for i in range(50)}], "at most 40 losses"),
     ],
 )
 def test_mix_refuses_with_the_cause(call, flags, rows, message):

@@ -111,9 +111,9 @@ def test_pooled_experiments_name_their_column_and_the_advice_works(read, column,
     assert read(rows, where=dict([where])) == (SIZES, "")
 
 
-def test_pooled_experiments_without_a_column_name_two_rows(read):
+def test_pooled_experiments_without_a_column_are_noticed(read):
     rows = ROWS + [row | {"name": row["name"] + "b", "loss": 1.1 * row["loss"]} for row in ROWS]
-    assert "have the same size and tokens, and losses 10% apart" in read(rows)[1]
+    assert "same size and tokens have losses about 10% apart" in read(rows)[1]
 
 
 @pytest.mark.parametrize("rival", ["val_loss", "eval/loss", "Validation Loss", "test_bpb", "val_ppl"])
@@ -179,7 +179,7 @@ def test_a_vague_column_that_is_no_count_of_parameters_is_not_read(read, size):
     assert read([row | {"size": size} for row in renamed(ROWS, params="x")])[0] == SIZES
 
 
-def test_a_suffix_after_a_doubtful_separator_is_refused(read):
+def test_a_suffix_after_an_ambiguous_separator_is_refused(read):
     with pytest.raises(ScalingError, match=r"'1.223B' in column 'tokens' can be read two ways"):
         read([{"params": "125M", "tokens": "1.223B", "loss": "3,589"}])
 

@@ -12,8 +12,9 @@ from marin_scaling._cli import options, output
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.budgets import forecast_loss
 from marin_scaling._forecast.optimal import Forecast
+from marin_scaling._labels import by_label
 from marin_scaling._planning.climb import next_runs
-from marin_scaling._records import IsoFlopRecord, by_label
+from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.reader import RunTable, read_run_table
 from marin_scaling._text import scientific
 

@@ -1,7 +1,7 @@
 """All that the command and the report say about one label."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from marin_scaling._forecast.models import AnyModel, ChosenModel, ModelForecast,
 from marin_scaling._forecast.optimal import Forecast, Forecaster, fit_forecaster
 from marin_scaling._isoflop.budget import has_failed_next
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, sweep_warnings
+from marin_scaling._labels import by_label_as_given
 from marin_scaling._planning.design import same_runs
-from marin_scaling._records import IsoFlopRecord, by_label_as_given
+from marin_scaling._records import IsoFlopRecord
+from marin_scaling._table.reader import Runs
 
 # Multiples of the largest run's compute: for the next test of a forecast, and the least that counts as one.
 _NEXT_BUDGET, _TELLING_TEST = 3, 1.5
@@ -118,7 +120,7 @@ class Analysis:
         return NextRun(forecast.flops, forecast.params, forecast.tokens, "to test the forecast")
 
 
-def analyse(records: Iterable[IsoFlopRecord], question: Question) -> list[Analysis]:
+def analyse(records: Runs, question: Question) -> list[Analysis]:
     labels = by_label_as_given(records)
     named = {
         *(run.label for run in question.observed),

@@ -12,10 +12,12 @@ from marin_scaling._forecast.anywhere import FEWEST_SETTINGS, Blend, Estimate, c
 from marin_scaling._forecast.models import AnyModel, as_points, priced, shows_repeats
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._labels import only_label
 from marin_scaling._laws.link import fit_link
 from marin_scaling._laws.points import Points
 from marin_scaling._laws.posterior import fit_posterior
-from marin_scaling._records import IsoFlopRecord, TaskScore, only_label
+from marin_scaling._records import TaskScore
+from marin_scaling._table.reader import Runs
 
 # The best runs must beat chance, or else the worst runs, by this much.
 _LEAST_RISE = 0.03
@@ -65,7 +67,7 @@ class _Task:
 
 
 def forecast_accuracy(
-    records: Iterable[IsoFlopRecord], models: Iterable[AnyModel], *, chance: Mapping[str, float] | None = None
+    records: Runs, models: Iterable[AnyModel], *, chance: Mapping[str, float] | None = None
 ) -> list[AccuracyForecast]:
     """One forecast for each model, of every task in the runs' `tasks`. `chance` is a task's accuracy by guessing."""
     return predict_accuracy(fit_blend(fit_sweep(only_label(records))), list(models), chance or {})

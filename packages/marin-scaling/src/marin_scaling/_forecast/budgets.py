@@ -13,9 +13,11 @@ from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.models import FRESH_TEXT, ChosenModel, predict_models, shows_repeats
 from marin_scaling._forecast.optimal import Forecast, as_budgets, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._labels import only_label
 from marin_scaling._laws.points import LOG_6, Costs, Points
 from marin_scaling._recipes.candidate import CandidateConfig
-from marin_scaling._records import IsoFlopRecord, only_label, positive
+from marin_scaling._records import positive
+from marin_scaling._table.reader import Runs
 
 # In log tokens, about the optimum for fresh text.
 _SHIFTS = np.linspace(-5.0, 5.0, 201)
@@ -37,7 +39,7 @@ class SmallerModel:
 
 
 def forecast_loss(
-    records: Iterable[IsoFlopRecord], flops: float | Iterable[float], *, unique_tokens: float | None = None
+    records: Runs, flops: float | Iterable[float], *, unique_tokens: float | None = None
 ) -> list[Forecast]:
     """The optimal run at each of `flops`, inside or beyond the runs, which must be of one label.
 
@@ -49,7 +51,7 @@ def forecast_loss(
 
 
 def best_candidate(
-    records: Iterable[IsoFlopRecord], candidates: Iterable[CandidateConfig], *, unique_tokens: float | None = None
+    records: Runs, candidates: Iterable[CandidateConfig], *, unique_tokens: float | None = None
 ) -> CandidateConfig:
     """Of candidates that spend one budget, the one with the best forecast. The runs must be of one label.
 
@@ -110,9 +112,7 @@ def _limited(blend: Blend, optimal: Forecast, unique_tokens: float) -> Forecast:
     )
 
 
-def smaller_models(
-    records: Iterable[IsoFlopRecord], flops: float, *, unique_tokens: float | None = None
-) -> list[SmallerModel]:
+def smaller_models(records: Runs, flops: float, *, unique_tokens: float | None = None) -> list[SmallerModel]:
     """What models of 3/4, 1/2, 1/4 and 1/10 of the optimal size at `flops` need, to reach the optimal one's loss."""
     sweep = fit_sweep(only_label(records))
     blend = fit_blend(sweep)

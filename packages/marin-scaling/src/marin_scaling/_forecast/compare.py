@@ -10,7 +10,8 @@ import numpy as np
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.optimal import Forecaster, as_budgets, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
-from marin_scaling._records import IsoFlopRecord, by_label
+from marin_scaling._labels import by_label
+from marin_scaling._table.reader import Runs
 
 LARGEST_MULTIPLE = 1000.0
 
@@ -32,7 +33,7 @@ class Comparison:
     significant: bool
 
 
-def compare_labels(records: Iterable[IsoFlopRecord], flops: float | Iterable[float] | None = None) -> list[Comparison]:
+def compare_labels(records: Runs, flops: float | Iterable[float] | None = None) -> list[Comparison]:
     """At each of `flops`, by default the sweeps' budgets, one row for every label but the best.
 
     The labels' metrics must be comparable: one validation set, and one tokenizer or bits per byte.

@@ -14,8 +14,10 @@ from marin_scaling._forecast.anywhere import Blend, fit_blend
 from marin_scaling._forecast.optimal import FARTHEST_CHECKED, TOO_FAR_TO_CHECK, Forecast
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Costs, Points
-from marin_scaling._records import IsoFlopRecord, epochs, only_label, positive
+from marin_scaling._records import IsoFlopRecord, epochs, positive
+from marin_scaling._table.reader import Runs
 from marin_scaling._text import count
 
 # Below two epochs a repeat costs less than runs differ by.
@@ -67,7 +69,7 @@ class ModelForecast:
     warnings: tuple[str, ...] = ()
 
 
-def forecast_models(records: Iterable[IsoFlopRecord], models: Iterable[AnyModel]) -> list[ModelForecast]:
+def forecast_models(records: Runs, models: Iterable[AnyModel]) -> list[ModelForecast]:
     """One forecast for each (params, tokens) or (params, tokens, unique tokens), from the runs of one label.
 
     The runs may be an IsoFLOP sweep, a grid of sizes by tokens, or a sweep with further runs that have no budget.

@@ -12,9 +12,11 @@ from marin_scaling._forecast.ensemble import Ensemble, fit_ensemble
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.grouping import group_by_budget
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, line_through
+from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Costs
 from marin_scaling._laws.surface import LossSurface
-from marin_scaling._records import IsoFlopRecord, only_label, positive
+from marin_scaling._records import IsoFlopRecord, positive
+from marin_scaling._table.reader import Runs
 
 _FARTHEST = 1e12
 # In log tokens: the scatter of optima where few show it, and the drift of alpha over each e-fold beyond the runs.
@@ -125,7 +127,7 @@ class Forecaster:
         return np.asarray(np.sqrt(variance))
 
 
-def forecast_law(records: Iterable[IsoFlopRecord]) -> ScalingFit:
+def forecast_law(records: Runs) -> ScalingFit:
     """The law of optimal tokens that forecasts follow. Unlike the IsoFLOP law, it needs no bracketed budget."""
     return fit_forecaster(fit_sweep(only_label(records))).law
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,8 +12,10 @@ import numpy as np
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget, has_failed_next, is_thin
 from marin_scaling._isoflop.screening import screen
+from marin_scaling._labels import by_label
 from marin_scaling._recipes.candidate import CandidateConfig, ScalingHeuristic
-from marin_scaling._records import IsoFlopRecord, LeftOut, by_label, describe, positive
+from marin_scaling._records import IsoFlopRecord, LeftOut, describe, positive
+from marin_scaling._table.reader import Runs
 from marin_scaling._text import count, scientific
 
 _MOST_LISTED = 10
@@ -101,7 +103,7 @@ def climbs(budgets: Sequence[Budget]) -> bool:
     return bool(swept) and sum(flops > swept[0] for flops in thin) >= 2
 
 
-def fit_scaling_laws(records: Iterable[IsoFlopRecord]) -> ScalingLaws:
+def fit_scaling_laws(records: Runs) -> ScalingLaws:
     """Per label: a parabola in log10(tokens) for each budget, then a least-squares line through their vertices."""
     sweeps = {label: fit_sweep(runs) for label, runs in by_label(records).items()}
     budgets = [(label, budget) for label, sweep in sweeps.items() for budget in sweep.budgets]

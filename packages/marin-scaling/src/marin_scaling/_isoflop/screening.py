@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ _BEYOND_NOISE = 0.05
 _SHARPEST_BEND = 1 / 3
 # A run that passes its corpus by a few steps has not repeated it.
 REPEATING = 1.1
+_MOST_TOO_LOW = 3
+TOO_LOW = "its loss is far below what the other runs make plausible, so check its counts and its loss"
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ def screen(runs: Sequence[IsoFlopRecord]) -> Screened:
     for group in budgets.values():
         reasons |= _off_the_curve([run for run in group if run not in reasons])
     # A model that learns its corpus by heart does worse with more parameters and more tokens.
-    reasons |= dict(_beaten_by_smaller_runs([run for run in runs if run not in reasons and run not in repeating]))
+    reasons |= _out_of_order([run for run in runs if run not in reasons and run not in repeating])
     return Screened(
         usable=[run for run in runs if run not in reasons and run not in cut_down],
         left_out=[LeftOut(run, reasons[run]) for run in runs if run in reasons],
@@ -77,17 +80,36 @@ def _off_the_curve(runs: list[IsoFlopRecord]) -> dict[IsoFlopRecord, str]:
         best, second = np.argsort(loss, kind="stable")[:2]
         dip = loss[second] - loss[best] - _allowance(size[second] - size[best])
         if len(runs) > 3 and dip > 2 * _BEYOND_NOISE and np.median(loss) - loss[second] < dip:
-            reasons[runs.pop(best)] = "its loss is implausibly far below all the others of its budget"
+            reasons[runs.pop(best)] = TOO_LOW
             continue
         excess = _excess(size, loss)
         if excess.max() <= 0:
             break
+        if _is_below_a_valley(size, loss, int(best)):
+            reasons[runs.pop(best)] = TOO_LOW
+            continue
         # The worst go first, since a diverged run also makes its neighbours look wrong.
         worst = excess >= 0.8 * excess.max()
         for index in np.flatnonzero(worst):
             reasons[runs[index]] = "its loss is far above its neighbours' in the budget, so it probably diverged"
         runs = [run for run, dropped in zip(runs, worst, strict=True) if not dropped]
     return reasons
+
+
+def _is_below_a_valley(size: Floats, loss: Floats, suspect: int) -> bool:
+    """Whether the other runs form a smooth valley without this one, which lies far below it."""
+    others, their_loss = np.delete(size, suspect) - size[suspect], np.delete(loss, suspect)
+    if len(np.unique(others.round(2))) < 3:
+        return False
+    curve = np.linalg.lstsq(np.vander(others, 3), their_loss)[0]
+    is_smooth = np.abs(np.polyval(curve, others) - their_loss).max() < _BEYOND_NOISE / 5
+    # Three sizes fit any parabola, so the valley must also be as flat as a sound one.
+    return bool(
+        is_smooth
+        and curve[0] > 0
+        and np.ptp(their_loss) < 2 * _BEYOND_NOISE
+        and curve[2] - loss[suspect] > _BEYOND_NOISE
+    )
 
 
 def _excess(size: Floats, loss: Floats) -> Floats:
@@ -111,18 +133,50 @@ def _allowance(step: float) -> float:
     return _BEYOND_NOISE + _SHARPEST_BEND * step**2
 
 
-def _beaten_by_smaller_runs(runs: list[IsoFlopRecord]) -> Iterator[tuple[IsoFlopRecord, str]]:
+def _out_of_order(runs: list[IsoFlopRecord]) -> dict[IsoFlopRecord, str]:
     """More parameters and more tokens should not do much worse. This needs no budgets, so it serves any table."""
+    reasons, beaten = {}, dict(_beaten(runs))
+    for _ in range(_MOST_TOO_LOW if beaten else 0):
+        suspect = Counter(beaten.values()).most_common(1)[0][0]
+        rest = [run for run in runs if run != suspect]
+        without = dict(_beaten(rest))
+        larger = [run for run in rest if _is_no_larger(suspect, run) and run not in without]
+        victims = [run for run in larger if math.log(run.metric / suspect.metric) > _BEYOND_NOISE]
+        if len(without) == len(beaten) or not victims or not _improves_on_smaller(victims, rest):
+            break
+        reasons[suspect], runs, beaten = TOO_LOW, rest, without
+        if not beaten:
+            break
+    return reasons | {
+        run: f"it did far worse than {describe(rival)}, which is no larger: it diverged or is far too short"
+        for run, rival in beaten.items()
+    }
+
+
+def _is_no_larger(run: IsoFlopRecord, other: IsoFlopRecord) -> bool:
+    return run.params <= other.params and run.tokens <= other.tokens
+
+
+def _improves_on_smaller(victims: list[IsoFlopRecord], runs: list[IsoFlopRecord]) -> bool:
+    """Whether the best of the `victims` is sound. Sound runs improve with scale, and diverged ones do not."""
+    run = min(victims, key=lambda victim: victim.metric)
+    smaller = [other.metric for other in runs if _is_no_larger(other, run)]
+    return (
+        len(smaller) + len(victims) > 3
+        and run.metric <= min(smaller) * 1.01
+        and math.log(max(smaller) / run.metric) > _BEYOND_NOISE
+    )
+
+
+def _beaten(runs: list[IsoFlopRecord]) -> Iterator[tuple[IsoFlopRecord, IsoFlopRecord]]:
+    """Each run that did far worse than one that is no larger, with that one."""
     # The best runs so far, by rising tokens and falling loss.
     stairs: list[IsoFlopRecord] = []
     for run in sorted(runs, key=lambda run: (run.params, run.tokens, run.metric)):
         place = bisect.bisect_right(stairs, run.tokens, key=lambda stair: stair.tokens)
         if place and (rival := stairs[place - 1]).metric <= run.metric:
             if math.log(run.metric) - math.log(rival.metric) > 3 * _BEYOND_NOISE:
-                yield (
-                    run,
-                    f"it did far worse than {describe(rival)}, which is no larger: it diverged or is far too short",
-                )
+                yield run, rival
             continue
         end = place
         while end < len(stairs) and stairs[end].metric >= run.metric:

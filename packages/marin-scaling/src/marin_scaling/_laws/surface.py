@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, get_args
 
@@ -11,7 +10,9 @@ import numpy as np
 from marin_scaling._arrays import Floats, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.screening import screen
-from marin_scaling._records import IsoFlopRecord, LeftOut, only_label, positive
+from marin_scaling._labels import only_label
+from marin_scaling._records import LeftOut, positive
+from marin_scaling._table.reader import Runs
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -60,7 +61,7 @@ class LossSurface:
 
 
 def fit_loss_surface(
-    records: Iterable[IsoFlopRecord],
+    records: Runs,
     form: Form = "additive",
     *,
     objective: Objective = "huber",

@@ -1,7 +1,7 @@
 """Each loss as a function of the weights, and the mixture that it favours."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +14,8 @@ from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, pe
 from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.points import Points
 from marin_scaling._mixture.proposal import SHIFT, MixtureProposal, MixtureSkill
-from marin_scaling._mixture.runs import MixtureRun, tabulate
+from marin_scaling._mixture.runs import tabulate
+from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
 
 _FEWEST_TO_TRUST, _LEAST_RANK_TO_TRUST = 8, 0.7
 # Shares that differ by less than this may differ only by their rounding.
@@ -159,9 +160,9 @@ class MixtureLaw:
                     )
 
 
-def fit_mixture_law(runs: Iterable[MixtureRun]) -> MixtureLaw:
-    """Learn each loss from at most 5,000 runs, of 200 sources and 200 losses. The runs' order does not matter."""
-    sources, points, log_losses, notes = tabulate(list(runs))
+def fit_mixture_law(runs: MixtureRuns) -> MixtureLaw:
+    """Learn each loss from at most 2,000 runs, in any order."""
+    sources, points, log_losses, notes = tabulate(as_mixture_runs(runs))
     return MixtureLaw(sources, points, fit_blends(points, log_losses), tuple(notes))
 
 

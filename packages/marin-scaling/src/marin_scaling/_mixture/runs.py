@@ -16,7 +16,9 @@ from marin_scaling._records import positive
 _RUNS_TO_JUDGE = 8
 # In logs: how far a diverged run lies above the worst sound one.
 _DIVERGED = 0.3
-_MOST_RUNS, _MOST = 5000, 200
+_MOST_RUNS, _MOST = 2000, 100
+# Each loss is fitted alone, in a time that grows as the square of the sources.
+_MOST_WORK = 100_000
 FEWEST_MIXTURES = 3
 
 
@@ -77,6 +79,10 @@ def check_counts(runs: int, sources: int, losses: int) -> None:
     for kind, found, most in (("runs", runs, _MOST_RUNS), ("sources", sources, _MOST), ("losses", losses, _MOST)):
         if not 0 < found <= most:
             raise ScalingError(f"A mixture law takes 1 to {most:,} {kind}, and there are {found:,}.")
+    if losses > (most := _MOST_WORK // sources**2):
+        raise ScalingError(
+            f"A law of {sources} sources takes at most {most} losses, and there are {losses}. Choose fewer."
+        )
 
 
 def _diverged(points: Points, logs: Floats) -> NDArray[np.bool_]:

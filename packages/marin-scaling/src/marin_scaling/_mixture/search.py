@@ -1,7 +1,7 @@
 """Which mixtures to run: first a spread over all that the limits allow, then rounds that close in on the best."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from marin_scaling._mixture.blend import fit_blends
 from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, distance, shares
 from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.runs import FEWEST_MIXTURES, MixtureRun, tabulate
+from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
 
 _DRAWS_FOR_A_DESIGN, _DRAWS_FOR_A_ROUND = 6, 256
 # In nats: mixtures nearer than the first are one, and a round keeps the second between its own where it can.
@@ -30,7 +31,7 @@ def design_mixtures(limits: MixtureLimits, count: int, *, seed: int = 0) -> list
 
 
 def next_mixtures(
-    runs: Iterable[MixtureRun],
+    runs: MixtureRuns,
     limits: MixtureLimits,
     count: int,
     objective: Mapping[str, float] | None = None,
@@ -38,7 +39,7 @@ def next_mixtures(
     seed: int = 0,
 ) -> list[dict[str, float]]:
     """Up to `count` new mixtures: the law's best, and those around it that could prove better."""
-    sources, runs = sorted(limits.given), list(runs)
+    sources, runs = sorted(limits.given), as_mixture_runs(runs)
     check_known([name for run in runs for name, weight in run.weights.items() if weight], sources, "source")
     runs = [MixtureRun({s: run.weights.get(s, 0) for s in sources}, run.losses, run.params, run.tokens) for run in runs]
     region, given = limits.region(sources), shares(limits.given, sources, "The given mixture")

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +16,11 @@ from marin_scaling._forecast.optimal import fit_forecaster
 from marin_scaling._isoflop.grouping import group_by_budget
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._isoflop.screening import bad_size
+from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Points
 from marin_scaling._planning.design import Design, checked_options, not_yet_run, same_runs
-from marin_scaling._records import IsoFlopRecord, only_label, positive
+from marin_scaling._records import IsoFlopRecord, positive
+from marin_scaling._table.reader import Runs, as_records
 
 Grid = dict[float, list[IsoFlopRecord]]
 
@@ -35,14 +37,14 @@ _SLACK = 1.04
 _NEIGHBOURS = np.array([-0.5, 0.0, 0.5])
 
 
-def can_climb(options: Iterable[IsoFlopRecord]) -> bool:
+def can_climb(options: Runs) -> bool:
     """Whether a climb saves anything: it needs 4 budgets, and 3 sizes at the smallest two to find the optimum from."""
     return _climbable(group_by_budget(checked_options(options)))
 
 
 def next_runs(
-    finished: Iterable[IsoFlopRecord],
-    options: Iterable[IsoFlopRecord],
+    finished: Runs,
+    options: Runs,
     target_flops: float,
     *,
     interval: float | None = None,
@@ -59,7 +61,7 @@ def next_runs(
     positive("target_flops", target_flops)
     for name, value in (("interval", interval), ("max_flops", max_flops), ("min_runs", min_runs)):
         positive(name, 1 if value is None else value)
-    options, finished = checked_options(options), list(finished)
+    options, finished = checked_options(options), as_records(finished)
     finished = only_label(finished) if finished else []
     untried = not_yet_run(options, finished)
     grid, done = _on_one_grid(untried, finished, options)

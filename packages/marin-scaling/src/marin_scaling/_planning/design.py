@@ -4,7 +4,7 @@ How much a run would narrow it does not depend on the loss that the run will rea
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from marin_scaling._isoflop.screening import bad_size
 from marin_scaling._laws.points import Points
 from marin_scaling._laws.posterior import Posterior
 from marin_scaling._records import IsoFlopRecord, describe
+from marin_scaling._table.reader import Runs, as_records
 
 # A trainer rounds a run to whole steps, and a table its numbers.
 _SAME = 0.02
@@ -98,9 +99,12 @@ def _setting(run: IsoFlopRecord) -> tuple[float, float, float]:
     return run.params, run.tokens, min(run.tokens, run.unique_tokens or math.inf)
 
 
-def checked_options(options: Iterable[IsoFlopRecord]) -> list[IsoFlopRecord]:
+def checked_options(options: Runs) -> list[IsoFlopRecord]:
     """In canonical order. Their metrics play no part in it."""
-    options = sorted(options, key=lambda run: (run.flops, *_setting(run), run.name or "", str(run.seed)))
+    options = sorted(
+        as_records(options, needs_metric=False),
+        key=lambda run: (run.flops, *_setting(run), run.name or "", str(run.seed)),
+    )
     if len(options) > MOST_OPTIONS:
         raise ScalingError(f"There are {len(options):,} options, and the limit is {MOST_OPTIONS:,}. Thin them out.")
     if len({option.label for option in options}) > 1:

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from marin_scaling._forecast.anywhere import fit_blend
 from marin_scaling._forecast.models import AnyModel, as_points, priced
 from marin_scaling._isoflop.laws import fit_sweep
+from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Points
 from marin_scaling._planning.design import Design, checked_options, not_yet_run
-from marin_scaling._records import IsoFlopRecord, only_label, positive
+from marin_scaling._records import IsoFlopRecord, positive
+from marin_scaling._table.reader import Runs
 
 # The share of the forecasts' variance that a run must remove to be worth training.
 _LEAST_GAIN = 0.03
@@ -16,8 +18,8 @@ _THRIFTS = (1.0, 0.5, 0.0)
 
 
 def long_runs(
-    finished: Iterable[IsoFlopRecord],
-    options: Iterable[IsoFlopRecord],
+    finished: Runs,
+    options: Runs,
     models: Iterable[AnyModel],
     *,
     share: float = 0.25,

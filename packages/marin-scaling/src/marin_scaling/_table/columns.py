@@ -1,42 +1,86 @@
-"""Which column of a table holds which field of a run."""
+"""Which column holds which field of a run: the one that the user names, or else the one with its likeliest name."""
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from marin_scaling._errors import ScalingError
 
-Names = Mapping[str, Sequence[str]]
-
-SIZES = ("tokens", "params", "flops")
-# By preference: our name, then Levanter's, then other common ones.
-NAMES: Names = {
-    "tokens": ("tokens", "throughput/total_tokens", "total_tokens", "num_tokens", "n_tokens", "training_tokens"),
-    "params": ("params", "parameter_count", "parameters", "num_params", "n_params", "num_parameters"),
-    "flops": ("flops", "throughput/total_gflops", "total_gflops", "gflops", "total_flops", "training_flops", "flop"),
-    "metric": ("loss", "metric", "bits_per_byte"),
-    "label": ("label",),
-    "budget": ("budget", "flops_budget", "compute_budget", "flop_budget", "target_flops"),
-    "name": ("name", "run", "run_name", "display_name", "run_id"),
-    "seed": ("seed", "random_seed", "init_seed"),
-    "unique_tokens": ("unique_tokens", "unique_training_tokens"),
-    "epochs": ("epochs",),
-}
-# Any other name of a size is one of these nouns among words that only say "in all", such as num_input_tokens_seen.
-_NOUNS = {
-    "tokens": r"tokens?|toks",
-    "params": r"params?|parameters?",
-    "flops": r"[gtpez]?flops?|flos|pfdays",
-}
-_FILLERS = re.compile(
-    "total|num|number|no|n|of|in|count|train|training|trained|trainable|seen|consumed|processed|used|cumulative|model|"
-    "input|data|dataset|size|compute|throughput|config|summary|args|active|activated|non|embed|embedding|scaling"
+# The words that may stand around a size's noun without changing its meaning, as in num_input_tokens_seen.
+_FILLERS = (
+    "(?:total|num|number|no|n|of|in|count|train|training|trained|trainable|seen|consumed|processed|used|cumulative|"
+    "model|input|data|dataset|size|compute|throughput|args|scaling|userattrs|metrics)*"
 )
+# Trainers log their speed under such names as "tflops" and "throughput/tokens".
+_NO_SPEED = "(?:(?=.*(?:total|compute))|(?!.*(?:throughput|[tp]flops)))"
+_PARAMS = "(?:params?|parameters?)"
+_NON_EMBEDDING = "(?:nonembed|nonembedding)"
+
+
+def _any_name_for(noun: str) -> tuple[str, str]:
+    name = f"{_NO_SPEED}{_FILLERS}(?:{noun}){_FILLERS}"
+    return f"(?=.*total){name}", name
+
+
+# Patterns for a column's `key`, the likeliest first.
+NAMES: dict[str, tuple[str, ...]] = {
+    "tokens": (
+        "tokens",
+        "throughputtotaltokens",
+        "totaltokens",
+        "(?:num|n|training)tokens",
+        *_any_name_for("tokens?|toks"),
+    ),
+    "params": (
+        *("params", "parametercount", "parameters|numparams|nparams|numparameters"),
+        *_any_name_for(_PARAMS),
+        *_any_name_for(f"{_NON_EMBEDDING}{_PARAMS}|{_PARAMS}{_NON_EMBEDDING}"),
+    ),
+    "flops": ("flops", "throughputtotalgflops", *_any_name_for("[gtpez]?flops?|flos|pfdays")),
+    "active_params": (
+        f"{_FILLERS}{_PARAMS}?activ(?:e|ated){_FILLERS}{_PARAMS}?{_FILLERS}(?:pertoken)?",
+        f"(?=.*activ(?:e|ated))(?=.*{_NON_EMBEDDING}).*{_PARAMS}.*",
+    ),
+    "metric": ("loss", "metric", "bitsperbyte"),
+    "label": ("label",),
+    "budget": ("budget", "(?:flops?|compute)budget", "targetflops"),
+    "name": ("name", "run", "runname", "displayname", "runid"),
+    "seed": ("seed", "randomseed", "initseed"),
+    "unique_tokens": ("uniquetokens", "uniquetrainingtokens"),
+    "epochs": ("epochs",),
+    "state": ("state", "status", "(?:run|trial|job)(?:state|status)"),
+    "step": ("step", "globalstep", "trainstep", "train(?:er)?globalstep", "iter", "iteration", "checkpoint"),
+    "final": ("final", "isfinal", "islast"),
+    "lr": (
+        "(?:peak|max|base)(?:lr|learningrate)",
+        "(?:params?)?(?:lr|learningrate)",
+        "optim(?:izer)?(?:lr|learningrate)",
+    ),
+    "batch_tokens": (
+        *(
+            "batchtokens",
+            "tokensper(?:batch|step)|batchsizetokens",
+            "(?:total|global|effective)(?:train)?batch(?:size)?|gbsz?",
+        ),
+        *("trainertrainbatchsize", "trainbatchsize", "(?:params?)?batchsize", "batch", "bs"),
+    ),
+    "micro_batch": (
+        "(?:perdevice|pergpu|device|local|(?:train)?micro)(?:train)?batch(?:size)?(?:pergpu)?",
+        "batchsizeper(?:gpu|device)|mbs",
+    ),
+    "accumulation": (
+        ".*grad(?:ient)?acc(?:um|umulation)?(?:steps)?|.*accumulategradbatches",
+        "(?:num)?accum(?:ulation)?(?:steps)?|updatefreq",
+    ),
+    "devices": ("dp(?:size)?|dataparallel(?:size)?", "worldsize", "(?:num|n)?(?:devices|gpus)|ngpu"),
+    "seq_len": ("seqlen", "seq(?:uence)?length", "maxseq(?:len|length)", "contextlength", "blocksize"),
+}
+SIZES = ("tokens", "params", "flops")
 # These may mean something else, so they serve only where the table needs them, or its other sizes bear them out.
-_LAST_RESORTS = {
-    "tokens": ("D", "data_size", "dataset_size", "training_dataset_size"),
-    "params": ("N", "model_size", "size"),
-    "flops": ("C", "compute", "training_compute", "total_compute"),
+VAGUE_NAMES = {
+    "tokens": "d|(?:training)?data(?:set)?size",
+    "params": "n|(?:model)?size",
+    "flops": "c|(?:training|total)?compute(?:pfdays)?",
 }
 _UNITS = {
     r"k|thousands?": 1e3,
@@ -48,17 +92,18 @@ _UNITS = {
     r"zflops?": 1e21,
     r"pfdays": 8.64e19,
 }
-_POWER_OF_TEN = r"x?1e\d\d?"
 _LOSS = re.compile(r"loss|bpb|bitsperbyte|crossentropy|^metric$|nll$")
 _NO_LOSS = re.compile(
     r"(?:^| )(?:z|aux|balance|balancing|router) loss|loss (?:scale|std|sd|se|err|min|max|weight|step)\b"
 )
+_TRACKERS_PREFIX = re.compile(r"^(summary|config)[./]", re.IGNORECASE)
+_ANY_NAME = re.compile("|".join(["summary|config", *(pattern for names in NAMES.values() for pattern in names)]))
 _MOST_SHOWN = 12
 
 
 def key(name: str) -> str:
     """A name without its case, its punctuation, or the prefix that W&B's API gives it."""
-    return re.sub(r"[\W_]+", "", re.sub(r"^(summary|config)[./]", "", name.strip().casefold()))
+    return re.sub(r"[\W_]+", "", _TRACKERS_PREFIX.sub("", name.strip()).casefold())
 
 
 def words(name: str) -> list[str]:
@@ -81,10 +126,25 @@ def is_loss(column: str) -> bool:
     return bool(_LOSS.search(key(column))) and not _NO_LOSS.search(" ".join(words(column)))
 
 
-def count_known(header: Sequence[str], chosen: Mapping[str, str], names: Names = NAMES) -> int:
-    known = {key(name) for usual in (*names.values(), chosen.values()) for name in usual if name}
-    short = {name for name in header if len(name) < 100}
-    return len({key(name) for name in short if key(name) in known or is_loss(name) or _size_named(name)})
+def count_known(header: Sequence[str], chosen: Sequence[str] = ()) -> int:
+    """How much a line looks like a header. Braces and quotes come from a cell that was split at the wrong place."""
+    wanted = {key(name) for name in chosen if name}
+    names = [name for name in header if len(name) < 100 and not re.search(r"[{}'\"]", name)]
+    return len({key(n) for n in names if key(n) in wanted or is_loss(n) or _ANY_NAME.fullmatch(_without_unit(n))})
+
+
+def candidates(header: Sequence[str], field: str, patterns: Sequence[str] = ()) -> list[list[str]]:
+    """The columns that could hold a field, in groups of equally likely ones, the likeliest first."""
+    is_count = field in (*SIZES, "active_params")
+    groups: dict[tuple[bool, int], list[str]] = {}
+    for name in header:
+        plain = _without_unit(name) if is_count else key(name[:200])
+        ranks = [rank for rank, pattern in enumerate(patterns or NAMES[field]) if re.fullmatch(pattern, plain)]
+        # A tracker's summary has a setting's last value, such as the end of the rate's schedule.
+        is_logged = not is_count and field != "metric" and name.casefold().startswith(("summary/", "summary."))
+        if ranks:
+            groups.setdefault((is_logged, ranks[0]), []).append(name)
+    return [groups[rank] for rank in sorted(groups)]
 
 
 def find_column(header: Sequence[str], wanted: str) -> str:
@@ -95,63 +155,15 @@ def find_column(header: Sequence[str], wanted: str) -> str:
     raise ScalingError(f"There is no column {wanted!r}. " + (f"Did you mean {near[0]!r}?" if near else listing(header)))
 
 
-def assign_columns(
-    header: Sequence[str], chosen: Mapping[str, str], names: Names = NAMES, *, needs_sizes: bool = True
-) -> tuple[dict[str, str], list[str]]:
-    """Field -> column, for every field that the table has, and a note of each choice that could have gone otherwise.
-
-    `chosen` overrides the usual names, and there an empty name leaves a field unread.
-    """
-    columns = {field: find_column(header, name) for field, name in chosen.items() if name}
-    free = [name for name in header if name not in columns.values()]
-    notes = []
-    for field in (field for field in names if field not in chosen):
-        options = _options(free, field, names[field])
-        if options:
-            columns[field] = options[0]
-        if len(options) > 1 and field in SIZES and key(options[0]) != field:
-            notes.append(
-                f"The {field} are taken from column {options[0]!r}, not from {', '.join(map(repr, options[1:]))}. "
-                + how_to_name(field)
-            )
-
-    if len(columns.keys() & SIZES) < 2:
-        for field in (field for field in SIZES if field not in columns and field not in chosen):
-            if column := last_resort(free, field):
-                columns[field] = column
-                notes.append(f"The {field} are taken from column {column!r}.")
-    if len(columns.keys() & SIZES) == 1 and "flops" not in columns and "budget" in columns:
-        columns["flops"] = columns["budget"]
-    if needs_sizes and len(columns.keys() & SIZES) < 2:
-        missing = [field for field in SIZES if field not in columns]
-        raise ScalingError(
-            f"Found no column for {' or '.join(missing)}, and a run needs two of {', '.join(SIZES)}. {listing(header)} "
-            + how_to_name(*missing)
-        )
-    return columns, notes
-
-
-def last_resort(header: Sequence[str], field: str) -> str | None:
-    usual = {key(name) for name in _LAST_RESORTS[field]}
-    return next((name for name in header if _without_unit(name) in usual), None)
-
-
-def only_loss(header: Sequence[str], taken: Mapping[str, str]) -> str:
-    likely = [name for name in header if name not in taken.values() and is_loss(name)]
-    if len(likely) != 1:
-        raise ScalingError(f"Choose the loss with --metric, or in Python metric=. {listing(likely or header)}")
-    return likely[0]
-
-
 def how_to_name(*fields: str) -> str:
     flags = " or ".join(f"--column {field}=NAME" for field in fields)
-    return f'Name the column with {flags}, or in Python columns={{"{fields[0]}": "NAME"}}.'
+    return f'Choose the column with {flags}, or in Python columns={{"{fields[0]}": "NAME"}}.'
 
 
 def match(header: Sequence[str], wanted: str) -> str | None:
     matches = [name for name in header if name == wanted] or [name for name in header if key(name) == key(wanted)]
     if len(matches) > 1:
-        raise ScalingError(f"{len(matches)} columns are called {wanted!r}. Rename all but one.")
+        raise ScalingError(f"{len(matches)} columns are called {wanted!r}. {listing(matches)} Name or rename one.")
     return matches[0] if matches else None
 
 
@@ -161,33 +173,12 @@ def listing(header: Sequence[str]) -> str:
     return f"The columns are {shown}{f' and {rest} more' if rest > 0 else ''}."
 
 
-def _options(header: Sequence[str], field: str, usual: Sequence[str]) -> list[str]:
-    """The columns that could hold a field, the likeliest first."""
-    exact = next(filter(None, (match(header, name) for name in usual)), None)
-    # Compute is spent on a sparse model's active parameters.
-    loose = sorted(
-        (name for name in header if name != exact and _size_named(name) == field),
-        key=lambda name: ("activ" not in key(name), "embed" in key(name), "total" not in key(name), len(name)),
-    )
-    return [exact, *loose] if exact else loose
-
-
-def _size_named(column: str) -> str | None:
-    parts = words(column)
-    for field, noun in _NOUNS.items():
-        rest = [word for word in parts if not re.fullmatch(noun, word)]
-        if len(rest) == len(parts) - 1 and all(_FILLERS.fullmatch(word) or _unit_of(word) for word in rest):
-            # Trainers log their speed under such names as "tflops" and "throughput/tokens".
-            is_speed = {"throughput", "tflops", "pflops"} & set(parts) and not {"total", "compute"} & set(parts)
-            return None if is_speed else field
-    return None
-
-
 def _unit_of(word: str) -> float | None:
-    if re.fullmatch(_POWER_OF_TEN, word):
+    if re.fullmatch(r"x?1e\d\d?", word):
         return float(word.lstrip("x"))
     return next((factor for pattern, factor in _UNITS.items() if re.fullmatch(pattern, word)), None)
 
 
 def _without_unit(column: str) -> str:
-    return "".join(word for word in words(column) if not _unit_of(word))
+    parts = words(_TRACKERS_PREFIX.sub("", column.strip()))
+    return "".join(word for word in parts if "flop" in word or word == "pfdays" or not _unit_of(word))

@@ -1,14 +1,17 @@
-"""A CSV, TSV, JSON or JSONL file as rows of text."""
+"""A CSV, TSV, JSON or JSONL file, or a table in memory, as rows of text."""
 
 import csv
 import io
 import itertools
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from marin_scaling._errors import ScalingError
+from marin_scaling._table.compression import decompressed
+from marin_scaling._table.frames import TableSource, rows_of
 from marin_scaling._table.layouts import KnownColumns, flattened, runs_in
 
 MOST_ROWS = 50_000
@@ -29,28 +32,42 @@ class Table(NamedTuple):
     rows: list[Row]
 
 
-def read_table(path: Path, known_columns: KnownColumns) -> Table:
+def read_table(source: TableSource, known_columns: KnownColumns) -> Table:
     """The header is the line, and the separator the one, that give the most `known_columns`."""
-    text = _text(path)
+    if not isinstance(source, str | os.PathLike):
+        return _from_objects(runs_in(source, known_columns) if isinstance(source, dict) else rows_of(source))
+    text, suffixes = _text(Path(source)), {suffix.lower() for suffix in Path(source).suffixes[-2:]}
     if not text.strip():
         raise ScalingError("The file is empty.")
-    suffix = path.suffix.lower()
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[0] in "[{"):
-        rows = _limited(_json_rows(text, known_columns))
-        return Table(list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
+    if not suffixes & {".csv", ".tsv"} and (suffixes & {".json", ".jsonl", ".ndjson"} or text.lstrip()[0] in "[{"):
+        return _from_objects(_json_values(text, known_columns))
     return _delimited(text, known_columns)
 
 
 def _text(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise ScalingError(f"The file is over the limit of {MOST_BYTES // 10**6} MB. Export fewer columns.")
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise ScalingError(f"Cannot read the file: {error.strerror}.") from None
+    if len(data) > MOST_BYTES or len(data := decompressed(data, MOST_BYTES)) > MOST_BYTES:
+        raise ScalingError(f"The file holds more than the limit of {MOST_BYTES // 10**6} MB. Export fewer columns.")
+    if data.startswith(b"PAR1"):
+        raise ScalingError("The file is Parquet. Save it as CSV, or in Python pass a pandas or Polars frame.")
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise ScalingError("The file is not UTF-8 text. Save it as CSV UTF-8, TSV, JSON or JSONL.") from None
+
+
+def _from_objects(runs: Iterable[object]) -> Table:
+    def row(number: int, run: object) -> Row:
+        if not isinstance(run, Mapping):
+            raise ScalingError(f'Run {number} is not a JSON object or a dict, such as {{"tokens": 1e9, "loss": 3.2}}.')
+        return Row(f"Run {number}", flattened(run))
+
+    rows = _limited(itertools.starmap(row, enumerate(runs, 1)))
+    return Table(list(dict.fromkeys(name for row in rows for name in row.cells)), rows)
 
 
 def _limited(rows: Iterator[Row]) -> list[Row]:
@@ -81,7 +98,10 @@ def _delimited(text: str, known_columns: KnownColumns) -> Table:
     body = itertools.chain(top[skipped:], lines)
     records = _records(body, separator, skipped)
     header = [name.strip() for name in next(records, ("", []))[1]]
-    return Table(header, _limited(_delimited_rows(records, header)))
+    rows = _limited(_delimited_rows(records, header))
+    named = set(header)
+    of_dicts = dict.fromkeys(name for row in rows for name in row.cells if name not in named)
+    return Table([*header, *of_dicts], rows)
 
 
 def _records(lines: Iterator[str], separator: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
@@ -109,10 +129,10 @@ def _delimited_rows(records: Iterator[tuple[str, list[str]]], header: list[str])
                 f"{place} has {len(cells)} cells and the header {len(header)}. "
                 "Quote any cell that holds the separator, as a number with a comma may."
             )
-        yield Row(place, dict(zip(header, cells, strict=False)))
+        yield Row(place, flattened(dict(zip(header, cells, strict=False))))
 
 
-def _json_rows(text: str, known_columns: KnownColumns) -> Iterator[Row]:
+def _json_values(text: str, known_columns: KnownColumns) -> Iterator[object]:
     # Numbers stay text, so that the label 1.10 is not the label 1.1.
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str)
     position = count = 0
@@ -125,11 +145,8 @@ def _json_rows(text: str, known_columns: KnownColumns) -> Iterator[Row]:
             raise ScalingError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
         except RecursionError:
             raise ScalingError("The JSON is nested too deeply.") from None
-        for run in runs:
-            count += 1
-            if not isinstance(run, dict):
-                raise ScalingError(f'Run {count} is not a JSON object such as {{"tokens": 1e9, "loss": 3.2, ...}}.')
-            yield Row(f"Run {count}", flattened(run))
+        count += len(runs)
+        yield from runs
 
 
 def _next_value(text: str, position: int) -> int:

@@ -1,6 +1,7 @@
 """The runs in a JSON value, however a script, pandas or a tracker laid them out."""
 
-import json
+import ast
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -28,18 +29,35 @@ def runs_in(value: Any, known_columns: KnownColumns) -> list[Any]:
     return _from_objects(value, known_columns)
 
 
-def flattened(run: Mapping[str, object]) -> dict[str, str]:
+def flattened(run: Mapping[Any, object]) -> dict[str, str]:
+    """Each value as text. Those of an inner dict, or of one that is written out as text, are named "outer/inner"."""
     cells, pending = {}, [("", run)]
     while pending:
         prefix, mapping = pending.pop()
         for key, value in mapping.items():
-            if isinstance(value, dict):
+            if isinstance(value, str) and value[:1] == "{" and (inner := _written_dict(value)) is not None:
+                pending.append((f"{prefix}{key}/", inner))
+            if isinstance(value, Mapping):
                 pending.append((f"{prefix}{key}/", value))
             else:
-                cells[prefix + key] = (
-                    value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
-                )
+                is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+                cells[f"{prefix}{key}"] = "" if is_missing else str(value).strip()
     return cells
+
+
+def _written_dict(text: str) -> dict[object, object] | None:
+    """As Python or JSON writes one, such as W&B's `summary`. `ast.literal_eval` would refuse a nan or a true."""
+
+    def value(node: ast.expr) -> object:
+        if isinstance(node, ast.Dict):
+            return {str(value(key)): value(item) for key, item in zip(node.keys, node.values, strict=True) if key}
+        return node.value if isinstance(node, ast.Constant) else ast.unparse(node)
+
+    try:
+        found = value(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return found if isinstance(found, dict) else None
 
 
 def _from_objects(value: dict[str, Any], known_columns: KnownColumns) -> list[Any]:

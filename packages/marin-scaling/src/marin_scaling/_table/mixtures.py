@@ -1,28 +1,39 @@
 """A table of runs that vary a mixture's weights."""
 
 import math
-import os
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.runs import MixtureRun, check_counts
-from marin_scaling._table import doubts
-from marin_scaling._table.columns import NAMES, SIZES, assign_columns, count_known, is_loss, key, listing, match
+from marin_scaling._mixture.points import size_levels
+from marin_scaling._mixture.runs import MixtureRun, check_counts, points_of
+from marin_scaling._table import checks
+from marin_scaling._table.columns import SIZES, count_known, is_loss, key, listing, match
 from marin_scaling._table.files import read_table
-from marin_scaling._table.history import final_rows
-from marin_scaling._table.mixture_doubts import disagreements, odd_sums
-from marin_scaling._table.reader import records_of, warn
-from marin_scaling._table.roles import MIXING, for_study
+from marin_scaling._table.frames import TableSource
+from marin_scaling._table.reader import (
+    COMMON_FIELDS,
+    assign_columns,
+    check_fields,
+    only_results,
+    records_of,
+    records_or_table,
+    warn,
+)
+from marin_scaling._table.results import MIXING
 from marin_scaling._table.sheet import Sheet, listed, matches, naming
 from marin_scaling._table.tasks import ACCURACY
 
 Patterns = str | Sequence[str]
+MixtureRuns = Iterable[MixtureRun] | TableSource
 
-_NAMES = {field: NAMES[field] for field in (*SIZES, "label", "name", "seed")}
+# Rounded weights add up to within this share of their whole.
+_ROUNDED = 0.05
 _USUAL_LOSSES = ("loss_*", "*/loss", "*/bits_per_byte", "loss", "bits_per_byte")
 
 
@@ -36,7 +47,7 @@ class Mixtures:
 
 
 def read_mixture_runs(
-    path: str | os.PathLike[str],
+    path: TableSource,
     weights: Patterns = "w_*",
     losses: Patterns = (),
     *,
@@ -47,16 +58,20 @@ def read_mixture_runs(
 
     Without `losses`, they are the first of "loss_*", "*/loss", "*/bits_per_byte", "loss" and "bits_per_byte" to match.
     """
-    table = read_mixture_table(Path(path), weights, losses, columns or {}, where or {})
+    table = read_mixture_table(path, weights, losses, columns or {}, where or {})
     warn(table.notes)
     return table.runs
 
 
+def as_mixture_runs(runs: MixtureRuns) -> list[MixtureRun]:
+    source, records = records_or_table(runs)
+    return read_mixture_runs(source) if records is None else records
+
+
 def read_mixture_table(
-    path: Path, weights: Patterns, losses: Patterns, chosen: Mapping[str, str], where: Mapping[str, str]
+    path: TableSource, weights: Patterns, losses: Patterns, chosen: Mapping[str, str], where: Mapping[str, str]
 ) -> Mixtures:
-    if unknown := sorted(chosen.keys() - _NAMES.keys()):
-        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(_NAMES)} to the table's names.")
+    check_fields(chosen, COMMON_FIELDS)
     with naming(path):
         sheet = _open(path, [*listed(weights), *listed(losses or _USUAL_LOSSES)])
         losses = losses or _usual_losses(sheet.header)
@@ -71,22 +86,18 @@ def read_mixture_table(
         if len(sources) < 2:
             raise ScalingError(f"A mixture needs two sources, and the only column of weights is {sources[0]!r}.")
         sheet, skipped = sheet.where(where).without_remarks([*sources, *scores])
-        sheet, set_aside = for_study(sheet, MIXING, where)
         if not sheet.rows:
             raise ScalingError("The table holds no runs.")
         sheet = sheet.with_mark_of(scores[0])
-        others = [name for name in sheet.header if name not in sources and name not in scores]
-        columns, assigned = assign_columns(others, chosen, _NAMES, needs_sizes=False)
-        columns["metric"] = scores[0]
-        history: list[str] = []
-        if chosen.get("name") != "":
-            kept, history = final_rows(records_of(sheet, columns)[0], sheet, columns)
-            sheet = sheet.only(kept)
+        columns, assigned = assign_columns(
+            replace(sheet, header=sheet.unread([*sources, *scores])), COMMON_FIELDS, chosen
+        )
+        sheet, set_aside = only_results(sheet, columns | {"metric": scores[0]}, chosen, MIXING)
         check_counts(len(sheet.rows), len(sources), len(scores))
         table = _mixtures(sheet, sources, scores, columns)
-        read = [*sources, *scores, *(name for field, name in columns.items() if field != "label")]
-        notes = assigned + skipped + set_aside + history + table.notes + disagreements(table.runs, sheet, read)
-    return Mixtures(table.runs, sheet, notes + doubts.unfinished(sheet))
+        unread = sheet.unread([*sources, *scores, *(name for field, name in columns.items() if field != "label")])
+        notes = assigned + skipped + set_aside + table.notes + _disagreements(table.runs, sheet, unread)
+    return Mixtures(table.runs, sheet, notes)
 
 
 def read_mixtures(path: Path, weights: Patterns, sources: Sequence[str], chosen: Mapping[str, str]) -> Mixtures:
@@ -102,8 +113,8 @@ def read_mixtures(path: Path, weights: Patterns, sources: Sequence[str], chosen:
             raise ScalingError(f"No column is named as one of the runs' weights, such as {sources[0]!r}.")
         sheet, notes = sheet.without_remarks(list(found.values()))
         others = [name for name in sheet.header if name not in found.values()]
-        present = {field: name for field, name in chosen.items() if not name or match(others, name)}
-        columns, _ = assign_columns(others, present, _NAMES, needs_sizes=False)
+        present = {field: name for field, name in chosen.items() if not name or match(others, name.split("*")[0])}
+        columns, _ = assign_columns(replace(sheet, header=others), COMMON_FIELDS, present)
         table = _mixtures(sheet, list(found.values()), [], columns)
     if absent := [repr(source) for source in sources if source not in found]:
         notes.append(f"There is no column for {', '.join(absent)}, which get no weight.")
@@ -119,21 +130,23 @@ def _usual_losses(header: Sequence[str]) -> str:
     raise ScalingError(f"Choose the losses with --losses, or in Python losses=. {listing(likely or header)}")
 
 
-def _open(path: Path, patterns: Sequence[str]) -> Sheet:
+def _open(path: TableSource, patterns: Sequence[str]) -> Sheet:
     def known(header: Sequence[str]) -> int:
         named = {name for name in header if key(name) in map(key, patterns)}
-        return len(named.union(*(matches(header, pattern) for pattern in patterns))) + count_known(header, {})
+        return len(named.union(*(matches(header, pattern) for pattern in patterns))) + count_known(header)
 
-    return Sheet(path, *read_table(path, known))
+    return Sheet(*read_table(path, known))
 
 
 def _mixtures(sheet: Sheet, sources: Sequence[str], scores: Sequence[str], columns: Mapping[str, str]) -> Mixtures:
     weights = np.array([sheet.shares(name) for name in sources]).T
-    notes = ["An empty weight is taken as zero."] * bool(np.isnan(weights).any())
+    notes = ["An empty weight is taken as zero."] if np.isnan(weights).any() else []
     weights = np.nan_to_num(weights)
     losses = {name: sheet.numbers(name) for name in scores}
     sizes = replace(sheet, mark=sheet.mark or ".")
-    records = records_of(sizes, {field: name for field, name in columns.items() if field in SIZES})[0]
+    records = records_of(sizes, {field: name for field, name in columns.items() if field in (*SIZES, "active_params")})[
+        0
+    ]
     runs = []
     for index, (row, record) in enumerate(zip(sheet.rows, records, strict=True)):
         # Where FLOPs are all that there is, they tell the sizes apart.
@@ -148,4 +161,48 @@ def _mixtures(sheet: Sheet, sources: Sequence[str], scores: Sequence[str], colum
             )
         except ScalingError as error:
             raise ScalingError(f"{row.place}: {error}") from None
-    return Mixtures(runs, sheet, notes + odd_sums(weights.sum(axis=1), sheet, sources))
+    return Mixtures(runs, sheet, notes + _odd_sums(weights.sum(axis=1), sheet, sources))
+
+
+def _odd_sums(sums: Floats, sheet: Sheet, sources: Sequence[str]) -> list[str]:
+    """Raises where a column that was not picked would make every row whole."""
+
+    def odd_rows(totals: Floats) -> list[int]:
+        return np.flatnonzero(np.minimum(abs(totals - 1), abs(totals / 100 - 1)) > _ROUNDED).tolist()
+
+    if not (odd := odd_rows(sums)):
+        return []
+    for name in filter(None, sheet.unread(sources)):
+        try:
+            shares = np.nan_to_num(sheet.shares(name))
+        except ScalingError:
+            continue
+        if np.ptp(shares) and not odd_rows(sums + shares):
+            raise ScalingError(
+                f"The weights add up only with column {name!r}. Add --weights {shlex.quote(name)}, or in Python add it "
+                "to weights=."
+            )
+    example = f"{sheet.rows[odd[0]].place.lower()}: {sums[odd[0]]:.4g}"
+    return [
+        f"The weights of {len(odd)} of {len(sums)} rows add up to neither 1 nor 100 ({example}). They are taken as "
+        "proportions, which is wrong if a weight is mistyped or a source is missing."
+    ]
+
+
+def _disagreements(runs: Sequence[MixtureRun], sheet: Sheet, unread: Sequence[str]) -> list[str]:
+    """Rows that are far from all others, or else a column that is not read and yet decides the losses."""
+    rows = [index for index, run in enumerate(runs) if np.isfinite(list(run.losses.values())).all()]
+    if len(rows) < 6:
+        return []
+    runs, sheet, sources = [runs[index] for index in rows], sheet.only(rows), list(runs[0].weights)
+    points, logs = points_of(runs, sources), np.log([list(run.losses.values()) for run in runs])
+    strays = [
+        f"{sheet.rows[row].place}: its {name!r} of {runs[row].losses[name]:.4g} is far from the others. Check the row."
+        for name, column in zip(runs[0].losses, logs.T, strict=True)
+        for row, _ in checks.outliers(points.terms, column, math.log(2))
+    ]
+    # Among few runs the weights alone would fit anything.
+    by_weights = [np.log(points.shares + 0.003), points.shares][: len(rows) // (2 * len(sources) + 2)]
+    design, levels = np.hstack([points.terms, *by_weights]), size_levels(points.log_sizes)
+    column = None if strays else checks.deciding_column(sheet, unread, logs.mean(axis=1), levels, design)
+    return [checks.split_advice(sheet, column, "params")] if column else strays[:5]

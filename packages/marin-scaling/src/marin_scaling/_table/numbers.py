@@ -11,8 +11,7 @@ _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 
 
 def _pattern(point: str, comma: str) -> re.Pattern[str]:
-    # The grouping is in threes, or in twos before the last three as in India.
-    whole = rf"\d*|[1-9]\d{{0,2}}(?:(?:[{comma}\s'’_]\d{{3}})+|(?:[{comma}]\d\d)+[{comma}]\d{{3}})"
+    whole = rf"\d*|[1-9]\d{{0,2}}(?:[{comma}\s'’_]\d{{3}})+"
     return re.compile(rf"([+-]?)(?=[{point}]?\d)({whole})(?:[{point}](\d*))?(?:e([+-]?\d{{1,3}})|\s?([kmbgt]))?")
 
 
@@ -28,13 +27,13 @@ def parse_column(name: str, cells: Sequence[tuple[str, str]], mark: str | None =
     """
     readings = [_readings(name, place, text) for place, text in cells]
     shown = {next(iter(options)) for options in readings if len(options) == 1}
-    doubtful = [cell for cell, options in zip(cells, readings, strict=True) if len(set(options.values())) > 1]
+    ambiguous = [cell for cell, options in zip(cells, readings, strict=True) if len(set(options.values())) > 1]
     if not shown and mark:
-        _refuse_grouped_suffixes(name, doubtful, len(cells), mark)
+        _refuse_grouped_suffixes(name, ambiguous, len(cells), mark)
     if not shown:
-        shown = {mark} if mark else {"," if "," in text else "." for _, text in doubtful}
-    if len(shown) > 1 and doubtful:
-        place, text = doubtful[0]
+        shown = {mark} if mark else {"," if "," in text else "." for _, text in ambiguous}
+    if len(shown) > 1 and ambiguous:
+        place, text = ambiguous[0]
         raise ScalingError(
             f"{place}: {text!r} in column {name!r} can be read two ways, since the column mixes decimal points and "
             "decimal commas. Use one of them throughout."
@@ -43,9 +42,9 @@ def parse_column(name: str, cells: Sequence[tuple[str, str]], mark: str | None =
     return [options[chosen] if chosen in options else next(iter(options.values())) for options in readings], chosen
 
 
-def _refuse_grouped_suffixes(name: str, doubtful: list[tuple[str, str]], count: int, mark: str) -> None:
+def _refuse_grouped_suffixes(name: str, ambiguous: list[tuple[str, str]], count: int, mark: str) -> None:
     """Some write 1,400B among smaller counts. Otherwise a separator before a suffix may well be a decimal mark."""
-    grouped = [(place, text) for place, text in doubtful if text[-1].isalpha() and mark not in text]
+    grouped = [(place, text) for place, text in ambiguous if text[-1].isalpha() and mark not in text]
     if grouped and (mark == "," or len(grouped) == count):
         place, text = grouped[0]
         raise ScalingError(

@@ -1,28 +1,29 @@
 """A table of runs from any trainer."""
 
-import contextlib
 import math
 import os
 import re
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._records import IsoFlopRecord
-from marin_scaling._table import doubts
-from marin_scaling._table.columns import NAMES, SIZES, Names, assign_columns, count_known, last_resort, only_loss, unit
+from marin_scaling._table import checks, results
+from marin_scaling._table.columns import SIZES, VAGUE_NAMES, candidates, count_known, how_to_name, is_loss, listing
 from marin_scaling._table.files import Row, read_table
-from marin_scaling._table.history import final_rows
-from marin_scaling._table.pooling import pooled
-from marin_scaling._table.roles import TUNING, for_study
+from marin_scaling._table.frames import TableSource, is_frame
 from marin_scaling._table.sheet import Sheet, naming
-from marin_scaling._table.strays import stray_rows
 from marin_scaling._table.tasks import read_tasks
 
+Runs = Iterable[IsoFlopRecord] | TableSource
+
+# The fields of every table, and those that a table of runs has too.
+COMMON_FIELDS = (*SIZES, "active_params", "label", "name", "seed", "state", "step", "final")
+_FIELDS = (*COMMON_FIELDS, "metric", "budget", "unique_tokens", "epochs")
 _ONLY_LABEL = "runs"
 
 
@@ -37,22 +38,40 @@ class RunTable:
 
 
 def read_runs(
-    path: str | os.PathLike[str],
+    path: TableSource,
     metric: str | None = None,
     *,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
     accuracy: str | Sequence[str] = (),
 ) -> list[IsoFlopRecord]:
-    """Read a CSV, TSV, JSON or JSONL file of at most 50,000 rows. A ScalingWarning reports anything assumed.
+    """Read a file, a frame or dicts, of at most 50,000 rows. A ScalingWarning reports anything assumed.
 
-    `metric` names the loss column. `columns` maps our field names to the table's, as in {"params": "N"}. `where`
-    keeps only the rows whose cells have the given text, as in {"split": "fit"}. `accuracy` picks the columns of
-    tasks, by name or by a pattern such as "acc_*".
+    `metric` names the loss column. `columns` maps our fields to the table's columns, or to products of them, as in
+    {"params": "N", "tokens": "steps*4096"}. `where` keeps only the rows whose cells have the given text, as in
+    {"split": "fit"}. `accuracy` picks the columns of tasks, by name or by a pattern such as "acc_*".
     """
-    table = read_run_table(Path(path), metric, columns, where, accuracy)
+    table = read_run_table(path, metric, columns, where, accuracy)
     warn(table.notes)
     return table.runs
+
+
+def as_records(runs: Runs, needs_metric: bool = True) -> list[IsoFlopRecord]:
+    """For any public function that takes runs: a table is read, and records pass as they are."""
+    source, records = records_or_table(runs)
+    if records is not None:
+        return records
+    table = read_run_table(source, needs_metric=needs_metric, may_be_empty=True)
+    warn(table.notes)
+    return table.runs
+
+
+def records_or_table(runs: Any) -> tuple[Any, list[Any] | None]:
+    """`runs` in a form that can be read again, and their list if they are records already."""
+    if isinstance(runs, str | os.PathLike | Mapping) or is_frame(runs) or not isinstance(runs, Iterable):
+        return runs, None
+    listed = list(runs)
+    return listed, None if any(isinstance(run, Mapping) for run in listed) else listed
 
 
 def warn(notes: Sequence[str]) -> None:
@@ -62,7 +81,7 @@ def warn(notes: Sequence[str]) -> None:
 
 
 def read_run_table(
-    path: Path,
+    source: TableSource,
     metric: str | None = None,
     columns: Mapping[str, str] | None = None,
     where: Mapping[str, str] | None = None,
@@ -70,20 +89,22 @@ def read_run_table(
     *,
     needs_metric: bool = True,
     may_be_empty: bool = False,
-    settings: Names | None = None,
+    settings: Sequence[str] = (),
 ) -> RunTable:
     """Unless it `needs_metric`, a table may have no loss column, and its runs' metrics are then NaN.
 
-    `settings` are further fields, with their usual names, that are meant to move the loss among runs of one size.
+    `settings` are the further fields of a table for tuning.
     """
-    names = {**NAMES, **(settings or {})}
     chosen = {"metric" if field == "loss" else field: name for field, name in (columns or {}).items()}
-    if unknown := sorted(chosen.keys() - names.keys()):
-        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(names)} to the table's names.")
+    check_fields(chosen, (*_FIELDS, *settings))
     if metric is not None:
         chosen["metric"] = metric
-    with naming(path):
-        table = _read(path, chosen, names, where or {}, needs_metric)
+    with naming(source):
+        named = [factor for name in chosen.values() for factor in name.split("*")]
+        sheet = Sheet(*read_table(source, lambda header: count_known(header, named)))
+        if may_be_empty and not sheet.rows:
+            return RunTable([], sheet, {}, [])
+        table = _read(sheet.where(where or {}), chosen, settings, needs_metric)
         if not table.runs and not may_be_empty:
             raise ScalingError("The table holds no runs.")
         tasks, notes = read_tasks(table.sheet, accuracy)
@@ -92,60 +113,112 @@ def read_run_table(
     return replace(table, runs=runs, notes=table.notes + notes)
 
 
-def _read(
-    path: Path, chosen: Mapping[str, str], names: Names, where: Mapping[str, str], needs_metric: bool
-) -> RunTable:
-    sheet = Sheet(path, *read_table(path, lambda header: count_known(header, chosen, names))).without_copies()
-    columns, notes = assign_columns(sheet.header, chosen, names)
+def check_fields(chosen: Iterable[str], fields: Sequence[str]) -> None:
+    if unknown := sorted(set(chosen) - set(fields)):
+        raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(fields)} to the table's names.")
+
+
+def _read(sheet: Sheet, chosen: Mapping[str, str], settings: Sequence[str], needs_metric: bool) -> RunTable:
+    columns, notes = assign_columns(sheet, (*_FIELDS, *settings), chosen)
+    if not _has_sizes(columns) and "flops" not in columns and "budget" in columns:
+        columns["flops"] = columns["budget"]
+    if not _has_sizes(columns):
+        missing = [field for field in SIZES if field not in columns]
+        raise ScalingError(
+            f"Found no column for {' or '.join(missing)}, and a run needs two of {', '.join(SIZES)}. "
+            f"{listing(sheet.header)} {how_to_name(*missing)}"
+        )
     if needs_metric and "metric" not in columns:
-        columns["metric"] = only_loss(sheet.header, columns)
-    needed = [columns[field] for field in (*SIZES, "metric") if field in columns]
-    sheet, skipped = sheet.where(where).without_remarks(needed)
-    sheet, set_aside = for_study(sheet, TUNING if "lr" in names else (), where)
+        losses = [name for name in sheet.unread(columns.values()) if is_loss(name)]
+        if len({tuple(sheet.texts(name)) for name in losses}) != 1:
+            raise ScalingError(
+                f"Choose the loss with --metric, or in Python metric=. {listing(losses or sheet.header)}"
+            )
+        columns["metric"] = losses[0]
+    sheet, skipped = sheet.without_remarks([columns[field] for field in (*SIZES, "metric") if field in columns])
     sheet = sheet.with_mark_of(columns["metric"]) if "metric" in columns else replace(sheet, mark=".")
     if "metric" in columns and "metric" not in chosen:
-        notes += doubts.rival_losses(sheet, columns)
-    for field, column in _third_size(sheet, columns, chosen).items():
-        columns[field] = column
-        notes.append(f"The {field} are taken from column {column!r}.")
+        notes += checks.other_losses(sheet, columns["metric"])
+    for field, column in _vague_sizes(sheet, columns, chosen).items():
+        if sheet.is_numeric(column) and not checks.odd_units(records_of(sheet, columns | {field: column})[0]):
+            columns[field] = column
+            notes.append(f"Column {column!r} is read as the {field}.")
 
-    runs, assumed = records_of(sheet, columns)
+    sheet, set_aside = only_results(sheet, columns, chosen, results.TUNING if settings else ())
+    runs, assumed = records_of(sheet, columns, needs_flops=not settings)
+    notes += skipped + set_aside + assumed + checks.odd_units(runs) + checks.alike_labels(run.label for run in runs)
+    return RunTable(runs, sheet, columns, notes)
+
+
+def assign_columns(sheet: Sheet, fields: Sequence[str], chosen: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
+    # Compute is spent on a sparse model's active parameters, so they count unless the user has named others.
+    columns, notes = sheet.assign(
+        [name for name in fields if name != "active_params" or "params" not in chosen], chosen
+    )
+    if "active_params" in columns:
+        columns.setdefault("params", columns["active_params"])
+        notes.append(f"Column {columns['active_params']!r} is read as the params. {how_to_name('params')}")
+    if not _has_sizes(columns):
+        for field, column in _vague_sizes(sheet, columns, chosen).items():
+            columns[field] = column
+            notes.append(f"Column {column!r} is read as the {field}.")
+    return columns, notes
+
+
+def _has_sizes(columns: Mapping[str, str]) -> bool:
+    return len(columns.keys() & SIZES) >= 2
+
+
+def _vague_sizes(sheet: Sheet, columns: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
+    missing, free = [field for field in SIZES if field not in {*columns, *chosen}], sheet.unread(columns.values())
+    return {field: groups[0][0] for field in missing if (groups := candidates(free, field, [VAGUE_NAMES[field]]))}
+
+
+def only_results(
+    sheet: Sheet, columns: Mapping[str, str], chosen: Mapping[str, str], roles: Collection[str]
+) -> tuple[Sheet, list[str]]:
+    """The rows that hold the final loss of a run of this study, and notes on the others."""
+    kept, notes = results.of_study(sheet, roles)
+    sheet = sheet.only(kept)
+    runs = records_of(sheet, columns)[0]
     if chosen.get("name") != "":
-        kept, of_history = final_rows(runs, sheet, columns)
+        kept, of_history = results.last_rows(runs, sheet, columns)
         runs, sheet, notes = [runs[index] for index in kept], sheet.only(kept), notes + of_history
-    notes += skipped + set_aside + assumed + doubts.doubtful_units(runs) + doubts.unfinished(sheet)
-    return RunTable(runs, sheet, columns, notes + doubts.alike_labels(run.label for run in runs))
-
-
-def _third_size(sheet: Sheet, columns: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
-    """A column with a vague name, such as "Model Size", whose numbers agree with the other two sizes."""
-    free = [name for name in sheet.header if name not in columns.values()]
-    for field in SIZES:
-        if field not in columns and field not in chosen and (column := last_resort(free, field)):
-            with contextlib.suppress(ScalingError):
-                if not doubts.doubtful_units(records_of(sheet, {**columns, field: column})[0]):
-                    return {field: column}
-    return {}
+    kept, unfinished = results.finished(runs, sheet, columns.get("state"))
+    return sheet.only(kept), notes + unfinished
 
 
 def _disagreements(table: RunTable) -> list[str]:
     labels: dict[str, list[int]] = {}
     for index, run in enumerate(table.runs):
         labels.setdefault(run.label, []).append(index)
-    notes = []
-    for label, indices in labels.items():
-        runs, sheet = [table.runs[index] for index in indices], table.sheet.only(indices)
-        mixed = [f"In {label!r}: " * (len(labels) > 1) + note for note in pooled(runs, sheet, table.columns)]
-        notes += mixed or stray_rows(runs, [row.place for row in sheet.rows])
-    return notes
+    unread = table.sheet.unread(table.columns.values())
+    return [
+        f"In {label!r}: {note}" if len(labels) > 1 else note
+        for label, rows in labels.items()
+        for note in checks.disagreements([table.runs[index] for index in rows], table.sheet.only(rows), unread)
+    ]
 
 
-def records_of(sheet: Sheet, columns: Mapping[str, str]) -> tuple[list[IsoFlopRecord], list[str]]:
-    numbers = {field: [math.nan] * len(sheet.rows) for field in ("metric", "epochs", *SIZES, "budget", "unique_tokens")}
-    for field in (field for field in numbers if field in columns):
-        scale = 1.0 if field in ("metric", "epochs") else unit(columns[field])
-        numbers[field] = _counts(sheet, columns[field], scale)
-    notes = _complete_sizes(numbers) + _complete_unique_tokens(numbers)
+def records_of(
+    sheet: Sheet, columns: Mapping[str, str], needs_flops: bool = True
+) -> tuple[list[IsoFlopRecord], list[str]]:
+    fields = ("metric", "epochs", *SIZES, "active_params", "budget", "unique_tokens")
+    numbers = {field: [math.nan] * len(sheet.rows) for field in fields}
+    for field in (field for field in fields if field in columns):
+        numbers[field] = (
+            sheet.numbers(columns[field]) if field in ("metric", "epochs") else sheet.counts(columns[field])
+        )
+    # A dense model may leave its active parameters empty.
+    sizes = zip(numbers["active_params"], numbers["params"], strict=True)
+    numbers["params"] = [active if active > 0 else total for active, total in sizes]
+    notes = [
+        f"{name} are absent for {runs} of {len(sheet.rows)} runs, and are taken from FLOPs = 6ND "
+        "(6 × parameters × tokens)."
+        for name, runs in _complete_sizes(numbers).items()
+        if needs_flops or name != "FLOPs"
+    ]
+    notes += _complete_unique_tokens(numbers)
     labels = _labels(sheet.rows, columns.get("label"))
     names, seeds = (
         sheet.texts(columns[field]) if field in columns else [""] * len(labels) for field in ("name", "seed")
@@ -167,13 +240,6 @@ def records_of(sheet: Sheet, columns: Mapping[str, str]) -> tuple[list[IsoFlopRe
     return runs, notes
 
 
-def _counts(sheet: Sheet, column: str, scale: float) -> list[float]:
-    """A cell with a suffix of its own, as in 125M under "Params (M)", is not scaled again."""
-    cells = zip(sheet.numbers(column), sheet.texts(column), strict=True)
-    is_repeated = "flop" not in column.casefold()
-    return [value if is_repeated and text[-1:].isalpha() else value * scale for value, text in cells]
-
-
 def _given(value: float) -> float | None:
     return None if math.isnan(value) else value
 
@@ -184,8 +250,8 @@ def _seed(text: str) -> int | str | None:
     return int(whole[1]) if whole else text or None
 
 
-def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
-    """Fill in whichever of a run's three sizes is absent, by FLOPs = 6ND."""
+def _complete_sizes(numbers: dict[str, list[float]]) -> Counter[str]:
+    """Fill in whichever of a run's three sizes is absent, by FLOPs = 6ND, and count them."""
     tokens, params, flops = (numbers[field] for field in SIZES)
     filled: Counter[str] = Counter()
     for index, (d, n, c) in enumerate(zip(tokens, params, flops, strict=True)):
@@ -198,10 +264,7 @@ def _complete_sizes(numbers: dict[str, list[float]]) -> list[str]:
         elif math.isnan(d) and c > 0 and n > 0:
             tokens[index] = c / (6 * n)
             filled["Tokens"] += 1
-    return [
-        f"{name} are absent for {runs} of {len(flops)} runs, and are taken from FLOPs = 6ND (6 × parameters × tokens)."
-        for name, runs in filled.items()
-    ]
+    return filled
 
 
 def _complete_unique_tokens(numbers: dict[str, list[float]]) -> list[str]:
@@ -210,7 +273,8 @@ def _complete_unique_tokens(numbers: dict[str, list[float]]) -> list[str]:
         if math.isnan(unique[index]) and epochs > 0:
             unique[index] = tokens / epochs
             filled += epochs > 1
-    return [f"{filled} of the runs repeat their text. Their unique tokens are taken as tokens / epochs."] * bool(filled)
+    note = f"{filled} of the runs repeat their text. Their unique tokens are taken as tokens / epochs."
+    return [note] if filled else []
 
 
 def _labels(rows: list[Row], column: str | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Power laws through the cells' optima, with exponents that shrink to a prior, and weighted by backtests."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._records import positive
+from marin_scaling._table.tuning import TuningRuns, as_tuning_runs
 from marin_scaling._text import count
 from marin_scaling._tuning.grid import Cell, Edge, TuningRun, cells_of
 from marin_scaling._tuning.optima import FAR_ABOVE, METHODS
@@ -132,9 +133,9 @@ class TuningLaw:
         return Tuned(params, tokens, rate, batch if self._has_batch else None, *rates, *batches)
 
 
-def fit_tuning(runs: Iterable[TuningRun], prior: TuningPrior | None = None) -> TuningLaw:
+def fit_tuning(runs: TuningRuns, prior: TuningPrior | None = None) -> TuningLaw:
     """From the runs of one recipe, at one or more sizes that each tried several rates or batches."""
-    runs, prior = list(runs), prior or TuningPrior()
+    runs, prior = as_tuning_runs(runs), prior or TuningPrior()
     tried = cells_of(runs)
     edges = tuple(edge for cell in tried for edge in cell.edges())
     cells = [cell for cell in tried if cell.has_result and cell.varied]

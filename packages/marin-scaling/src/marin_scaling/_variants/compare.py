@@ -10,7 +10,9 @@ import numpy as np
 from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._errors import ScalingError
 from marin_scaling._isoflop.screening import Screened, screen
-from marin_scaling._records import IsoFlopRecord, by_label_as_given, describe, positive
+from marin_scaling._labels import by_label_as_given
+from marin_scaling._records import IsoFlopRecord, describe, positive
+from marin_scaling._table.reader import Runs
 from marin_scaling._variants.divergence import count_divergences
 from marin_scaling._variants.exchange import WIDEST, Exchange, fit_exchange
 from marin_scaling._variants.pairs import Pair, Valley, pair_runs, valleys
@@ -32,12 +34,12 @@ _DRIFT = 0.03
 _DRIFT_SHARE = 0.1
 # An interval that only just leaves out 1 decides half of the time. Seeds are counted to narrow its square by this more.
 _SEED_MARGIN = 1.5
-# A comparison is close if this many times its seeds would decide it.
+# A comparison is close if this many times its seeds would decide it at least half of the time.
 _CLOSE = 4
 
 
 def compare_variants(
-    records: Iterable[IsoFlopRecord], baseline: str, flops: float | Iterable[float] = (), *, looks: int = 1
+    records: Runs, baseline: str, flops: float | Iterable[float] = (), *, looks: int = 1
 ) -> dict[str, VariantComparison]:
     """Every other label against `baseline`, at the budgets that they share and at each of `flops`.
 
@@ -114,8 +116,8 @@ def _compare_pairs(
         targets=tuple(map(line.at, targets)),
         trend=line.trend(),
         growth=_bounded(line.slope * math.log(10)) if line.has_slope else None,
-        more_seeds=line.seeds_needed(seeds, math.log(SMALLEST_OF_INTEREST)) - seeds if is_open else None,
-        is_close=is_open and line.seeds_needed(seeds, 1e-6) <= _CLOSE * seeds,
+        more_seeds=line.seeds_needed(seeds, math.log(SMALLEST_OF_INTEREST), _SEED_MARGIN) - seeds if is_open else None,
+        is_close=is_open and line.seeds_needed(seeds) <= _CLOSE * seeds,
         noise=line.regression.noise if line.regression.freedom else None,
         pairs=len(pairs),
         seeds=seeds,
@@ -164,7 +166,7 @@ class _Line:
         bend = _Z_95 * self.exchange.bend_std(*self.span) * self.regression.estimate([1], self.level)[0]
         return "undecided" if abs(slope) <= math.hypot(reach, bend) else "grows" if slope > 0 else "shrinks"
 
-    def seeds_needed(self, seeds: int, smallest: float) -> int:
+    def seeds_needed(self, seeds: int, smallest: float = 0.0, margin: float = 1.0) -> int:
         """In all, to decide a log multiplier of the estimated size, or of the `smallest` if that is larger."""
         from scipy.special import stdtrit
 
@@ -175,7 +177,7 @@ class _Line:
         # More seeds also measure the noise better, which narrows the interval further.
         totals = seeds + np.unique(np.geomspace(1, 1e4, 200).round())
         narrowing = stdtrit(freedom * totals / seeds, self.level / 2) / stdtrit(freedom, self.level / 2)
-        enough = _SEED_MARGIN * (reach * narrowing) ** 2 * seeds / totals <= max(abs(value), smallest) ** 2
+        enough = margin * (reach * narrowing) ** 2 * seeds / totals <= max(abs(value), smallest) ** 2
         return int(totals[enough.argmax() if enough.any() else -1])
 
 

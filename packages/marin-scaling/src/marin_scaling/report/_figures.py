@@ -1,7 +1,7 @@
 """The four figures. Each has a `draw_` function for a finished analysis, and a public one for runs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
@@ -13,7 +13,9 @@ from marin_scaling._arrays import Floats, column, evenly_spread
 from marin_scaling._display.analysis import Analysis, Question, analyse
 from marin_scaling._forecast.optimal import Forecast, Forecaster
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
-from marin_scaling._records import IsoFlopRecord, only_label
+from marin_scaling._labels import only_label
+from marin_scaling._records import IsoFlopRecord
+from marin_scaling._table.reader import Runs, as_records
 from marin_scaling._text import count
 from marin_scaling.report._style import (
     CARD,
@@ -37,29 +39,31 @@ _LEAST_RESIDUAL = 0.1
 _DOTS = {"linestyle": "none", "marker": "o", "markersize": 4, "markeredgewidth": 0}
 
 
-def isoflop_figure(records: Iterable[IsoFlopRecord], *, metric_name: str = "Loss", ax: Axes | None = None) -> Figure:
+def isoflop_figure(records: Runs, *, metric_name: str = "Loss", ax: Axes | None = None) -> Figure:
     """One label's runs, with each budget's parabola and minimum."""
     return draw_isoflop(ax or new_axes(), fit_sweep(only_label(records)), metric_name)
 
 
 def law_figure(
-    records: Iterable[IsoFlopRecord],
+    records: Runs,
     predict: Sequence[float] = (),
-    observed: Iterable[IsoFlopRecord] = (),
+    observed: Runs = (),
     *,
     metric_name: str = "Loss",
     ax: Axes | None = None,
 ) -> Figure:
     """Each label's lowest loss against compute, with its 95% band and the runs that were forecast."""
-    return draw_law(ax or new_axes(*CARD), analyse(records, Question(predict, observed=list(observed))), metric_name)
+    return draw_law(
+        ax or new_axes(*CARD), analyse(records, Question(predict, observed=as_records(observed))), metric_name
+    )
 
 
-def tokens_figure(records: Iterable[IsoFlopRecord], predict: Sequence[float] = (), *, ax: Axes | None = None) -> Figure:
+def tokens_figure(records: Runs, predict: Sequence[float] = (), *, ax: Axes | None = None) -> Figure:
     """One label's optimal tokens against compute, by the parabolas and by the loss surface."""
     return draw_tokens(ax or new_axes(), analyse(only_label(records), Question(predict))[0])
 
 
-def residual_figure(records: Iterable[IsoFlopRecord], *, ax: Axes | None = None) -> Figure:
+def residual_figure(records: Runs, *, ax: Axes | None = None) -> Figure:
     """How far one label's runs lie from their parabolas, or from the loss surface where they have none."""
     return draw_residuals(ax or new_axes(), analyse(only_label(records), Question())[0])
 

@@ -12,7 +12,7 @@ from marin_scaling._display import tables
 from marin_scaling._display.analysis import Analysis, Question, analyse
 from marin_scaling._forecast.models import AnyModel, ModelForecast
 from marin_scaling._forecast.optimal import Forecast
-from marin_scaling._records import IsoFlopRecord
+from marin_scaling._table.reader import Runs, as_records
 from marin_scaling._text import count, printable, scientific
 from marin_scaling.report._figures import draw_isoflop, draw_law, draw_residuals, draw_tokens, residuals
 from marin_scaling.report._page import Section, file_stem, render_page, save
@@ -32,9 +32,9 @@ _METHODS = (
 
 
 def law_sections(
-    records: Iterable[IsoFlopRecord],
+    records: Runs,
     predict: Sequence[float] = (),
-    observed: Iterable[IsoFlopRecord] = (),
+    observed: Runs = (),
     *,
     metric_name: str = "Loss",
     models: Models = (),
@@ -42,15 +42,15 @@ def law_sections(
     chance: Mapping[str, float] | None = None,
 ) -> list[Section]:
     """The methods and diagnostics of each label's law, one section for each topic. See `write_report`."""
-    analyses = analyse(records, Question(predict, models, unique_tokens, chance or {}, True, list(observed)))
+    analyses = analyse(records, Question(predict, models, unique_tokens, chance or {}, True, as_records(observed)))
     return [*_details(analyses, metric_name), *_warnings(analyses)]
 
 
 def write_report(
     path: str | os.PathLike[str] | None,
-    records: Iterable[IsoFlopRecord],
+    records: Runs,
     predict: Sequence[float] = (),
-    observed: Iterable[IsoFlopRecord] = (),
+    observed: Runs = (),
     *,
     title: str = "Scaling laws",
     metric_name: str = "Loss",
@@ -65,7 +65,7 @@ def write_report(
     label, or by label. `unique_tokens` limits the corpus of the runs in `predict`. With no `records`, the page has only
     the observed runs and the `sections`.
     """
-    question = Question(predict, models, unique_tokens, chance or {}, True, list(observed))
+    question = Question(predict, models, unique_tokens, chance or {}, True, as_records(observed))
     analyses = analyse(records, question)
     if question.observed and not analyses:
         sections = [Section("Runs", table=tables.run_rows(question.observed)), *sections]

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from marin_scaling._arrays import evenly_spread
+from marin_scaling._table.tuning import TuningRuns, as_tuning_runs
 from marin_scaling._text import count
-from marin_scaling._tuning.grid import TuningRun, cells_of, grid_edges
+from marin_scaling._tuning.grid import cells_of, grid_edges
 from marin_scaling._tuning.law import Tuned
 from marin_scaling._tuning.optima import FAR_ABOVE
 from marin_scaling.report._page import Section
@@ -19,10 +20,10 @@ from marin_scaling.report._style import figure_of, label_axes, legend, new_axes,
 _MOST_CURVES = 8
 
 
-def tuning_figure(runs: Iterable[TuningRun], *, rate_name: str = "Learning rate", ax: Axes | None = None) -> Figure:
+def tuning_figure(runs: TuningRuns, *, rate_name: str = "Learning rate", ax: Axes | None = None) -> Figure:
     """For each size and length, the loss above its best run at each rate, with the best batch for that rate."""
     ax = ax or new_axes()
-    cells = [cell for cell in cells_of(list(runs)) if cell.has_result and 0 in cell.varied]
+    cells = [cell for cell in cells_of(as_tuning_runs(runs)) if cell.has_result and 0 in cell.varied]
     cells = [cells[index] for index in evenly_spread(len(cells), _MOST_CURVES)]
     entries: list[tuple[Artist, str]] = []
     for cell, shade in zip(cells, np.linspace(0.85, 0, len(cells)), strict=True):
@@ -41,14 +42,14 @@ def tuning_figure(runs: Iterable[TuningRun], *, rate_name: str = "Learning rate"
 
 
 def tuning_section(
-    runs: Mapping[str, Iterable[TuningRun]],
+    runs: Mapping[str, TuningRuns],
     tuned: Mapping[str, Iterable[Tuned]],
     remarks: str = "",
     *,
     rate_name: str = "Learning rate",
 ) -> Section:
     """For `write_report(sections=...)`: each label's grid, and the values that were `tuned` from it."""
-    grids = {label: list(grid) for label, grid in runs.items()}
+    grids = {label: as_tuning_runs(grid) for label, grid in runs.items()}
     figures = [tuning_figure(grid, rate_name=f"{rate_name}: {label}") for label, grid in grids.items()]
     explanation = (
         "Each curve is one size and length of run. A cross at the top is a rate that diverged, or came close. The "
