@@ -117,6 +117,20 @@ def test_against_drops_items_and_excerpts_but_not_boilerplate(tmp_path):
     assert kept(tmp_path, going + staying, against=against) == staying
 
 
+@pytest.mark.parametrize("name", ["choices.jsonl", "items.csv", "items.txt"])
+def test_the_command_cleans_against_a_task_in_any_layout(tmp_path, name):
+    questions = [prose(number, 16) for number in range(6)]
+    lines = {
+        "choices.jsonl": [json.dumps({"q": q, "choices": [prose(q + c, 6) for c in "abcd"]}) for q in questions],
+        "items.csv": ["question,answer", *(f"{question},yes" for question in questions)],
+        "items.txt": questions,
+    }
+    task, corpus = write(tmp_path / name, "\n".join(lines[name]).encode()), [f"{prose(7)} {questions[3]}", prose(8)]
+    arguments = [write(tmp_path / "in.jsonl", corpus), "--against", task, "--output", tmp_path / "out"]
+    CliRunner().invoke(main, ["clean", *map(str, arguments)], catch_exceptions=False)
+    assert records_in(tmp_path / "out") == [{"text": corpus[1]}]
+
+
 def test_shards_and_workers_do_not_change_the_result(tmp_path):
     config = config_of(tmp_path, mixed_texts(), 0.2, dedup="near", against={"task": [prose("item", 20)]})
     result, records = clean(config), records_in(tmp_path / "out")

@@ -17,7 +17,8 @@ from marin_data._errors import DataError
 from marin_data._text.formats import read_records
 from marin_data._text.source import TextSource, find_inputs
 
-_LONG_FIELD = 80
+_LONG_FIELD = 50
+_LONG_LINE = 80  # A shorter line may be part of a wrapped paragraph.
 _REASONS = {
     "exact": "exact copies",
     "near": "near copies",
@@ -82,16 +83,20 @@ def clean_command(
 
 
 def _texts_at(path: str, text_key: str) -> list[str]:
-    """A task's records may have any fields. Each long one is a text, and short ones make one together."""
-    texts = []
-    for file in find_inputs(TextSource([], validation_paths=[path])).validation:
-        for record in read_records(file.location):
-            value = record.value
-            strings = list(_strings(value.get(text_key, value) if isinstance(value, dict) else value))
-            texts += [string for string in strings if len(string) >= _LONG_FIELD] or [" ".join(strings)]
+    files = find_inputs(TextSource([], validation_paths=[path])).validation
+    records = (record.value for file in files for record in read_records(file.location))
+    texts = [text for record in records for text in _texts_in(record, text_key)]
     if not any(texts):
         raise DataError(f"There is no text in {path} to clean against.")
     return texts
+
+
+def _texts_in(record: object, text_key: str) -> list[str]:
+    """A task's items may have any fields, or be the lines of a text file, so the long parts count by themselves too."""
+    if isinstance(record, str):
+        return [*(line for line in record.splitlines() if len(line) >= _LONG_LINE), record]
+    strings = list(_strings(record.get(text_key, record) if isinstance(record, dict) else record))
+    return [*(string for string in strings if len(string) >= _LONG_FIELD), " ".join(strings)]
 
 
 def _strings(value: object) -> Iterator[str]:
