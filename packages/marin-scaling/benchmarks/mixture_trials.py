@@ -46,8 +46,8 @@ class Corpus:
 
     def run(self, weights):
         """Half of the noise's variance is shared by a run's losses."""
-        luck = (self.rng.normal() + self.rng.normal(size=len(self.scales))) * self.noise / math.sqrt(2)
-        return MixtureRun(dict(weights), dict(zip(self.names, self.losses(weights) * np.exp(luck), strict=False)))
+        noise = (self.rng.normal() + self.rng.normal(size=len(self.scales))) * self.noise / math.sqrt(2)
+        return MixtureRun(dict(weights), dict(zip(self.names, self.losses(weights) * np.exp(noise), strict=False)))
 
     def gain(self, weights):
         return 1 - self.losses(weights).mean() / self.losses(self.limits.given).mean()

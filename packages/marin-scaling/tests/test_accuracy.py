@@ -36,6 +36,7 @@ def test_a_task_is_forecast_unless_the_runs_answer_it_by_chance(chance):
     assert forecast.mean.low < (truth + 0.25) / 2 < forecast.mean.high
 
 
+@pytest.mark.full
 def test_bits_per_byte_win_where_the_loss_misleads():
     def by_size(params, tokens):
         bits = replace(LAW, B=20).loss(params, tokens)
@@ -49,6 +50,7 @@ def test_bits_per_byte_win_where_the_loss_misleads():
     assert abs(with_bits.value - truth) < 0.03 < abs(without.value - truth)
 
 
+@pytest.mark.full
 def test_the_mean_is_the_tasks_mean_and_missing_scores_are_passed_over():
     runs = scored(a=lambda run: sigmoid(run.metric, 2.7), b=lambda run: sigmoid(run.metric, 3.1, 0.5))
     runs[3], runs[7] = replace(runs[3], tasks=()), replace(runs[7], tasks=[TaskScore("a", math.nan)])

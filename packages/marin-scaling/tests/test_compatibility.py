@@ -62,6 +62,7 @@ def test_the_reports_names_and_signatures():
 
 
 @pytest.mark.parametrize("plots", [False, True])
+@pytest.mark.full
 def test_the_readmes_python_runs(folder, plots):
     if plots:
         needs_plots()
@@ -73,6 +74,7 @@ def test_the_readmes_python_runs(folder, plots):
 
 
 @pytest.mark.parametrize("plots", [False, True])
+@pytest.mark.full
 def test_the_readmes_commands_run(folder, plots):
     plain, drawing = (shlex.split(line)[1:] for line in blocks("sh")[1].splitlines())
     result = CliRunner().invoke(main, drawing if plots and needs_plots() else plain)

@@ -21,7 +21,7 @@ from marin_scaling import (
     forecast_loss,
 )
 from marin_scaling._display.analysis import Question, analyse
-from marin_scaling._forecast.ensemble import blend
+from marin_scaling._forecast.backtest import Estimate, average
 from sweeps import BUDGETS, LAW, SIZES, laws, lowest, run, sweep
 
 few = settings(max_examples=6)
@@ -33,6 +33,7 @@ def width(forecast):
 
 @few
 @given(laws() | laws(coupled=True))
+@pytest.mark.full
 def test_an_exact_law_is_forecast_and_intervals_widen_with_distance(law):
     forecasts = forecast_loss(sweep(law=law), [1e20, 1e21, 1e22, 1e23])
     assert forecasts[1].loss == pytest.approx(lowest(1e21, law), rel=0.003)
@@ -48,6 +49,7 @@ def test_an_exact_law_is_forecast_and_intervals_widen_with_distance(law):
 
 @few
 @given(laws())
+@pytest.mark.full
 def test_the_interval_allows_for_a_bend_that_no_run_shows(law):
     (forecast,) = forecast_loss(sweep(law=law), 1e22)
     fall = (lowest(1e22, law) - law.E) / (lowest(1e20, law) - law.E)
@@ -57,6 +59,7 @@ def test_the_interval_allows_for_a_bend_that_no_run_shows(law):
 
 @few
 @given(st.floats(0.01, 100), st.floats(1e-6, 1e3), st.permutations(sweep(noise=0.003)))
+@pytest.mark.full
 def test_neither_units_nor_row_order_matter(loss_unit, flops_unit, runs):
     (plain,) = forecast_loss(sweep(noise=0.003), 1e21)
     scaled = [replace(r, metric=r.metric * loss_unit, flops=r.flops * flops_unit) for r in runs]
@@ -67,6 +70,7 @@ def test_neither_units_nor_row_order_matter(loss_unit, flops_unit, runs):
 
 @few
 @given(st.integers(0, 100))
+@pytest.mark.full
 def test_the_interval_holds_one_runs_noise_even_inside_the_sweep(seed):
     (forecast,) = forecast_loss(sweep(sizes=np.geomspace(0.1, 10, 16), noise=0.005, seed=seed), 1e19)
     assert 0.8 < width(forecast) / (2 * 1.96 * 0.005) < 1.6
@@ -74,7 +78,8 @@ def test_the_interval_holds_one_runs_noise_even_inside_the_sweep(seed):
 
 @given(st.floats(0.05, 0.95), st.floats(0.001, 1))
 def test_disagreement_between_methods_adds_to_the_variance(weight, gap):
-    mean, variance = blend({"a": weight, "b": 1 - weight}, {"a": np.array([gap]), "b": np.zeros(1)}, np.ones(1))
+    estimates = {"a": Estimate(np.array([gap]), np.ones(1)), "b": Estimate(np.zeros(1), np.ones(1))}
+    mean, variance = average({"a": weight, "b": 1 - weight}, estimates)
     assert (mean[0], variance[0]) == pytest.approx((weight * gap, 1 + weight * (1 - weight) * gap**2))
 
 
@@ -99,11 +104,12 @@ def test_a_grid_that_is_no_sweep_works_through_the_surface():
     (forecast,) = forecast_loss(runs, 1e22)
     assert forecast.loss == pytest.approx(lowest(1e22), rel=0.003)
     assert (forecast.params, forecast.tokens) == pytest.approx(LAW.optimal_split(1e22), rel=0.02)
-    assert "come from the loss surface" in forecast.warnings[0]
+    assert "comes from the loss surface" in forecast.warnings[0]
 
 
 @few
 @given(st.integers(0, 100), st.sampled_from([30, 100, 400]))
+@pytest.mark.full
 def test_runs_that_share_their_compute_by_chance_make_no_sweep(seed, count):
     rng = np.random.default_rng(seed)
     runs = [run(c, (c / 120) ** 0.5 * rng.lognormal()) for c in 10 ** rng.uniform(17, 21, count)]
@@ -114,7 +120,7 @@ def test_runs_that_share_their_compute_by_chance_make_no_sweep(seed, count):
 def test_one_run_a_budget_is_continued_with_a_warning():
     (forecast,) = forecast_loss(sweep(sizes=[1]), 1e21)
     assert forecast.loss == pytest.approx(lowest(1e21), rel=0.005)
-    assert "Nothing shows that these runs are optimal" in forecast.warnings[0]
+    assert "No run shows the best size" in forecast.warnings[0]
 
 
 def test_biased_parabolas_are_set_against_the_surface():
@@ -161,6 +167,7 @@ def wild_runs(draw):
 
 @settings(max_examples=20)
 @given(st.integers(0, 15), st.lists(wild_runs(), min_size=1, max_size=14))
+@pytest.mark.full
 def test_any_table_gives_finite_numbers_or_a_reason(sane, wild):
     runs = sweep()[:sane] + wild
     assert "runs" in fit_scaling_laws(runs).warnings

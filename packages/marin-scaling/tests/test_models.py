@@ -63,6 +63,7 @@ def test_the_optimal_model_gets_the_optimal_runs_forecast():
     assert chosen.loss == pytest.approx(optimal.loss, rel=0.003)
 
 
+@pytest.mark.full
 def test_neither_order_nor_the_losss_unit_changes_a_forecast():
     runs, model = grid(noise=0.003), [(1e9, 1e11)]
     (forecast,) = forecast_models(runs, model)
@@ -108,6 +109,7 @@ def test_small_runs_on_a_cut_down_corpus_show_what_repeats_cost():
     assert forecast_loss(FRESH + CUT_DOWN, 1e21) == forecast_loss(FRESH, 1e21)
 
 
+@pytest.mark.full
 def test_the_best_size_takes_the_corpus_into_account():
     def by_heart(params, tokens, unique):
         penalty = 0.004 * max(0, tokens / unique - 1) ** 1.5 * (params / unique) ** 0.5
@@ -124,6 +126,7 @@ def test_the_best_size_takes_the_corpus_into_account():
     assert limited.low < reached < limited.high
 
 
+@pytest.mark.full
 def test_smaller_models_reach_the_optimal_loss_at_a_rising_price():
     models = smaller_models(sweep(), 1e21)
     multiples = [model.compute_multiple for model in models]

@@ -16,6 +16,7 @@ def test_muonh_beats_adamh_by_less_as_compute_grows():
     assert (muonh.budgets[0].multiplier, muonh.budgets[-1].multiplier) == pytest.approx((1.32, 1.14), abs=0.01)
 
 
+@pytest.mark.full
 def test_tuning_small_models_gives_up_little_in_large_ones():
     full, *thin = (excess for excess, _ in studies.steplaw(TABLES / "steplaw.csv").values())
     assert full < 0.0015

@@ -23,6 +23,7 @@ def verdicts(capsys):
 @pytest.mark.parametrize(
     ("name", "targets"), [("delphi", 10), ("llama3", 5), ("chinchilla_epoch", 6), ("gadre", 2), ("porian", 2)]
 )
+@pytest.mark.full
 def test_published_values(name, targets, capsys):
     getattr(benchmark, name)(TABLES / f"{name}.csv")
     assert verdicts(capsys) == ["met"] * targets
@@ -35,6 +36,7 @@ def tuned_sweeps():
     return sweeps
 
 
+@pytest.mark.full
 def test_forecasts_ten_times_out(capsys):
     benchmark.ten_times(tuned_sweeps(), (0.005, 0.012))
     assert verdicts(capsys) == ["met"] * 2

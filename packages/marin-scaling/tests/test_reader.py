@@ -153,6 +153,7 @@ def test_a_bad_table_gets_a_message_that_names_the_cause(read, text, options, me
         read(text, **options)
 
 
+@pytest.mark.full
 def test_a_file_that_is_absent_or_too_large_is_refused(tmp_path):
     with pytest.raises(ScalingError, match=r"runs\.csv: Cannot read"):
         read_runs(tmp_path / "runs.csv")
@@ -164,6 +165,7 @@ def test_a_file_that_is_absent_or_too_large_is_refused(tmp_path):
 
 @settings(max_examples=150)
 @given(st.booleans(), st.integers(0, 150), st.integers(0, 9), st.text('",;\n\r\t .-e09{}[]:\0\ufeff²٣', max_size=4))
+@pytest.mark.full
 def test_a_damaged_file_gives_runs_or_a_message(read, as_json, start, cut, junk):
     text = json.dumps(ROWS) if as_json else CLEAN
     with contextlib.suppress(ScalingError), warnings.catch_warnings(action="ignore", category=ScalingWarning):

@@ -30,6 +30,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+@pytest.mark.full
 def test_the_report_is_self_contained_and_the_same_every_time(tmp_path):
     observed = [run(1e20, LAW.optimal_split(1e20)[0]), replace(run(1e20, 1e9), metric=math.nan)]
     html = report.write_report(tmp_path / "new/report.html", RUNS, [1e20], observed)
@@ -60,6 +61,7 @@ def test_users_text_stays_text():
     ],
     ids=["nothing", "diverged", "one run", "no sweep"],
 )
+@pytest.mark.full
 def test_any_table_gets_the_figures_that_it_supports(runs, figures):
     assert Page(report.write_report(None, runs)).tags.count("svg") == figures
 
@@ -81,6 +83,7 @@ def test_figures_show_the_fitted_numbers():
     assert 0.01 < max(abs(percent) for _, percent in points(report.residual_figure(RUNS))) < 0.3
 
 
+@pytest.mark.full
 def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs.csv").write_text(table([replace(r, label="../a/b") for r in RUNS]))
@@ -92,6 +95,7 @@ def test_the_command_writes_a_report_and_figures_inside_their_folder(tmp_path, m
     assert all(ElementTree.parse(file).getroot().tag.endswith("svg") for file in files)
 
 
+@pytest.mark.full
 def test_observed_runs_are_judged_by_the_forecast_that_fits_them():
     optimal_params = LAW.optimal_split(1e20)[0]
     optimal, chosen, long = (run(1e20, optimal_params / shrink) for shrink in (1, 2.5, 8))
@@ -122,6 +126,7 @@ def test_answers_come_first_then_warnings_and_the_rest_is_folded():
     assert all(ElementTree.fromstring(svg).tag.endswith("svg") for svg in page.figures.values())
 
 
+@pytest.mark.full
 def test_labels_share_sections_axes_and_colours():
     runs = [replace(r, label=label, metric=r.metric * up) for label, up in (("z", 1), ("a", 1.1)) for r in RUNS]
     sections = {section.title: section for section in report.law_sections(runs, [1e20], metric_name="Loss")}

@@ -26,6 +26,7 @@ def test_the_five_parameters_come_back(law, objective):
 
 @settings(max_examples=8)
 @given(laws(coupled=True))
+@pytest.mark.full
 def test_the_coupled_forms_six_come_back(law):
     surface = fit_loss_surface(sweep(law=law, **WIDE), "coupled")
     assert parameters(surface) == pytest.approx(parameters(law), rel=1e-4)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from marin_scaling import ScalingError, TuningPrior, TuningRun, fit_tuning, grid_edges
+from marin_scaling import ScalingError, TuningPrior, TuningRun, fit_tuning
+from marin_scaling._tuning.grid import grid_edges
 from tuning_trials import best_settings, search
 
 SIZES = [(params, ratio * params) for params in (1e7, 3e7, 1e8) for ratio in (20, 80)]

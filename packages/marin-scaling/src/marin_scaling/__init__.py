@@ -2,29 +2,29 @@
 
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.accuracy import Accuracy, AccuracyForecast, forecast_accuracy
-from marin_scaling._forecast.budgets import SmallerModel, best_candidate, forecast_loss, smaller_models
+from marin_scaling._forecast.budgets import best_candidate, forecast_loss, smaller_models
 from marin_scaling._forecast.compare import Comparison, compare_labels
 from marin_scaling._forecast.models import ChosenModel, ModelForecast, forecast_models
 from marin_scaling._forecast.optimal import Forecast, forecast_law
 from marin_scaling._isoflop.budget import Budget, next_candidate
-from marin_scaling._isoflop.laws import ScalingFit, ScalingLaws, fit_scaling_laws, predict_optimal_config
+from marin_scaling._isoflop.laws import ScalingFit, fit_scaling_laws, predict_optimal_config
 from marin_scaling._laws.surface import LossSurface, fit_loss_surface
-from marin_scaling._mixture.law import MixtureLaw, fit_mixture_law
+from marin_scaling._mixture.law import fit_mixture_law
 from marin_scaling._mixture.limits import MixtureLimits
-from marin_scaling._mixture.proposal import MixtureProposal, MixtureSkill
+from marin_scaling._mixture.proposal import MixtureProposal
 from marin_scaling._mixture.runs import MixtureRun
 from marin_scaling._mixture.search import design_mixtures, next_mixtures
 from marin_scaling._planning.climb import can_climb, next_runs
 from marin_scaling._planning.long_runs import long_runs
 from marin_scaling._recipes.adamh import CompletedAdamH
-from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings, ScalingHeuristic
-from marin_scaling._recipes.tpu import TpuSlice, choose_tpu_slice, tpu_slice
+from marin_scaling._recipes.candidate import CandidateConfig, ModelShape, OptimizerSettings
+from marin_scaling._recipes.tpu import choose_tpu_slice, tpu_slice
 from marin_scaling._records import IsoFlopRecord, TaskScore
 from marin_scaling._table.mixtures import read_mixture_runs
 from marin_scaling._table.reader import read_runs
 from marin_scaling._table.tuning import read_tuning_runs
-from marin_scaling._tuning.grid import Edge, TuningRun, grid_edges
-from marin_scaling._tuning.law import Tuned, TuningLaw, TuningPrior, fit_tuning
+from marin_scaling._tuning.grid import TuningRun
+from marin_scaling._tuning.law import Tuned, TuningPrior, fit_tuning
 from marin_scaling._variants.compare import compare_variants
 from marin_scaling._variants.result import Multiplier, VariantComparison
 from marin_scaling._variants.seeds import SeedDifference, compare_seeds
@@ -37,30 +37,22 @@ __all__ = [
     "ChosenModel",
     "Comparison",
     "CompletedAdamH",
-    "Edge",
     "Forecast",
     "IsoFlopRecord",
     "LossSurface",
-    "MixtureLaw",
     "MixtureLimits",
     "MixtureProposal",
     "MixtureRun",
-    "MixtureSkill",
     "ModelForecast",
     "ModelShape",
     "Multiplier",
     "OptimizerSettings",
     "ScalingError",
     "ScalingFit",
-    "ScalingHeuristic",
-    "ScalingLaws",
     "ScalingWarning",
     "SeedDifference",
-    "SmallerModel",
     "TaskScore",
-    "TpuSlice",
     "Tuned",
-    "TuningLaw",
     "TuningPrior",
     "TuningRun",
     "VariantComparison",
@@ -79,7 +71,6 @@ __all__ = [
     "forecast_law",
     "forecast_loss",
     "forecast_models",
-    "grid_edges",
     "long_runs",
     "next_candidate",
     "next_mixtures",

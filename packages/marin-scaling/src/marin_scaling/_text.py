@@ -12,6 +12,11 @@ def count(value: float) -> str:
     return f"{value / 1000**thousands:#.3g}".rstrip(".") + "kMBT"[thousands - 1]
 
 
+def plural(number: int, noun: str) -> str:
+    """1 seed, or 2 seeds."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def scientific(value: float) -> str:
     """1.8e19, as it would be typed."""
     return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")

@@ -78,13 +78,13 @@ def fit(
         table = read_run_table(runs, metric, column, where, accuracy)
         records, notes = table.runs, table.notes
         analyses = analyse(records, Question(predict, models, unique_tokens, chance, smaller or bool(report)))
-        compared = comparisons(analyses, predict)
+        compared = comparisons(analyses, predict) if as_json else []
         if report or figures:
             _draw(analyses, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
     if as_json:
         output.echo_json({a.label: _as_json(a, compared, notes) for a in analyses})
     else:
-        output.echo_text(_blocks(analyses, compared, notes))
+        output.echo_text(_blocks(analyses, notes))
 
 
 def _draw(
@@ -137,17 +137,17 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
     }
 
 
-def _blocks(analyses: list[Analysis], compared: list[Comparison], notes: list[str]) -> list[str]:
+def _blocks(analyses: list[Analysis], notes: list[str]) -> list[str]:
     blocks = [output.warnings(notes)]
     for analysis in analyses:
         blocks.append(f"{output.heading(analysis.label)}\n{output.paragraph(tables.summary(analysis))}")
-        blocks += [output.aligned(tables.budget_rows(analysis)), tables.BRACKETED * bool(analysis.sweep.budgets)]
+        if analysis.sweep.budgets:
+            blocks += [output.aligned(tables.budget_rows(analysis)), tables.BRACKETED]
         for rows in (tables.method_rows, tables.forecast_rows, tables.model_rows, tables.accuracy_rows):
             blocks.append(output.aligned(rows(analysis)))
         if analysis.smaller:
             blocks.append(f"{tables.TRADE}:\n{output.aligned(tables.trade_rows(analysis))}")
         blocks += [tables.advice(analysis), output.warnings(analysis.warnings)]
-    blocks.append(output.aligned(tables.comparison_rows(compared)))
-    if compared:
-        blocks.append("For a paired comparison with a verdict, use `marin-scaling compare`.")
+    if len(analyses) > 1:
+        blocks.append("To learn which label is better, use `marin-scaling compare`.")
     return blocks

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.accuracy import AccuracyForecast, predict_accuracy
-from marin_scaling._forecast.anywhere import Blend, fit_blend
+from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
 from marin_scaling._forecast.budgets import SmallerModel, trade, within_corpus
 from marin_scaling._forecast.compare import Comparison, compare, usual_budgets
 from marin_scaling._forecast.models import AnyModel, ChosenModel, ModelForecast, predict_models
@@ -20,7 +20,7 @@ from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.reader import Runs
 
 # Multiples of the largest run's compute: for the next test of a forecast, and the least that counts as one.
-_NEXT_BUDGET, _TELLING_TEST = 3, 1.5
+_NEXT_BUDGET, _LEAST_TEST = 3, 1.5
 # A multiple of the optimal tokens.
 _FAR_FROM_OPTIMAL = 3
 
@@ -60,7 +60,7 @@ class Analysis:
     question: Question
     forecaster: Forecaster | None = None
     forecasts: Sequence[Forecast] = ()
-    blend: Blend | None = None
+    model_forecaster: ModelForecaster | None = None
     models: Sequence[ModelForecast] = ()
     accuracies: Sequence[AccuracyForecast] = ()
     smaller: Sequence[SmallerModel] = ()
@@ -78,7 +78,7 @@ class Analysis:
     def has_tasks(self) -> bool:
         return any(run.tasks for run in self.sweep.usable)
 
-    def noting(self, *notes: str) -> "Analysis":
+    def with_warnings(self, *notes: str) -> "Analysis":
         return replace(self, warnings=tuple(dict.fromkeys([*self.warnings, *notes])))
 
     def forecast_of(self, run: IsoFlopRecord) -> Forecast | ModelForecast | None:
@@ -89,12 +89,12 @@ class Analysis:
         if self.forecaster is None:
             return None
         (optimal,) = self.forecaster.predict([run.budget or run.flops])
-        if self.blend:
-            (optimal,) = within_corpus(self.blend, [optimal], self.question.unique_tokens)
+        if self.model_forecaster:
+            (optimal,) = within_corpus(self.model_forecaster, [optimal], self.question.unique_tokens)
         if not 1 / _FAR_FROM_OPTIMAL < run.tokens / optimal.tokens < _FAR_FROM_OPTIMAL:
             with contextlib.suppress(ScalingError):
                 chosen = ChosenModel(run.params, run.tokens, run.unique_tokens, run.flops)
-                return predict_models(self.blend or fit_blend(self.sweep), [chosen])[0]
+                return predict_models(self.model_forecaster or fit_model_forecaster(self.sweep), [chosen])[0]
         return optimal
 
     def has_fitted(self, run: IsoFlopRecord) -> bool:
@@ -114,7 +114,7 @@ class Analysis:
             return None
         largest = max(run.budget or run.flops for run in self.sweep.usable)
         beyond = [*self.observed, *(left.record for left in self.sweep.left_out)]
-        if any((run.budget or run.flops) > _TELLING_TEST * largest for run in beyond):
+        if any((run.budget or run.flops) > _LEAST_TEST * largest for run in beyond):
             return None
         (forecast,) = self.forecaster.predict([float(f"{_NEXT_BUDGET * largest:.0e}")])
         return NextRun(forecast.flops, forecast.params, forecast.tokens, "to test the forecast")
@@ -138,12 +138,14 @@ def _analyse(label: str, index: int, sweep: Sweep, question: Question) -> Analys
     try:
         forecaster = fit_forecaster(sweep)
     except ScalingError as error:
-        analysis = analysis.noting(f"There is no forecast{' of optimal runs' * bool(question.chosen)}. {error}")
+        analysis = analysis.with_warnings(
+            f"There is no forecast{' of optimal runs' if question.chosen else ''}. {error}"
+        )
     else:
         analysis = replace(analysis, forecaster=forecaster, forecasts=forecaster.predict(question.budgets))
-        analysis = analysis.noting(*forecaster.doubts())
+        analysis = analysis.with_warnings(*forecaster.warnings())
     analysis = _with_trade(_with_tasks(_with_models(analysis)))
-    return analysis.noting(*(note for each in analysis.every_forecast for note in each.warnings))
+    return analysis.with_warnings(*(note for each in analysis.every_forecast for note in each.warnings))
 
 
 def _with_models(analysis: Analysis) -> Analysis:
@@ -153,33 +155,38 @@ def _with_models(analysis: Analysis) -> Analysis:
     if not needed and not (analysis.forecasts and question.wants_trade):
         return analysis
     try:
-        blend = fit_blend(analysis.sweep)
+        model_forecaster = fit_model_forecaster(analysis.sweep)
     except ScalingError as error:
         note = f"Chosen models, repeated text and tasks have no forecast. {error}"
-        return analysis.noting(note) if needed else analysis
-    forecasts = within_corpus(blend, analysis.forecasts, question.unique_tokens)
-    return replace(analysis, blend=blend, forecasts=forecasts, models=predict_models(blend, models))
+        return analysis.with_warnings(note) if needed else analysis
+    forecasts = within_corpus(model_forecaster, analysis.forecasts, question.unique_tokens)
+    return replace(
+        analysis,
+        model_forecaster=model_forecaster,
+        forecasts=forecasts,
+        models=predict_models(model_forecaster, models),
+    )
 
 
 def _with_tasks(analysis: Analysis) -> Analysis:
-    if not analysis.blend or not analysis.has_tasks:
+    if not analysis.model_forecaster or not analysis.has_tasks:
         return analysis
     wanted = [*analysis.forecasts, *analysis.question.models(analysis.label)]
-    accuracies = predict_accuracy(analysis.blend, wanted, analysis.question.chance)
+    accuracies = predict_accuracy(analysis.model_forecaster, wanted, analysis.question.chance)
     reasons = {name: each.reason for name, each in accuracies[0].tasks.items() if each.reason}
     notes = [f"The task {name!r} is not yet forecastable: {reason}." for name, reason in reasons.items()]
-    return replace(analysis, accuracies=accuracies).noting(*notes)
+    return replace(analysis, accuracies=accuracies).with_warnings(*notes)
 
 
 def _with_trade(analysis: Analysis) -> Analysis:
-    """At the largest budget that was asked for, or else at the dearest chosen model's."""
-    if not (analysis.question.wants_trade and analysis.blend and analysis.forecaster):
+    """At the largest budget that was asked for, or else at the largest chosen model's."""
+    if not (analysis.question.wants_trade and analysis.model_forecaster and analysis.forecaster):
         return analysis
     flops = max(analysis.forecaster.flops_range[0], *(each.flops for each in analysis.forecasts or analysis.models))
     corpus = analysis.question.unique_tokens
-    (optimal,) = within_corpus(analysis.blend, analysis.forecaster.predict([flops]), corpus)
+    (optimal,) = within_corpus(analysis.model_forecaster, analysis.forecaster.predict([flops]), corpus)
     itself = SmallerModel(optimal.params, optimal.tokens, optimal.flops, 1.0)
-    return replace(analysis, smaller=[itself, *trade(analysis.blend, optimal, corpus)])
+    return replace(analysis, smaller=[itself, *trade(analysis.model_forecaster, optimal, corpus)])
 
 
 def comparisons(analyses: Sequence[Analysis], predict: Sequence[float]) -> list[Comparison]:

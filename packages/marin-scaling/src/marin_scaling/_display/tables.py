@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 from marin_scaling._display.analysis import Analysis
 from marin_scaling._forecast.budgets import LARGEST_TRADE
-from marin_scaling._forecast.compare import LARGEST_MULTIPLE, Comparison
 from marin_scaling._forecast.models import ModelForecast
 from marin_scaling._forecast.optimal import Forecast
 from marin_scaling._isoflop.budget import Budget, has_failed_next
 from marin_scaling._records import IsoFlopRecord
-from marin_scaling._text import count, printable, scientific
+from marin_scaling._text import count, plural, printable, scientific
 
 Rows = list[dict[str, str]]
 
@@ -30,7 +29,7 @@ BRACKETED = "A budget is bracketed when its best model lies between a smaller an
 
 
 def summary(analysis: Analysis) -> str:
-    runs = f"{len(analysis.sweep.usable)} usable run{'s' * (len(analysis.sweep.usable) != 1)}"
+    runs = plural(len(analysis.sweep.usable), "usable run")
     if analysis.law is None:
         return f"{runs}, which give no law."
     text = f"{runs}{_DESIGNS[analysis.sweep.design]}."
@@ -81,7 +80,7 @@ def _epochs(forecast: Forecast | ModelForecast) -> str:
 
 def _loss_cells(forecast: Forecast | ModelForecast) -> dict[str, str]:
     return {
-        "Loss": f"{forecast.loss:#.4g}" + " (assumes fresh text)" * forecast.assumes_fresh_text,
+        "Loss": f"{forecast.loss:#.4g}" + (" (assumes fresh text)" if forecast.assumes_fresh_text else ""),
         "Loss, 95%": f"{forecast.low:#.4g} to {forecast.high:#.4g}",
     }
 
@@ -91,10 +90,10 @@ def accuracy_rows(analysis: Analysis) -> Rows:
     if not analysis.accuracies:
         return []
     names = list(analysis.accuracies[0].tasks)
-    rows = [{"Task": name} for name in (*names, *["Mean of all"] * (len(names) > 1))]
+    rows = [{"Task": name} for name in ([*names, "Mean of all"] if len(names) > 1 else names)]
     for forecast, accuracy in zip(analysis.every_forecast, analysis.accuracies, strict=True):
         heading = f"{count(forecast.params)} on {count(forecast.tokens)} tokens"
-        heading += f", {_epochs(forecast)} epochs" * (_epochs(forecast) != "1")
+        heading += "" if _epochs(forecast) == "1" else f", {_epochs(forecast)} epochs"
         for row, each in zip(rows, [*accuracy.tasks.values(), accuracy.mean], strict=False):
             known = each.value is not None
             row[heading] = f"{each.value:.1%} ({each.low:.1%} to {each.high:.1%})" if known else "not yet forecastable"
@@ -146,7 +145,8 @@ def budget_rows(analysis: Analysis) -> Rows:
     return [
         {
             "Budget": scientific(budget.flops),
-            "Runs": str(len(budget.runs)) + f" of {len(budget.tried)}" * (len(budget.runs) < len(budget.tried)),
+            "Runs": str(len(budget.runs))
+            + (f" of {len(budget.tried)}" if len(budget.runs) < len(budget.tried) else ""),
             "Optimal parameters": count(budget.optimal_params) if budget.optimal_params else "",
             "Optimal tokens": count(budget.optimal_tokens) if budget.optimal_tokens else "",
             "Minimum": f"{budget.optimal_loss:#.4g}" if budget.optimal_loss else "",
@@ -173,19 +173,4 @@ def method_rows(analysis: Analysis) -> Rows:
             "Weight": f"{ensemble.weights[name]:.0%}",
         }
         for name, error in ensemble.backtest_errors().items()
-    ]
-
-
-def comparison_rows(comparisons: Sequence[Comparison]) -> Rows:
-    return [
-        {
-            "FLOPs": scientific(row.flops),
-            "Best": printable(row.better),
-            "Against": printable(row.worse),
-            "Best's loss": f"{row.better_loss:#.4g}",
-            "Other's loss": f"{row.worse_loss:#.4g}",
-            "Compute to match": f"{row.compute_multiple:.2f}×" if row.compute_multiple else f"> {LARGEST_MULTIPLE:g}×",
-            "Beyond the intervals": "yes" if row.significant else "no",
-        }
-        for row in comparisons
     ]

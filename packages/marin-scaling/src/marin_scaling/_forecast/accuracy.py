@@ -8,7 +8,8 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, Indices, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.anywhere import FEWEST_SETTINGS, Blend, Estimate, cuts, fit_blend, mixed
+from marin_scaling._forecast.any_model import FEWEST_SETTINGS, ModelForecaster, fit_model_forecaster
+from marin_scaling._forecast.backtest import Backtest, Estimate, average, cuts, variance_factor
 from marin_scaling._forecast.models import AnyModel, as_points, priced, shows_repeats
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
@@ -21,7 +22,7 @@ from marin_scaling._table.reader import Runs
 
 # The best runs must beat chance, or else the worst runs, by this much.
 _LEAST_RISE = 0.03
-# Misses below this are the luck of a task's items, and give no route any credit.
+# Misses below this come from the choice of a task's items, and give no route any credit.
 _GOOD_MISS = 0.01
 _MOST_RUNS = 100
 
@@ -70,24 +71,28 @@ def forecast_accuracy(
     records: Runs, models: Iterable[AnyModel], *, chance: Mapping[str, float] | None = None
 ) -> list[AccuracyForecast]:
     """One forecast for each model, of every task in the runs' `tasks`. `chance` is a task's accuracy by guessing."""
-    return predict_accuracy(fit_blend(fit_sweep(only_label(records))), list(models), chance or {})
+    return predict_accuracy(fit_model_forecaster(fit_sweep(only_label(records))), list(models), chance or {})
 
 
-def predict_accuracy(blend: Blend, models: Sequence[AnyModel], chance: Mapping[str, float]) -> list[AccuracyForecast]:
-    scores = [{score.task: score for score in run.tasks} for run in blend.runs]
+def predict_accuracy(
+    forecaster: ModelForecaster, models: Sequence[AnyModel], chance: Mapping[str, float]
+) -> list[AccuracyForecast]:
+    scores = [{score.task: score for score in run.tasks} for run in forecaster.runs]
     names = list(dict.fromkeys(name for own in scores for name in own))
     _check(names, scores, chance)
     if not models:
         return []
-    points = as_points(priced(models, blend.runs))
-    points = points if shows_repeats(blend.runs) else points.fresh()
-    loss = blend.predict(points)
+    points = as_points(priced(models, forecaster.runs))
+    points = points if shows_repeats(forecaster.runs) else points.fresh()
+    loss = forecaster.predict(points)
 
     columns = {name: [own.get(name, TaskScore(name, math.nan)) for own in scores] for name in names}
-    tasks = {name: _forecast(_task(blend, column, chance.get(name)), points, loss) for name, column in columns.items()}
+    tasks = {
+        name: _forecast(_task(forecaster, column, chance.get(name)), points, loss) for name, column in columns.items()
+    }
     averages = np.mean([[score.accuracy for score in column] for column in columns.values()], axis=0)
     guess = float(np.mean([chance[name] for name in names])) if chance.keys() == set(names) else None
-    means = _forecast(_task(blend, [TaskScore("mean", average) for average in averages], guess), points, loss)
+    means = _forecast(_task(forecaster, [TaskScore("mean", share) for share in averages], guess), points, loss)
     by_model = [{name: tasks[name][index] for name in names} for index in range(len(models))]
     return [
         AccuracyForecast(own, _agreeing(mean, list(own.values()))) for own, mean in zip(by_model, means, strict=True)
@@ -97,23 +102,23 @@ def predict_accuracy(blend: Blend, models: Sequence[AnyModel], chance: Mapping[s
 def _check(names: Sequence[str], scores: Sequence[Mapping[str, TaskScore]], chance: Mapping[str, float]) -> None:
     if not names:
         raise ScalingError("No usable run has a task's score, so there is no accuracy to forecast.")
-    if strays := chance.keys() - set(names):
-        raise ScalingError(f"There is a chance for {min(strays)!r}, which is none of the tasks: {', '.join(names)}.")
+    if unknown := chance.keys() - set(names):
+        raise ScalingError(f"There is a chance for {min(unknown)!r}, which is none of the tasks: {', '.join(names)}.")
     accuracies = ((name, score.accuracy) for own in scores for name, score in own.items())
     for name, share in (*chance.items(), *accuracies):
         if share < 0 or share > 1:
             raise ScalingError(f"Accuracies are shares from 0 to 1, and {name!r} has {share:g}.")
 
 
-def _task(blend: Blend, scores: Sequence[TaskScore], chance: float | None) -> _Task:
+def _task(forecaster: ModelForecaster, scores: Sequence[TaskScore], chance: float | None) -> _Task:
     accuracy = np.array([score.accuracy for score in scores], dtype=np.float64)
     bits = np.array([score.bits_per_byte for score in scores], dtype=np.float64)
-    routes, scored = {"loss": log_column(blend.runs, "metric")}, np.isfinite(accuracy)
+    routes, scored = {"loss": log_column(forecaster.runs, "metric")}, np.isfinite(accuracy)
     has_bits = scored & (bits > 0) & (bits < math.inf)
     if has_bits.sum() >= max(FEWEST_SETTINGS, 0.75 * scored.sum()):
         routes["bits"], scored = np.log(np.where(has_bits, bits, 1)), has_bits
     runs = np.flatnonzero(scored)
-    return _Task(blend.points, accuracy, routes, chance).only(runs[evenly_spread(len(runs), _MOST_RUNS)])
+    return _Task(forecaster.points, accuracy, routes, chance).only(runs[evenly_spread(len(runs), _MOST_RUNS)])
 
 
 def _forecast(task: _Task, points: Points, loss: Estimate) -> list[Accuracy]:
@@ -122,28 +127,24 @@ def _forecast(task: _Task, points: Points, loss: Estimate) -> list[Accuracy]:
     if "bits" in task.routes and not _rises_as_it_falls(task.accuracy, task.routes["bits"]):
         task = replace(task, routes={"loss": task.routes["loss"]})
     weights, widening = _backtest(task)
-    mean, variance = mixed(weights, task.predict(points, loss))
+    mean, variance = average(weights, task.predict(points, loss))
     reach = Z_95 * np.sqrt(widening * variance)
     return [Accuracy(*row) for row in np.clip([mean, mean - reach, mean + reach], 0, 1).T.tolist()]
 
 
 def _backtest(task: _Task) -> tuple[dict[str, Floats], float]:
     """Each route's weight, and the factor on the variance, from forecasts of the larger runs by the smaller."""
-    trials = [
-        (task.accuracy[above], task.only(below).predict(task.points[above]))
+    backtests = [
+        Backtest(task.accuracy[above], task.only(below).predict(task.points[above]))
         for below, above in cuts(task.points.flops)
         if len(below) >= FEWEST_SETTINGS
     ]
     weights = {}
     for name in task.routes:
-        misses = [np.log1p(np.mean((estimates[name].mean - seen) ** 2) / _GOOD_MISS**2) for seen, estimates in trials]
-        # As for the loss: the likelihood of errors of unknown scale, where n trials count as sqrt(n).
-        weights[name] = np.exp(-np.sum(misses) / (2 * math.sqrt(len(trials) or 1)))
-    surprises = [1.0]
-    for seen, estimates in trials:
-        mean, variance = mixed(weights, estimates)
-        surprises.append(float(np.mean((mean - seen) ** 2 / variance)))
-    return weights, max(1.0, float(np.mean(surprises)))
+        misses = [np.log1p(np.mean(test.errors(name) ** 2) / _GOOD_MISS**2) for test in backtests]
+        # As for the loss: the likelihood of errors of unknown scale, where n backtests count as sqrt(n).
+        weights[name] = np.exp(-np.sum(misses) / (2 * math.sqrt(len(backtests) or 1)))
+    return weights, max(1.0, variance_factor(weights, backtests))
 
 
 def _by_surface(seen: Points, values: Floats, points: Points) -> Estimate:

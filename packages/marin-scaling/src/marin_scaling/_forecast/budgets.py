@@ -9,7 +9,7 @@ import numpy as np
 
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.anywhere import Blend, fit_blend
+from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
 from marin_scaling._forecast.models import FRESH_TEXT, ChosenModel, predict_models, shows_repeats
 from marin_scaling._forecast.optimal import Forecast, as_budgets, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
@@ -47,7 +47,7 @@ def forecast_loss(
     """
     sweep = fit_sweep(only_label(records))
     forecasts = fit_forecaster(sweep).predict(as_budgets(flops))
-    return forecasts if unique_tokens is None else within_corpus(fit_blend(sweep), forecasts, unique_tokens)
+    return forecasts if unique_tokens is None else within_corpus(fit_model_forecaster(sweep), forecasts, unique_tokens)
 
 
 def best_candidate(
@@ -64,7 +64,7 @@ def best_candidate(
     forecaster = fit_forecaster(sweep)
     (optimal,) = forecaster.predict([median(candidate.flops for candidate in options)])
     if unique_tokens is not None and optimal.tokens > unique_tokens:
-        (optimal,) = within_corpus(fit_blend(sweep), [optimal], unique_tokens)
+        (optimal,) = within_corpus(fit_model_forecaster(sweep), [optimal], unique_tokens)
     surface = forecaster.ensemble.best_surface
 
     def cost(candidate: CandidateConfig) -> float:
@@ -77,26 +77,32 @@ def best_candidate(
     return min(options, key=cost)
 
 
-def within_corpus(blend: Blend, forecasts: Sequence[Forecast], unique_tokens: float | None) -> list[Forecast]:
+def within_corpus(
+    model_forecaster: ModelForecaster, forecasts: Sequence[Forecast], unique_tokens: float | None
+) -> list[Forecast]:
     limit = math.inf if unique_tokens is None else positive("unique_tokens", unique_tokens)
-    return [_limited(blend, forecast, limit) if forecast.tokens > limit else forecast for forecast in forecasts]
+    return [
+        _limited(model_forecaster, forecast, limit) if forecast.tokens > limit else forecast for forecast in forecasts
+    ]
 
 
-def _limited(blend: Blend, optimal: Forecast, unique_tokens: float) -> Forecast:
+def _limited(model_forecaster: ModelForecaster, optimal: Forecast, unique_tokens: float) -> Forecast:
     optimal = replace(optimal, unique_tokens=unique_tokens)
-    if not shows_repeats(blend.runs):
+    if not shows_repeats(model_forecaster.runs):
         return replace(optimal, assumes_fresh_text=True, warnings=(*optimal.warnings, FRESH_TEXT))
 
     # The law of optimal tokens says where the optimum is, and the surface only how far the smaller corpus moves it.
-    flops, tokens = _place(blend, optimal)
-    surface = blend.methods.posteriors["coupled"].law
+    flops, tokens = _place(model_forecaster, optimal)
+    surface = model_forecaster.methods.posteriors["coupled"].law
     before, after = (
         _SHIFTS[surface.log_loss(Points.at(flops, tokens + _SHIFTS, math.log(corpus))).argmin()]
-        for corpus in (blend.methods.corpus, unique_tokens)
+        for corpus in (model_forecaster.methods.corpus, unique_tokens)
     )
     growth = math.exp(after - before)
-    params = math.exp(Costs.of(blend.runs).params_for(np.array([flops - tokens - math.log(growth)]))[0])
-    (model,) = predict_models(blend, [ChosenModel(params, optimal.tokens * growth, unique_tokens, math.exp(flops))])
+    params = math.exp(Costs.of(model_forecaster.runs).params_for(np.array([flops - tokens - math.log(growth)]))[0])
+    (model,) = predict_models(
+        model_forecaster, [ChosenModel(params, optimal.tokens * growth, unique_tokens, math.exp(flops))]
+    )
     # The shift is taken to be uncertain by half of itself.
     reach = math.exp(math.hypot(math.log(optimal.tokens_high / optimal.tokens), after - before))
     return replace(
@@ -115,21 +121,21 @@ def _limited(blend: Blend, optimal: Forecast, unique_tokens: float) -> Forecast:
 def smaller_models(records: Runs, flops: float, *, unique_tokens: float | None = None) -> list[SmallerModel]:
     """What models of 3/4, 1/2, 1/4 and 1/10 of the optimal size at `flops` need, to reach the optimal one's loss."""
     sweep = fit_sweep(only_label(records))
-    blend = fit_blend(sweep)
-    (optimal,) = within_corpus(blend, fit_forecaster(sweep).predict([flops]), unique_tokens)
-    return trade(blend, optimal, unique_tokens)
+    model_forecaster = fit_model_forecaster(sweep)
+    (optimal,) = within_corpus(model_forecaster, fit_forecaster(sweep).predict([flops]), unique_tokens)
+    return trade(model_forecaster, optimal, unique_tokens)
 
 
-def trade(blend: Blend, optimal: Forecast, unique_tokens: float | None) -> list[SmallerModel]:
-    corpus = math.log(unique_tokens) if unique_tokens and shows_repeats(blend.runs) else math.inf
-    flops, _ = _place(blend, optimal)
+def trade(model_forecaster: ModelForecaster, optimal: Forecast, unique_tokens: float | None) -> list[SmallerModel]:
+    corpus = math.log(unique_tokens) if unique_tokens and shows_repeats(model_forecaster.runs) else math.inf
+    flops, _ = _place(model_forecaster, optimal)
     params = optimal.params * np.array([1, *_SHARES])
-    sizes = Costs.of(blend.runs).per_token_for(np.log(params)) - LOG_6
+    sizes = Costs.of(model_forecaster.runs).per_token_for(np.log(params)) - LOG_6
     extra = np.linspace(0, math.log(LARGEST_TRADE), 24)
 
     def lowest_so_far(size: float) -> Floats:
         points = Points.at(flops + extra, flops + extra - size - LOG_6, corpus)
-        return np.minimum.accumulate(blend.predict(points).mean)
+        return np.minimum.accumulate(model_forecaster.predict(points).mean)
 
     curves = [lowest_so_far(size) for size in sizes]
     wanted = min(curve[0] for curve in curves)
@@ -144,7 +150,7 @@ def trade(blend: Blend, optimal: Forecast, unique_tokens: float | None) -> list[
     return models
 
 
-def _place(blend: Blend, optimal: Forecast) -> tuple[float, float]:
+def _place(model_forecaster: ModelForecaster, optimal: Forecast) -> tuple[float, float]:
     """An optimal run's log FLOPs, as the runs count them, and its log tokens."""
     tokens = math.log(optimal.tokens)
-    return tokens + Costs.of(blend.runs).per_token_for(np.log([optimal.params]))[0], tokens
+    return tokens + Costs.of(model_forecaster.runs).per_token_for(np.log([optimal.params]))[0], tokens

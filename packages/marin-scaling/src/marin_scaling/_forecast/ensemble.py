@@ -8,6 +8,7 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._errors import ScalingError
+from marin_scaling._forecast.backtest import Backtest, Estimate, average, variance_factor
 from marin_scaling._forecast.frontier import (
     Frontier,
     climbed_frontier,
@@ -30,47 +31,35 @@ _LEAST_RANGE = 1.5
 _LEAST_FALL = 1e-4
 # A good forecast misses by about this share of the fall in log loss that it forecasts.
 _GOOD_MISS = 0.05
-# Trials overlap and reach less far than forecasts do, so the intervals as they stand count as this many more.
-_NOTIONAL_TRIALS = 1
 
 
 @dataclass(frozen=True)
-class Methods:
+class FrontierMethods:
     """Every method that one set of runs supports."""
 
     frontier: Frontier
     trend: Trend
     surfaces: dict[str, LossSurface]
 
-    def predict(self, log_flops: Floats) -> tuple[dict[str, Floats], Floats]:
-        """Each method's log loss, and the variance that noise, the unknown floor and drift give the trend's."""
+    def predict(self, log_flops: Floats) -> dict[str, Estimate]:
+        """Each method's log loss. All have the variance that noise, the unknown floor and drift give the trend's."""
         mean, variance = self.trend.predict(log_flops)
-        surfaces = {name: lowest_loss(surface, log_flops) for name, surface in self.surfaces.items()}
-        return {"trend": mean, **surfaces}, variance
-
-
-@dataclass(frozen=True)
-class Trial:
-    """The methods, fitted to the smaller runs, against the frontier beyond them, in log loss."""
-
-    observed: Floats
-    forecasts: dict[str, Floats]
-    variance: Floats
-    yardstick: Floats
+        means = {"trend": mean} | {name: lowest_loss(surface, log_flops) for name, surface in self.surfaces.items()}
+        return {name: Estimate(mean, variance) for name, mean in means.items()}
 
 
 @dataclass(frozen=True)
 class Ensemble:
     """`calibration` scales the intervals: above 1 where the backtest's errors outgrew their own intervals."""
 
-    methods: Methods
-    trials: list[Trial]
+    methods: FrontierMethods
+    backtests: list[Backtest]
     weights: dict[str, float]
     calibration: float
 
     def predict(self, log_flops: Floats) -> tuple[Floats, Floats]:
         """The mean and the standard deviation of an optimal run's log loss."""
-        mean, variance = blend(self.weights, *self.methods.predict(log_flops))
+        mean, variance = average(self.weights, self.methods.predict(log_flops))
         return mean, np.sqrt(self.calibration**2 * variance + self.methods.frontier.noise**2)
 
     @property
@@ -80,46 +69,36 @@ class Ensemble:
 
     def backtest_errors(self) -> dict[str, float | None]:
         """Each method's mean relative miss."""
-        misses = {name: [np.abs(t.forecasts[name] - t.observed).mean() for t in self.trials] for name in self.weights}
+        misses = {name: [np.abs(test.errors(name)).mean() for test in self.backtests] for name in self.weights}
         return {name: float(np.mean(miss)) if miss else None for name, miss in misses.items()}
-
-
-def blend(weights: dict[str, float], forecasts: dict[str, Floats], variance: Floats) -> tuple[Floats, Floats]:
-    """The weighted forecast, and `variance` plus the methods' disagreement."""
-    weight, forecast = np.array(list(weights.values())), np.array([forecasts[name] for name in weights])
-    mean = weight @ forecast
-    return mean, variance + weight @ (forecast - mean) ** 2
 
 
 def fit_ensemble(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], backtest: bool = True) -> Ensemble:
     methods = _fit_methods(runs, budgets, climbs(budgets))
-    trials = _backtest(methods, runs, budgets) if backtest else []
+    scaled = _backtest(methods, runs, budgets) if backtest else []
+    backtests = [test for test, _ in scaled]
     weights = {name: _PRIOR[name] for name in ("trend", *methods.surfaces)}
-    if not trials:
-        return Ensemble(methods, trials, _normalised(weights), 1.0)
+    if not backtests:
+        return Ensemble(methods, backtests, _normalised(weights), 1.0)
 
     for name in weights:
-        miss = np.mean([np.mean((t.forecasts[name] - t.observed) ** 2 / t.yardstick) for t in trials])
-        # The likelihood of errors of unknown scale. Trials share their runs, so n of them count as sqrt(n).
-        # The 1 keeps luck below the yardstick from counting.
-        weights[name] *= float(1 + miss) ** (-math.sqrt(len(trials)) / 2)
+        miss = np.mean([np.mean(test.errors(name) ** 2 / scale) for test, scale in scaled])
+        # The likelihood of errors of unknown scale. Backtests share their runs, so n of them count as sqrt(n).
+        # The 1 denies a method further credit for errors smaller than a good forecast's.
+        weights[name] *= float(1 + miss) ** (-math.sqrt(len(backtests)) / 2)
     weights = _normalised(weights)
-    surprise = []
-    for trial in trials:
-        mean, variance = blend(weights, trial.forecasts, trial.variance)
-        surprise.append(np.mean((mean - trial.observed) ** 2 / variance))
-    calibration = math.sqrt((_NOTIONAL_TRIALS + sum(surprise)) / (_NOTIONAL_TRIALS + len(trials)))
+    calibration = math.sqrt(variance_factor(weights, backtests))
     if calibration < 1 and climbs(budgets):
         # One surface chose these runs and moved them to the optimum, so they are smoother than new runs will be.
         calibration = math.sqrt(calibration)
-    return Ensemble(methods, trials, weights, calibration)
+    return Ensemble(methods, backtests, weights, calibration)
 
 
 def _normalised(weights: dict[str, float]) -> dict[str, float]:
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], climbed: bool) -> Methods:
+def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], climbed: bool) -> FrontierMethods:
     too_narrow = ScalingError(
         f"A forecast needs usable runs at 2 or more budgets, at least {_LEAST_RANGE} times apart. Add a budget."
     )
@@ -141,15 +120,18 @@ def _fit_methods(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], climb
             "The best loss does not fall as compute grows, so there is no trend to extend. "
             "Check that the metric is better when lower, or add larger budgets."
         )
-    return Methods(frontier, fit_trend(frontier), surfaces)
+    return FrontierMethods(frontier, fit_trend(frontier), surfaces)
 
 
-def _backtest(whole: Methods, runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]) -> list[Trial]:
+def _backtest(
+    whole: FrontierMethods, runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget]
+) -> list[tuple[Backtest, Floats]]:
+    """Each backtest, with the squared errors that a good forecast would have in it."""
     frontier = whole.frontier
     points = len(frontier.flops)
     # The lowest third is never forecast: a fit to so little says little about a fit to it all.
     lasts = np.arange(max(1, points // 3), points - 1)
-    trials = []
+    backtests = []
     for last in lasts[evenly_spread(len(lasts), _MOST_CUTS)]:
         limit = math.exp(frontier.flops[last : last + 2].mean())
         below = [budget for budget in budgets if budget.flops <= limit]
@@ -158,8 +140,9 @@ def _backtest(whole: Methods, runs: Sequence[IsoFlopRecord], budgets: Sequence[B
         except ScalingError:
             continue
         if methods.surfaces.keys() >= whole.surfaces.keys():
-            flops, observed, doubt = (array[last + 1 :] for array in (frontier.flops, frontier.loss, frontier.doubt))
-            forecasts, variance = methods.predict(flops)
-            yardstick = frontier.noise**2 + doubt**2 + (_GOOD_MISS * (frontier.loss[last] - observed)) ** 2
-            trials.append(Trial(observed, forecasts, variance + doubt**2, yardstick))
-    return trials
+            flops, observed, std = (array[last + 1 :] for array in (frontier.flops, frontier.loss, frontier.std))
+            forecasts = methods.predict(flops).items()
+            estimates = {name: Estimate(mean, variance + std**2) for name, (mean, variance) in forecasts}
+            scale = frontier.noise**2 + std**2 + (_GOOD_MISS * (frontier.loss[last] - observed)) ** 2
+            backtests.append((Backtest(observed, estimates), scale))
+    return backtests

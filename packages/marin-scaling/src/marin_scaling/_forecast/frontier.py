@@ -23,7 +23,7 @@ _NEAR = 0.05
 _WALL = 0.1
 _HUBER_DELTA = 0.01
 # The share of a surface's correction to a run that is taken to be error.
-_CORRECTION_DOUBT = 0.3
+_CORRECTION_ERROR = 0.3
 _MOST_POINTS = 32
 _MOST_RUNS = 512
 
@@ -31,16 +31,16 @@ _MOST_RUNS = 512
 class Point(NamedTuple):
     flops: float
     loss: float
-    doubt: float
+    std: float
 
 
 @dataclass(frozen=True)
 class Frontier:
-    """Logarithms, by rising compute. `noise` is one run's scatter, and `doubt` each point's error on top of it."""
+    """Logarithms, by rising compute. `noise` is one run's std, and `std` each point's error on top of it."""
 
     flops: Floats
     loss: Floats
-    doubt: Floats
+    std: Floats
     noise: float
 
 
@@ -86,8 +86,8 @@ def climbed_frontier(budgets: Sequence[Budget], posterior: Posterior) -> Frontie
             points.append(Point(math.log(budget.flops), floor, noise / math.sqrt(len(budget.runs) / 2)))
         else:
             points.append(_moved_to(optimum, budget.runs, posterior))
-    flops, loss, doubt = _thinned(np.array(points)).T
-    return Frontier(flops, loss, doubt, noise)
+    flops, loss, std = _thinned(np.array(points)).T
+    return Frontier(flops, loss, std, noise)
 
 
 def _moved_to(optimum: Points, runs: Sequence[IsoFlopRecord], posterior: Posterior) -> Point:
@@ -114,15 +114,15 @@ def trace_frontier(runs: Sequence[IsoFlopRecord], budgets: Sequence[Budget], sur
 
     rough = [*points, *(_best_run(budget.runs, None) for budget in bracketed)]
     slope = _slope(np.array(rough).reshape(-1, 3))
-    # One notional residual, a tenth of the fall in loss per e-fold of compute, stands in where there are few.
+    # A prior counts as one more residual: a tenth of the fall in loss per e-fold of compute.
     squares, freedom = (0.1 * slope) ** 2, 1.0
     for budget in bracketed:
         floor, budget_squares, budget_freedom = _valley_floor(budget, slope)
         points.append(Point(math.log(budget.flops), floor, 0.0))
         squares, freedom = squares + budget_squares, freedom + budget_freedom
 
-    flops, loss, doubt = _thinned(np.array(sorted(points)).reshape(-1, 3)).T
-    return Frontier(flops, loss, doubt, max(math.sqrt(squares / freedom), 1e-4))
+    flops, loss, std = _thinned(np.array(sorted(points)).reshape(-1, 3)).T
+    return Frontier(flops, loss, std, max(math.sqrt(squares / freedom), 1e-4))
 
 
 def _slope(points: Floats) -> float:
@@ -136,17 +136,15 @@ def _best_run(runs: Sequence[IsoFlopRecord], surface: LossSurface | None) -> Poi
     if surface:
         fitted = surface.loss(best.flops / (6 * best.tokens), best.tokens)
         correction = math.log(fitted) - lowest_loss(surface, np.array([flops]))[0]
-    return Point(flops, float(log_column(seeds, "metric").mean()) - correction, _CORRECTION_DOUBT * correction)
+    return Point(flops, float(log_column(seeds, "metric").mean()) - correction, _CORRECTION_ERROR * correction)
 
 
 def _believable(points: list[Point], runs: Sequence[IsoFlopRecord]) -> list[Point]:
-    """A point above what other runs reached is not on the frontier. Its height adds to its doubt, or rules it out."""
+    """A point above what other runs reached is not on the frontier. Its height adds to its std, or rules it out."""
     hull = _lower_hull(runs, np.array([point.flops for point in points]))
     heights = [max(0.0, point.loss - reached) for point, reached in zip(points, hull.tolist(), strict=True)]
     return [
-        point._replace(doubt=point.doubt + height)
-        for point, height in zip(points, heights, strict=True)
-        if height <= _NEAR
+        point._replace(std=point.std + height) for point, height in zip(points, heights, strict=True) if height <= _NEAR
     ]
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, column
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.anywhere import Blend, fit_blend
-from marin_scaling._forecast.optimal import FARTHEST_CHECKED, TOO_FAR_TO_CHECK, Forecast
+from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
+from marin_scaling._forecast.optimal import Forecast, too_far_to_check
 from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._labels import only_label
@@ -21,7 +21,7 @@ from marin_scaling._table.reader import Runs
 from marin_scaling._text import count
 
 # Below two epochs a repeat costs less than runs differ by.
-_TELLING_EPOCHS = 1.95
+_FEWEST_EPOCHS = 1.95
 # The multiple of the runs' range, in size, length or epochs, beyond which a forecast says so.
 _NOTABLY_BEYOND = 2.0
 # Beyond these multiples of the runs' sizes and tokens, a number was surely typed in other units.
@@ -74,30 +74,30 @@ def forecast_models(records: Runs, models: Iterable[AnyModel]) -> list[ModelFore
 
     The runs may be an IsoFLOP sweep, a grid of sizes by tokens, or a sweep with further runs that have no budget.
     """
-    return predict_models(fit_blend(fit_sweep(only_label(records))), models)
+    return predict_models(fit_model_forecaster(fit_sweep(only_label(records))), models)
 
 
-def predict_models(blend: Blend, models: Iterable[AnyModel]) -> list[ModelForecast]:
-    checked = priced(models, blend.runs)
+def predict_models(forecaster: ModelForecaster, models: Iterable[AnyModel]) -> list[ModelForecast]:
+    checked = priced(models, forecaster.runs)
     if not checked:
         return []
     points = as_points(checked)
-    assumes_fresh_text = (points.epochs > 0) & (not shows_repeats(blend.runs))
-    points = points if shows_repeats(blend.runs) else points.fresh()
-    mean, variance = blend.predict(points)
+    assumes_fresh_text = (points.epochs > 0) & (not shows_repeats(forecaster.runs))
+    points = points if shows_repeats(forecaster.runs) else points.fresh()
+    mean, variance = forecaster.predict(points)
     reach = Z_95 * np.sqrt(variance)
     losses = np.exp(np.clip([mean, mean - reach, mean + reach], -700, 700)).T.tolist()
     forecasts = []
     for index, (params, tokens, unique_tokens, flops) in enumerate(checked):
         assumes = bool(assumes_fresh_text[index])
-        doubts = _doubts(blend, points[np.array([index])]) + (FRESH_TEXT,) * assumes
+        notes = _warnings(forecaster, points[np.array([index])]) + ((FRESH_TEXT,) if assumes else ())
         loss, low, high = losses[index]
-        forecasts.append(ModelForecast(params, tokens, unique_tokens, flops, loss, low, high, assumes, doubts))
+        forecasts.append(ModelForecast(params, tokens, unique_tokens, flops, loss, low, high, assumes, notes))
     return forecasts
 
 
 def shows_repeats(runs: Sequence[IsoFlopRecord]) -> bool:
-    return any(epochs(run) >= _TELLING_EPOCHS for run in runs)
+    return any(epochs(run) >= _FEWEST_EPOCHS for run in runs)
 
 
 def priced(models: Iterable[AnyModel], runs: Sequence[IsoFlopRecord]) -> list[PricedModel]:
@@ -153,13 +153,12 @@ def _unlike_the_runs(seen: Points, point: Points) -> Iterator[str]:
         yield f"The smallest run's model is {count(smaller)} times the size of a chosen one. Add runs of that size."
 
 
-def _doubts(blend: Blend, point: Points) -> tuple[str, ...]:
-    seen, notes = blend.points, list(_unlike_the_runs(blend.points, point))
+def _warnings(forecaster: ModelForecaster, point: Points) -> tuple[str, ...]:
+    seen, notes = forecaster.points, list(_unlike_the_runs(forecaster.points, point))
     if math.exp(point.epochs[0] - seen.epochs.max()) > _NOTABLY_BEYOND:
         epochs_wanted, epochs_seen = math.exp(point.epochs[0]), math.exp(seen.epochs.max())
         notes.append(f"A model has {count(epochs_wanted)} epochs, and no run has more than {count(epochs_seen)}.")
-    if point.flops[0] - seen.flops.max() > math.log(FARTHEST_CHECKED):
-        notes.append(TOO_FAR_TO_CHECK)
-    if (leanings := blend.leanings(point)) and not any(map(blend.trials, leanings)):
+    notes += too_far_to_check(math.exp(point.flops[0] - seen.flops.max()))
+    if (directions := forecaster.directions(point)) and not any(map(forecaster.backtests, directions)):
         notes.append("There are too few runs for a backtest, so a model's interval rests on assumptions alone.")
     return tuple(notes)

@@ -23,8 +23,7 @@ _FARTHEST = 1e12
 _USUAL_SCATTER = 0.15
 _ALPHA_DRIFT = 0.03
 # Beyond this multiple of the largest run, no public table has checked a forecast.
-FARTHEST_CHECKED = 400
-TOO_FAR_TO_CHECK = f"Forecasts beyond {FARTHEST_CHECKED} times the largest run have never been checked on real runs."
+_FARTHEST_CHECKED = 400
 _NOTABLE_GAP = math.log(1.1)
 
 
@@ -76,26 +75,24 @@ class Forecaster:
                     "Check that both are in FLOPs."
                 )
         x = np.log(budgets)
-        loss, loss_deviation = self.ensemble.predict(x)
+        loss, loss_std = self.ensemble.predict(x)
         tokens = _log_tokens(self.law, x)
-        loss_reach, tokens_reach = Z_95 * loss_deviation, Z_95 * self._tokens_deviation(x)
+        loss_reach, tokens_reach = Z_95 * loss_std, Z_95 * self._tokens_std(x)
         logs = [tokens, Costs.of(self.sweep.usable).params_for(x - tokens), loss, loss - loss_reach, loss + loss_reach]
         logs += [tokens - tokens_reach, tokens + tokens_reach]
         rows = np.exp(np.clip(logs, -700, 700)).T.tolist()
-        doubts = self.doubts()
+        warnings = self.warnings()
         return [
-            replace(
-                Forecast(budget, *row), warnings=doubts + (TOO_FAR_TO_CHECK,) * (budget > FARTHEST_CHECKED * largest)
-            )
+            replace(Forecast(budget, *row), warnings=(*warnings, *too_far_to_check(budget / largest)))
             for budget, row in zip(budgets, rows, strict=True)
         ]
 
-    def doubts(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[str, ...]:
         notes = []
         if not self.surface_law and not self.sweep.law:
-            notes.append("Nothing shows that these runs are optimal: alpha, A and the forecasts only continue them.")
+            notes.append("No run shows the best size for its compute, so the forecasts only continue the runs' trend.")
         elif self.law != self.sweep.law:
-            notes.append("alpha and A come from the loss surface, not from parabolas.")
+            notes.append("The law of optimal tokens comes from the loss surface, not from parabolas.")
         elif self.surface_law:
             ends = np.log(self.flops_range)
             gaps = _log_tokens(self.surface_law, ends) - _log_tokens(self.law, ends)
@@ -106,11 +103,11 @@ class Forecaster:
                     f"budget and {math.exp(gaps[1]):.2f} times at the largest. Parabolas are biased on wide or "
                     "off-centre grids, and a surface where its form does not fit."
                 )
-        if not self.ensemble.trials:
+        if not self.ensemble.backtests:
             notes.append("There are too few budgets for a backtest, so the intervals rest on assumptions alone.")
         return tuple(notes)
 
-    def _tokens_deviation(self, x: Floats) -> Floats:
+    def _tokens_std(self, x: Floats) -> Floats:
         """The error of the fitted line, the drift of its slope, and its distance from the surfaces' optima."""
         optima = [(budget.flops, budget.optimal_tokens) for budget in self.sweep.budgets if budget.optimal_tokens]
         if self.law == self.sweep.law:
@@ -130,6 +127,12 @@ class Forecaster:
 def forecast_law(records: Runs) -> ScalingFit:
     """The law of optimal tokens that forecasts follow. Unlike the IsoFLOP law, it needs no bracketed budget."""
     return fit_forecaster(fit_sweep(only_label(records))).law
+
+
+def too_far_to_check(multiple: float) -> list[str]:
+    """`multiple` is a forecast's compute over the largest run's."""
+    note = f"Forecasts beyond {_FARTHEST_CHECKED} times the largest run have never been checked on real runs."
+    return [note] if multiple > _FARTHEST_CHECKED else []
 
 
 def as_budgets(flops: float | Iterable[float]) -> list[float]:

@@ -57,9 +57,9 @@ class Trend:
         reducible, variance = self._log_reducible(log_flops)
         loss = np.log(self.cells.floor[:, None] + np.exp(reducible))
         reducible_share = np.exp(reducible - loss)
-        deviation = np.sqrt(variance * reducible_share**2 + self.cells.noise[:, None] ** 2)
+        std = np.sqrt(variance * reducible_share**2 + self.cells.noise[:, None] ** 2)
         centre = self.weight @ loss
-        return centre, (_half_width(self.weight, loss - centre, deviation) / Z_95) ** 2
+        return centre, (_half_width(self.weight, loss - centre, std) / Z_95) ** 2
 
     def _log_reducible(self, log_flops: Floats) -> tuple[Floats, Floats]:
         """The mean and the variance of log(loss - floor), as [cell, budget]."""
@@ -75,17 +75,17 @@ class Trend:
         return mean, np.maximum(unseen_drift + line_variance, 0)
 
 
-def _half_width(weight: Floats, mean: Floats, deviation: Floats) -> Floats:
+def _half_width(weight: Floats, mean: Floats, std: Floats) -> Floats:
     """How far from zero 95% of a mixture of normals lies. Its tails are heavy, so its variance would overstate it."""
     from scipy.optimize import brentq
     from scipy.special import ndtr
 
-    def excess(reach: float, means: Floats, deviations: Floats) -> float:
-        return float(weight @ (ndtr((reach - means) / deviations) - ndtr((-reach - means) / deviations))) - 0.95
+    def excess(reach: float, means: Floats, stds: Floats) -> float:
+        return float(weight @ (ndtr((reach - means) / stds) - ndtr((-reach - means) / stds))) - 0.95
 
     # By Chebyshev's inequality the answer is below 4.5 standard deviations.
-    limits = 4.5 * np.sqrt(weight @ (mean**2 + deviation**2))
-    return np.array([brentq(excess, 0, limit, (mean[:, i], deviation[:, i])) for i, limit in enumerate(limits)])
+    limits = 4.5 * np.sqrt(weight @ (mean**2 + std**2))
+    return np.array([brentq(excess, 0, limit, (mean[:, i], std[:, i])) for i, limit in enumerate(limits)])
 
 
 def fit_trend(frontier: Frontier) -> Trend:
@@ -99,7 +99,7 @@ def fit_trend(frontier: Frontier) -> Trend:
 
     # An error in log loss is this many times as large in log(loss - floor).
     stretch = loss / (loss - floor[:, None])
-    scatter = (noise[:, None] ** 2 + frontier.doubt**2) * stretch**2
+    scatter = (noise[:, None] ** 2 + frontier.std**2) * stretch**2
     covariance = cells.drift[:, None, None] ** 2 * _walk(x[:, None], x) + scatter[..., None] * np.eye(len(x))
     lines = _fit_lines(x, log_reducible, covariance)
 

@@ -10,6 +10,7 @@ import numpy as np
 from marin_scaling._arrays import Floats, column, log_column
 from marin_scaling._recipes.candidate import CandidateConfig
 from marin_scaling._records import IsoFlopRecord
+from marin_scaling._text import plural
 
 Direction = Literal["larger", "smaller"]
 
@@ -79,7 +80,7 @@ def fit_budget(
         downhill = "larger" if y[0] < y[-1] else "smaller"
 
     if len(x) < 3:
-        reason = f"it has {len(x)} usable size{'s' * (len(x) != 1)}, and a parabola needs 3"
+        reason = f"it has {plural(len(x), 'usable size')}, and a parabola needs 3"
     elif downhill is None:
         reason = "its losses are flat"
     else:

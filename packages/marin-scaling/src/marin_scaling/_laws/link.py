@@ -15,11 +15,11 @@ _SHORTFALLS = np.array([0.0, 0.05, 0.15, 0.3, 0.5, 0.8])
 _SHORTFALL_SCALE = 0.25
 # A weak model scores a little off chance, since it prefers short or common answers.
 _OFF_CHANCE = 0.02
-# One notional residual stands in where there are few. Real ones are correlated, so more runs than this add nothing.
+# A prior counts as one more residual where there are few. Real ones are correlated, so more runs than this add nothing.
 _USUAL_NOISE = 0.01
 _MOST_INDEPENDENT = 12
 # The share of a forecast rise, beyond the best run, that is taken to be error of the form.
-_RISE_DOUBT = 0.2
+_RISE_STD = 0.2
 # Gauss-Hermite's three points of a standard normal.
 _NODES, _NODE_WEIGHTS = np.array([-(3**0.5), 0, 3**0.5]), np.array([1, 4, 1]) / 6
 
@@ -39,7 +39,7 @@ class Link:
         mean = accuracy @ self.weight @ _NODE_WEIGHTS
         spread = (accuracy - mean[:, None, None]) ** 2 @ self.weight @ _NODE_WEIGHTS
         rise = np.maximum(mean - self._accuracy(np.array(self.best)) @ self.weight, 0)
-        return mean, spread + self.noise**2 + (_RISE_DOUBT * rise) ** 2
+        return mean, spread + self.noise**2 + (_RISE_STD * rise) ** 2
 
     def _accuracy(self, log_loss: Floats) -> Floats:
         steepness, logit, floor, ceiling = self.curves

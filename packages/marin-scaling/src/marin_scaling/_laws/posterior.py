@@ -33,13 +33,13 @@ _MOST_POINTS = 300
 
 @dataclass(frozen=True)
 class Posterior:
-    """`departure_scale` and `noise_scale` multiply their priors. `trust` is below 1 for a run that looks bad."""
+    """`departure_scale` and `noise_scale` multiply their priors. `run_weights` are below 1 for a run that looks bad."""
 
     form: Form
     law: Law
     points: Points
     loss: Floats
-    trust: Floats
+    run_weights: Floats
     departure_scale: float = 1.0
     noise_scale: float = 1.0
 
@@ -82,7 +82,7 @@ class Posterior:
 
     @cached_property
     def _scatter(self) -> Floats:
-        return self.noise(self.points) / self.trust
+        return self.noise(self.points) / self.run_weights
 
     @cached_property
     def _precision(self) -> Floats:
@@ -98,15 +98,15 @@ class Posterior:
 
         if covariance is None:
             covariance = self.departure_scale**2 * self._departure(self.points, self.points) + np.diag(self._scatter)
-        whiten, (mean, deviation) = np.linalg.inv(np.linalg.cholesky(covariance)), priors(self.form)
+        whiten, (mean, std) = np.linalg.inv(np.linalg.cholesky(covariance)), priors(self.form)
 
         def residuals(parameters: Floats) -> Floats:
             misfit = replace(self.law, parameters=parameters).log_loss(self.points) - self.loss
-            return np.concatenate([whiten @ misfit, (parameters - mean) / deviation])
+            return np.concatenate([whiten @ misfit, (parameters - mean) / std])
 
         def slopes(parameters: Floats) -> Floats:
             law = replace(self.law, parameters=parameters)
-            return np.vstack([whiten @ law.slopes(self.points), np.diag(1 / deviation)])
+            return np.vstack([whiten @ law.slopes(self.points), np.diag(1 / std)])
 
         best = least_squares(residuals, self.law.parameters, slopes, method="lm", x_scale="jac", ftol=1e-7, max_nfev=80)
         return replace(self, law=replace(self.law, parameters=best.x))
@@ -127,22 +127,22 @@ class Posterior:
         departure_scale, noise_scale = np.sqrt(np.average(np.square(_SCALES)[:, :2], axis=0, weights=weight))
         return replace(self, departure_scale=departure_scale, noise_scale=noise_scale)
 
-    def with_due_trust(self) -> "Posterior":
+    def with_run_weights(self) -> "Posterior":
         scatter = self._scatter
         expected_square = (scatter * self._pull) ** 2 + scatter - scatter**2 * np.diag(self._precision)
-        trust = (_FREEDOM + 1) / (_FREEDOM + np.maximum(expected_square, 0) / self.noise(self.points))
-        return replace(self, trust=np.minimum(trust, 1))
+        run_weights = (_FREEDOM + 1) / (_FREEDOM + np.maximum(expected_square, 0) / self.noise(self.points))
+        return replace(self, run_weights=np.minimum(run_weights, 1))
 
 
 def fit_posterior(points: Points, loss: Floats, form: Form) -> Posterior:
-    """`loss` is each point's log loss. Each round fits the law, then the scales, then the trust in each run."""
+    """`loss` is each point's log loss. Each round fits the law, then the scales, then each run's weight."""
     sample = evenly_spread(len(points), _MOST_POINTS)
     points, loss = points[sample], loss[sample]
     law = Law(priors(form)[0], float(points.size.mean()), float(points.tokens.mean()), float(loss.min()))
     # Departures scale with the law's slope, so the first fit, which has no law yet, does without them.
     posterior = Posterior(form, law, points, loss, np.ones(len(loss))).with_best_law(0.02**2 * np.eye(len(loss)))
     for _ in range(_ROUNDS - 1):
-        posterior = posterior.with_likely_scales().with_due_trust().with_best_law()
+        posterior = posterior.with_likely_scales().with_run_weights().with_best_law()
     return posterior.with_likely_scales()
 
 

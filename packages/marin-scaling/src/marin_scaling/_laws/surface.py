@@ -30,7 +30,7 @@ _RUNS_IN_SEARCH = 256
 
 @dataclass(frozen=True, kw_only=True)
 class LossSurface:
-    """`k` is 1 in the additive form. `objective` is the minimised sum, and `warnings` name any cause for doubt."""
+    """`k` is 1 in the additive form. `objective` is the minimised sum, and `warnings` say what the runs leave open."""
 
     E: float
     A: float
@@ -113,7 +113,7 @@ def solve_surface(
         k=k,
         objective=float(best.cost) * (1 if objective == "huber" else 2 * math.exp(2 * centre[2])),
         converged=bool(best.success),
-        warnings=_doubts(solution, bool(best.success)),
+        warnings=_warnings(solution, bool(best.success)),
     )
 
 
@@ -201,10 +201,10 @@ class _Misfit:
         return np.log(loss) - log_loss, (slopes / loss).T
 
 
-def _doubts(solution: Floats, converged: bool) -> tuple[str, ...]:
-    doubts = [] if converged else ["The fit was still improving when it stopped: the runs hardly determine it."]
+def _warnings(solution: Floats, converged: bool) -> tuple[str, ...]:
+    warnings = [] if converged else ["The fit was still improving when it stopped: the runs hardly determine it."]
     pinned = (solution <= _LOWER) | (solution >= _UPPER)
     for name, at_bound in zip(("E", "A", "B", "alpha", "beta", "k"), pinned, strict=True):
         if at_bound:
-            doubts.append(f"{name} stopped at the end of its allowed range, so the runs do not determine it.")
-    return tuple(doubts)
+            warnings.append(f"{name} stopped at the end of its allowed range, so the runs do not determine it.")
+    return tuple(warnings)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats
-from marin_scaling._mixture.points import Points
+from marin_scaling._mixture.points import MixturePoints
 
 # From standard normal parameters and mixtures: each mixture's u, and its derivatives by the parameters.
 Summary = Callable[[Floats, Floats], tuple[Floats, Floats]]
@@ -47,30 +47,28 @@ def _linear(parameters: Floats, shares: Floats) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class Formula:
-    """`doubt` is the covariance of the parameters."""
-
     summary: Summary
     parameters: Floats
-    doubt: Floats
+    parameter_covariance: Floats
     noise: float
 
-    def mean(self, points: Points) -> Floats:
+    def mean(self, points: MixturePoints) -> Floats:
         return _curve(self.summary, self.parameters, points)[0]
 
-    def covariance(self, points: Points) -> Floats:
+    def covariance(self, points: MixturePoints) -> Floats:
         slopes = _curve(self.summary, self.parameters, points)[1]
-        return np.asarray(slopes @ self.doubt @ slopes.T)
+        return np.asarray(slopes @ self.parameter_covariance @ slopes.T)
 
 
-def fit_powers(points: Points, values: Floats) -> Formula:
+def fit_powers(points: MixturePoints, values: Floats) -> Formula:
     return _fit(_powers, 2 * points.shares.shape[1] + 1, points, values)
 
 
-def fit_linear(points: Points, values: Floats) -> Formula:
+def fit_linear(points: MixturePoints, values: Floats) -> Formula:
     return _fit(_linear, points.shares.shape[1], points, values)
 
 
-def _curve(summary: Summary, parameters: Floats, points: Points) -> tuple[Floats, Floats]:
+def _curve(summary: Summary, parameters: Floats, points: MixturePoints) -> tuple[Floats, Floats]:
     terms = points.terms
     (scale, bend), levels, by_size, own = np.split(parameters, [2, 2 + terms.shape[1], 2 + 2 * terms.shape[1]])
     u, slopes = summary(own, points.shares)
@@ -89,21 +87,21 @@ def _curve(summary: Summary, parameters: Floats, points: Points) -> tuple[Floats
     return _LEVEL * terms @ levels + effect, np.column_stack(derivatives)
 
 
-def _fit(summary: Summary, own: int, points: Points, values: Floats) -> Formula:
+def _fit(summary: Summary, own: int, points: MixturePoints, values: Floats) -> Formula:
     """The likeliest parameters at a usual noise, and again at the noise that this fit shows."""
     parameters, noise = np.zeros(2 + 2 * points.terms.shape[1] + own), _USUAL_NOISE
     for _ in range(2):
         parameters = _likeliest(summary, parameters, points, values, noise)
         fitted, slopes = _curve(summary, parameters, points)
-        doubt = np.linalg.inv(slopes.T @ slopes / noise**2 + np.eye(len(parameters)))
-        spent = len(parameters) - np.trace(doubt)
+        covariance = np.linalg.inv(slopes.T @ slopes / noise**2 + np.eye(len(parameters)))
+        spent = len(parameters) - np.trace(covariance)
         # The usual noise counts as one more run.
         variance = (np.sum((fitted - values) ** 2) + _USUAL_NOISE**2) / (max(len(values) - spent, 0) + 1)
         noise = max(math.sqrt(variance), _LEAST_NOISE)
-    return Formula(summary, parameters, np.asarray(doubt, np.float64), noise)
+    return Formula(summary, parameters, np.asarray(covariance, np.float64), noise)
 
 
-def _likeliest(summary: Summary, start: Floats, points: Points, values: Floats, noise: float) -> Floats:
+def _likeliest(summary: Summary, start: Floats, points: MixturePoints, values: Floats, noise: float) -> Floats:
     from scipy.optimize import least_squares
 
     def misfit(parameters: Floats) -> Floats:

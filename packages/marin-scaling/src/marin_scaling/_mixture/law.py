@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.blend import METHODS, Blend, fit_blends
 from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, percent, shares
+from marin_scaling._mixture.loss_model import METHODS, LossModel, fit_loss_models
 from marin_scaling._mixture.objective import Objective
-from marin_scaling._mixture.points import Points
+from marin_scaling._mixture.points import MixturePoints
 from marin_scaling._mixture.proposal import SHIFT, MixtureProposal, MixtureSkill
 from marin_scaling._mixture.runs import tabulate
 from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
@@ -29,8 +29,8 @@ class MixtureLaw:
     """From `fit_mixture_law`. Unless it is told a size, it speaks of the largest that was run."""
 
     sources: tuple[str, ...]
-    _runs: Points = field(repr=False)
-    _blends: dict[str, Blend] = field(repr=False)
+    _runs: MixturePoints = field(repr=False)
+    _models: dict[str, LossModel] = field(repr=False)
     _notes: tuple[str, ...] = field(repr=False)
 
     @property
@@ -40,7 +40,7 @@ class MixtureLaw:
     @property
     def methods(self) -> dict[str, dict[str, float]]:
         """For each loss, the weight that cross-validation gave each method."""
-        return {name: dict(zip(METHODS, blend.weights.tolist(), strict=True)) for name, blend in self._blends.items()}
+        return {name: dict(zip(METHODS, model.weights.tolist(), strict=True)) for name, model in self._models.items()}
 
     def predict(
         self, weights: Mapping[str, float], params: float | None = None, tokens: float | None = None
@@ -49,13 +49,13 @@ class MixtureLaw:
         check_known([name for name, weight in weights.items() if weight], self.sources, "source")
         mixture = shares(weights, self.sources, "The mixture")
         point = self._runs.at_size_of(self._runs.nearest(params, tokens), mixture[None])
-        return {name: math.exp(blend.mean(point)[0]) for name, blend in self._blends.items()}
+        return {name: math.exp(model.mean(point)[0]) for name, model in self._models.items()}
 
     def skill(self, objective: Mapping[str, float] | None = None) -> MixtureSkill:
         """At a weighted mean of the losses, by default an even one."""
-        weighted = Objective.of(self._runs, self._blends, objective)
-        values = np.array([blend.values for blend in weighted.blends])
-        misses = np.array([blend.misses for blend in weighted.blends])
+        weighted = Objective.of(self._runs, self._models, objective)
+        values = np.array([model.values for model in weighted.models])
+        misses = np.array([model.misses for model in weighted.models])
         rows = np.isfinite(misses).any(axis=0)
         # A loss that a run lacks counts as its mean.
         values = np.where(np.isfinite(values), values, np.nanmean(values, axis=1, keepdims=True))[:, rows]
@@ -78,15 +78,15 @@ class MixtureLaw:
 
         if not 0 <= pull < math.inf:
             raise ScalingError(f"The pull must be a number, zero or above, not {pull!r}.")
-        limits, weighted = limits or MixtureLimits(self.mean_mixture), Objective.of(self._runs, self._blends, objective)
+        limits, weighted = limits or MixtureLimits(self.mean_mixture), Objective.of(self._runs, self._models, objective)
         check_known([name for name, weight in limits.given.items() if weight], self.sources, "source of the runs")
         given = shares(limits.given, self.sources, "The given mixture")
         best = weighted.lowest(self._region(limits, given), given, pull)
-        (_, change), (_, doubt) = weighted.against_first(np.array([given, best]))
+        (_, change), (_, std) = weighted.against_first(np.array([given, best]))
         skill = self.skill(objective)
-        margin = stdtrit(max(skill.runs - 2, 1), 0.975) * doubt
+        margin = stdtrit(max(skill.runs - 2, 1), 0.975) * std
         gain, low, high = (1 - math.exp(min(change + side * margin, 10)) for side in (0, 1, -1))
-        warnings = [*self._notes, *self._distrust(skill), *self._untried(best, given)]
+        warnings = [*self._notes, *self._skill_warnings(skill), *self._range_warnings(best, given)]
         if low < 0 < high:
             warnings.append("The gain is within its own uncertainty, so the given mixture may be as good.")
         return MixtureProposal(
@@ -99,7 +99,7 @@ class MixtureLaw:
             given_losses=self.predict(self._named(given)),
             effects=self._effects(),
             skill=skill,
-            skill_by_loss={name: self.skill({name: 1}) for name in self._blends},
+            skill_by_loss={name: self.skill({name: 1}) for name in self._models},
             warnings=tuple(warnings),
         )
 
@@ -127,15 +127,15 @@ class MixtureLaw:
         mean = self._runs.shares.mean(axis=0)
         mixtures = np.vstack([mean, (1 - SHIFT) * mean + SHIFT * np.eye(len(mean))])
         points = self._runs.at_size_of(self._runs.nearest(), mixtures)
-        logs = np.array([blend.mean(points) for blend in self._blends.values()])
+        logs = np.array([model.mean(points) for model in self._models.values()])
         saved = 1 - np.exp(logs[:, 1:] - logs[:, :1])
         return {
-            source: dict(zip(self._blends, saved[:, index].tolist(), strict=True))
+            source: dict(zip(self._models, saved[:, index].tolist(), strict=True))
             for index, source in enumerate(self.sources)
             if not self._is_unvaried[index]
         }
 
-    def _distrust(self, skill: MixtureSkill) -> Iterator[str]:
+    def _skill_warnings(self, skill: MixtureSkill) -> Iterator[str]:
         mixtures, varied = self._runs.mixture_numbers.max() + 1, int(np.sum(~self._is_unvaried))
         if mixtures < (enough := max(_FEWEST_TO_TRUST, math.ceil(1.5 * varied))):
             yield f"{mixtures} mixtures are too few to trust a law of {varied} sources. Run at least {enough}."
@@ -147,7 +147,7 @@ class MixtureLaw:
                 "the runs are too few or too noisy to trust. Add runs, with mixtures further apart."
             )
 
-    def _untried(self, best: Floats, given: Floats) -> Iterator[str]:
+    def _range_warnings(self, best: Floats, given: Floats) -> Iterator[str]:
         if unvaried := [repr(name) for name, same in zip(self.sources, self._is_unvaried, strict=True) if same]:
             yield f"No run varies the share of {', '.join(unvaried)}, so the law cannot say what more or less would do."
         least, most = self._runs.shares.min(axis=0), self._runs.shares.max(axis=0)
@@ -163,7 +163,7 @@ class MixtureLaw:
 def fit_mixture_law(runs: MixtureRuns) -> MixtureLaw:
     """Learn each loss from at most 2,000 runs, in any order."""
     sources, points, log_losses, notes = tabulate(as_mixture_runs(runs))
-    return MixtureLaw(sources, points, fit_blends(points, log_losses), tuple(notes))
+    return MixtureLaw(sources, points, fit_loss_models(points, log_losses), tuple(notes))
 
 
 def _ranks(values: Floats) -> Floats:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats
-from marin_scaling._mixture.blend import Blend
 from marin_scaling._mixture.limits import Region, check_known, distance, shares
-from marin_scaling._mixture.points import Points
+from marin_scaling._mixture.loss_model import LossModel
+from marin_scaling._mixture.points import MixturePoints
 
 _BEST_RUNS_TRIED = 2
 _STEP, _LEAST_SHARE = 1e-6, 5e-5
@@ -20,23 +20,25 @@ _NEGLIGIBLE = 1e-5
 class Objective:
     """At the size of run `row` of `runs`."""
 
-    runs: Points
+    runs: MixturePoints
     row: int
-    blends: Sequence[Blend]
+    models: Sequence[LossModel]
     weights: Floats
 
     @classmethod
-    def of(cls, runs: Points, blends: Mapping[str, Blend], weights: Mapping[str, float] | None) -> "Objective":
+    def of(
+        cls, runs: MixturePoints, models: Mapping[str, LossModel], weights: Mapping[str, float] | None
+    ) -> "Objective":
         """At the largest size. Without `weights`, the losses count alike."""
-        weights = weights or dict.fromkeys(blends, 1.0)
-        check_known(weights, list(blends), "loss")
-        names = [name for name in blends if weights.get(name)]
-        return cls(runs, runs.nearest(), [blends[name] for name in names], shares(weights, names, "The objective"))
+        weights = weights or dict.fromkeys(models, 1.0)
+        check_known(weights, list(models), "loss")
+        names = [name for name in models if weights.get(name)]
+        return cls(runs, runs.nearest(), [models[name] for name in names], shares(weights, names, "The objective"))
 
     def parts(self, mixtures: Floats) -> Floats:
         """Each loss times its weight, in a row of its own."""
         points = self.runs.at_size_of(self.row, mixtures)
-        return np.asarray(self.weights[:, None] * np.exp([blend.mean(points) for blend in self.blends]))
+        return np.asarray(self.weights[:, None] * np.exp([model.mean(points) for model in self.models]))
 
     def log(self, mixtures: Floats) -> Floats:
         return np.asarray(np.log(self.parts(mixtures).sum(axis=0)))
@@ -45,8 +47,8 @@ class Objective:
         """Each mixture's log objective less the first's, and the standard deviation of that."""
         parts, points = self.parts(mixtures), self.runs.at_size_of(self.row, mixtures)
         totals = parts.sum(axis=0)
-        doubts = parts / totals * [blend.doubt_against_first(points) for blend in self.blends]
-        return np.log(totals / totals[0]), np.sqrt(np.sum(doubts * (self._correlation() @ doubts), axis=0))
+        stds = parts / totals * [model.std_against_first(points) for model in self.models]
+        return np.log(totals / totals[0]), np.sqrt(np.sum(stds * (self._correlation() @ stds), axis=0))
 
     def lowest(self, region: Region, given: Floats, pull: float) -> Floats:
         """The best of several descents: from the given mixture, an even one and the best that were run."""
@@ -66,7 +68,7 @@ class Objective:
 
         if (region.caps > region.floors).sum() < 2:
             return region.nearest(start)
-        scale = max(blend.fits.spread for blend in self.blends) + pull
+        scale = max(model.fits.spread for model in self.models) + pull
 
         def cost(roots: Floats) -> tuple[float, Floats]:
             squares = np.vstack([roots, roots + _STEP * np.eye(len(roots))]) ** 2
@@ -87,7 +89,7 @@ class Objective:
         return region.nearest(np.where(found.x**2 < _LEAST_SHARE, 0, found.x**2))
 
     def _correlation(self) -> Floats:
-        """Of the losses' errors, as the backtests show it. Errors are never counted on to cancel."""
-        misses = np.nan_to_num([blend.misses for blend in self.blends])
+        """Of the losses' errors, as cross-validation shows it. Errors are never counted on to cancel."""
+        misses = np.nan_to_num([model.misses for model in self.models])
         misses /= np.linalg.norm(misses, axis=1, keepdims=True) + 1e-300
         return np.asarray(np.maximum(misses @ misses.T, np.eye(len(misses))))

@@ -15,15 +15,15 @@ _RUNS_FOR_A_LEVEL = 4
 
 
 @dataclass(frozen=True)
-class Points:
+class MixturePoints:
     """A row for each mixture at a size. `terms` are functions of the size that a loss is linear in."""
 
     shares: Floats
     log_sizes: Floats
     terms: Floats
 
-    def __getitem__(self, rows: Indices | NDArray[np.bool_]) -> "Points":
-        return Points(self.shares[rows], self.log_sizes[rows], self.terms[rows])
+    def __getitem__(self, rows: Indices | NDArray[np.bool_]) -> "MixturePoints":
+        return MixturePoints(self.shares[rows], self.log_sizes[rows], self.terms[rows])
 
     @property
     def mixture_numbers(self) -> Indices:
@@ -38,9 +38,9 @@ class Points:
                 apart += (column - math.log(positive(name, size))) ** 2
         return int(np.lexsort((-self.log_sizes.sum(axis=1), apart))[0])
 
-    def at_size_of(self, row: int, mixtures: Floats) -> "Points":
+    def at_size_of(self, row: int, mixtures: Floats) -> "MixturePoints":
         rows = np.full(len(mixtures), row)
-        return Points(mixtures, self.log_sizes[rows], self.terms[rows])
+        return MixturePoints(mixtures, self.log_sizes[rows], self.terms[rows])
 
     def less_size(self, values: Floats) -> Floats:
         """What the size alone leaves unexplained."""
@@ -65,6 +65,6 @@ def size_terms(log_sizes: Floats) -> Floats:
     if not levels.any() or len(levels) >= _RUNS_FOR_A_LEVEL * (levels.max() + 1):
         return np.asarray(levels[:, None] == np.arange(levels.max() + 1), dtype=np.float64)
     n, d = (log_sizes - log_sizes.mean(axis=0)).T
-    terms = [np.ones(len(n)), n, d] + [n * n, n * d, d * d] * (len(n) >= 12)
+    terms = [np.ones(len(n)), n, d] + ([n * n, n * d, d * d] if len(n) >= 12 else [])
     basis, strengths, _ = np.linalg.svd(np.column_stack(terms), full_matrices=False)
     return np.asarray(basis[:, strengths > 1e-6 * strengths[0]] * math.sqrt(len(n)))

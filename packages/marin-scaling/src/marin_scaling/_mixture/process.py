@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread
-from marin_scaling._mixture.points import Points
+from marin_scaling._mixture.points import MixturePoints
 
 # Shares below this look alike.
 _SMALL_SHARE = 0.003
@@ -24,11 +24,11 @@ class Kernel:
     variance: float
     noise: float
 
-    def between(self, first: Points, second: Points) -> Floats:
+    def between(self, first: MixturePoints, second: MixturePoints) -> Floats:
         shape, _ = _matern(_inputs(first) / self.lengths, _inputs(second) / self.lengths)
         return np.asarray(self.variance * shape + _LEVEL_VARIANCE * first.terms @ second.terms.T)
 
-    def solve(self, runs: Points, values: Floats) -> Floats:
+    def solve(self, runs: MixturePoints, values: Floats) -> Floats:
         from scipy.linalg import cho_factor, cho_solve
 
         among = self.between(runs, runs) + (self.noise**2 + _LEAST_VARIANCE) * np.eye(len(runs.shares))
@@ -38,28 +38,28 @@ class Kernel:
 @dataclass(frozen=True)
 class Process:
     kernel: Kernel
-    runs: Points
+    runs: MixturePoints
     coefficients: Floats
 
     @property
     def noise(self) -> float:
         return self.kernel.noise
 
-    def mean(self, points: Points) -> Floats:
+    def mean(self, points: MixturePoints) -> Floats:
         return self.kernel.between(points, self.runs) @ self.coefficients
 
-    def covariance(self, points: Points) -> Floats:
+    def covariance(self, points: MixturePoints) -> Floats:
         across = self.kernel.between(self.runs, points)
         return self.kernel.between(points, points) - across.T @ self.kernel.solve(self.runs, across)
 
 
-def fit_process(points: Points, values: Floats) -> Process:
+def fit_process(points: MixturePoints, values: Floats) -> Process:
     few, many = (evenly_spread(len(values), most) for most in (_MOST_RUNS_FOR_LENGTHS, _MOST_RUNS))
     kernel = _likeliest_kernel(points[few], values[few])
     return Process(kernel, points[many], kernel.solve(points[many], values[many]))
 
 
-def _inputs(points: Points) -> Floats:
+def _inputs(points: MixturePoints) -> Floats:
     return np.hstack([np.log(points.shares + _SMALL_SHARE), points.log_sizes])
 
 
@@ -72,7 +72,7 @@ def _matern(first: Floats, second: Floats) -> tuple[Floats, Floats]:
     return (1 + reach + reach**2 / 3) * decay, 5 / 3 * (1 + reach) * decay
 
 
-def _likeliest_kernel(points: Points, values: Floats) -> Kernel:
+def _likeliest_kernel(points: MixturePoints, values: Floats) -> Kernel:
     """By marginal likelihood. The prior ties the lengths together, since few runs cannot tell each apart."""
     from scipy.linalg import cho_factor, cho_solve
     from scipy.optimize import minimize

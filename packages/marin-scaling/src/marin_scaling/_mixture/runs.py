@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.limits import shares
-from marin_scaling._mixture.points import Points, size_levels, size_terms
+from marin_scaling._mixture.points import MixturePoints, size_levels, size_terms
 from marin_scaling._records import positive
 
 _RUNS_TO_JUDGE = 8
@@ -44,7 +44,7 @@ class MixtureRun:
                 positive(f"A run's {name}", size)
 
 
-def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[str, Floats], list[str]]:
+def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], MixturePoints, dict[str, Floats], list[str]]:
     """The sources, the usable runs in one canonical order, their log losses, and what was left out."""
     sources = tuple(dict.fromkeys(name for run in runs for name in run.weights))
     names = list(dict.fromkeys(name for run in runs for name in run.losses))
@@ -54,7 +54,9 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], Points, dict[
     scored = np.flatnonzero(np.isfinite(logs).any(axis=1))
     if not len(scored):
         raise ScalingError("No run has a loss.")
-    notes = [f"{len(runs) - len(scored)} of the runs have no loss, and are left out."] * (len(scored) < len(runs))
+    notes = (
+        [f"{len(runs) - len(scored)} of the runs have no loss, and are left out."] if len(scored) < len(runs) else []
+    )
     points, logs = points_of([runs[index] for index in scored.tolist()], sources), logs[scored]
 
     kept = np.flatnonzero(~_diverged(points, logs))
@@ -85,7 +87,7 @@ def check_counts(runs: int, sources: int, losses: int) -> None:
         )
 
 
-def _diverged(points: Points, logs: Floats) -> NDArray[np.bool_]:
+def _diverged(points: MixturePoints, logs: Floats) -> NDArray[np.bool_]:
     """A poor mixture spares some loss, or has others near it. A diverged run is alone, and worse at everything."""
     levels = size_levels(points.log_sizes)
     diverged = np.zeros(len(logs), dtype=np.bool_)
@@ -101,11 +103,11 @@ def _diverged(points: Points, logs: Floats) -> NDArray[np.bool_]:
     return diverged
 
 
-def points_of(runs: Sequence[MixtureRun], sources: Sequence[str]) -> Points:
+def points_of(runs: Sequence[MixtureRun], sources: Sequence[str]) -> MixturePoints:
     sizes = np.array([[run.params or math.nan, run.tokens or math.nan] for run in runs])
     for name, column in zip(("params", "tokens"), sizes.T, strict=True):
         if np.isnan(column).any() and not np.isnan(column).all():
             raise ScalingError(f"{np.isnan(column).sum()} of the runs lack their {name}, which others have.")
     log_sizes = np.log(np.nan_to_num(sizes, nan=1.0))
     mixtures = np.array([shares(run.weights, sources, "A run") for run in runs])
-    return Points(mixtures, log_sizes, size_terms(log_sizes))
+    return MixturePoints(mixtures, log_sizes, size_terms(log_sizes))

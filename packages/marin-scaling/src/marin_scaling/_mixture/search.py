@@ -7,8 +7,8 @@ import numpy as np
 
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._mixture.blend import fit_blends
 from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, distance, shares
+from marin_scaling._mixture.loss_model import fit_loss_models
 from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.runs import FEWEST_MIXTURES, MixtureRun, tabulate
 from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
@@ -49,14 +49,14 @@ def next_mixtures(
         return [_named(limits, mixture) for mixture in _spread(region, given, tried, count, random)]
 
     _, points, log_losses, _ = tabulate(runs)
-    weighted = Objective.of(points, fit_blends(points, log_losses), objective)
+    weighted = Objective.of(points, fit_loss_models(points, log_losses), objective)
     best = weighted.lowest(region, given, 0.0)
     # A source that the law has written off keeps a chance.
     centre = 0.95 * best + 0.05 / len(best)
     draws = [random.dirichlet(centre * len(best) * 2 ** random.uniform(1, 6)) for _ in range(_DRAWS_FOR_A_ROUND)]
     options = np.vstack([best, region.nearest(np.array(draws))])
-    change, doubt = weighted.against_first(options)
-    promising = options[[0, *1 + np.argsort((change - _OPTIMISM * doubt)[1:], kind="stable")]]
+    change, std = weighted.against_first(options)
+    promising = options[[0, *1 + np.argsort((change - _OPTIMISM * std)[1:], kind="stable")]]
     chosen: list[Floats] = []
     for gap, option in itertools.product((_APART, _APART / 10, _SAME), promising):
         if len(chosen) < count and distance(np.vstack([tried, *chosen]), option).min() > gap:

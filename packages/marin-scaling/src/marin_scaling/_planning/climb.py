@@ -1,4 +1,4 @@
-"""A sweep that climbs: many sizes where runs are cheap, and only the likely best where they are dear."""
+"""A sweep that climbs: many sizes where runs are cheap, and only the likely best where they are costly."""
 
 import functools
 import math
@@ -144,20 +144,20 @@ def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowanc
     surface = posterior.law.on_fresh_text()
     reached = {run.budget for run in sweep.usable}
     options: list[IsoFlopRecord] = []
-    stairs: list[int] = []
+    first_at_budget: list[int] = []
     for budget in reversed(grid):
         optimum = surface.optimal_split(budget)[1]
         near = sorted(grid[budget], key=lambda run: abs(math.log(run.tokens / optimum)))[:_NEAREST]
         near = [run for run in near if run in untried[budget]]
-        left = allowance - sum(options[index].flops for index in stairs)
+        left = allowance - sum(options[index].flops for index in first_at_budget)
         if budget not in reached:
-            stairs += [len(options) + index for index, run in enumerate(near) if run.flops <= left][:1]
+            first_at_budget += [len(options) + index for index, run in enumerate(near) if run.flops <= left][:1]
         options += near
     if not options:
         return []
     tokens = math.log(surface.optimal_split(target_flops)[1]) + _NEIGHBOURS
     design = Design.of(posterior, options, Points.of(options).fresh(), Points.at(math.log(target_flops), tokens))
-    design = functools.reduce(Design.adding, stairs, design)
+    design = functools.reduce(Design.adding, first_at_budget, design)
     return [options[index] for index in design.filled(allowance, _LEAST_GAIN).chosen]
 
 
@@ -177,7 +177,7 @@ def _half_width(sweep: Sweep, target_flops: float) -> float:
     except ScalingError:
         return math.inf
     (forecast,) = forecaster.predict([target_flops])
-    return forecast.high / forecast.loss - 1 if forecaster.ensemble.trials else math.inf
+    return forecast.high / forecast.loss - 1 if forecaster.ensemble.backtests else math.inf
 
 
 def _affordable(runs: list[IsoFlopRecord], left: float, finished: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:

@@ -42,12 +42,12 @@ class Design:
         return float(self.costs[list(self.chosen)].sum())
 
     @property
-    def doubt(self) -> float:
+    def variance(self) -> float:
         """The summed variance of the questions."""
         return float(np.diag(self.covariance)[len(self.costs) :].sum())
 
     def gains(self) -> Floats:
-        """How far each further option would lower the doubt."""
+        """How far each further option would lower the variance."""
         options = len(self.costs)
         own = np.maximum(np.diag(self.covariance)[:options], 0) + self.noise
         gains: Floats = (self.covariance[:options, options:] ** 2).sum(axis=1) / own
@@ -59,18 +59,18 @@ class Design:
         covariance = self.covariance - np.outer(shared, shared) / (max(shared[option], 0) + self.noise[option])
         return Design(self.costs, self.noise, covariance, (*self.chosen, option))
 
-    def filled(self, allowance: float, least_gain: float, most: float = math.inf, thrift: float = 1.0) -> "Design":
-        """With the best option for its cost added, while one is affordable and takes `least_gain` off the doubt.
+    def filled(self, allowance: float, least_gain: float, most: float = math.inf, cost_power: float = 1.0) -> "Design":
+        """With the best option for its cost added, while one is affordable and takes `least_gain` off the variance.
 
-        `thrift` is the power of the cost that a gain is divided by.
+        `cost_power` is the power of the cost that a gain is divided by.
         """
         design = self
         while len(design.chosen) < most:
             gains = design.gains()
-            worthwhile = (design.cost + self.costs <= allowance) & (gains > least_gain * design.doubt)
+            worthwhile = (design.cost + self.costs <= allowance) & (gains > least_gain * design.variance)
             if not worthwhile.any():
                 break
-            design = design.adding(int(np.argmax(worthwhile * gains / self.costs**thrift)))
+            design = design.adding(int(np.argmax(worthwhile * gains / self.costs**cost_power)))
         return design
 
 

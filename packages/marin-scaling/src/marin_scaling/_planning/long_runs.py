@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from marin_scaling._forecast.anywhere import fit_blend
+from marin_scaling._forecast.any_model import fit_model_forecaster
 from marin_scaling._forecast.models import AnyModel, as_points, priced
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._labels import only_label
@@ -14,7 +14,7 @@ from marin_scaling._table.reader import Runs
 # The share of the forecasts' variance that a run must remove to be worth training.
 _LEAST_GAIN = 0.03
 # With a few runs allowed, the cheapest gains may leave most of the allowance unspent. The best of these wins.
-_THRIFTS = (1.0, 0.5, 0.0)
+_COST_POWERS = (1.0, 0.5, 0.0)
 
 
 def long_runs(
@@ -25,7 +25,8 @@ def long_runs(
     share: float = 0.25,
     most: int = 4,
 ) -> list[IsoFlopRecord]:
-    """The `options` that most narrow the forecasts of `models`: at `most` so many, within a `share` of the dearest.
+    """The `options` that most narrow the forecasts of `models`: at `most` so many, and in all a `share` of the
+    largest model's FLOPs.
 
     Options on a cut-down corpus count too, for a model that repeats its own. Their metrics are not read.
     """
@@ -33,9 +34,9 @@ def long_runs(
     untried = not_yet_run(checked_options(options), runs)
     if not untried or not models:
         return []
-    blend = fit_blend(fit_sweep(runs))
-    wanted = priced(models, blend.runs)
+    forecaster = fit_model_forecaster(fit_sweep(runs))
+    wanted = priced(models, forecaster.runs)
     allowance = positive("share", share) * max(model.flops for model in wanted)
-    empty = Design.of(blend.methods.posteriors["coupled"], untried, Points.of(untried), as_points(wanted))
-    best = min((empty.filled(allowance, _LEAST_GAIN, most, thrift) for thrift in _THRIFTS), key=lambda d: d.doubt)
+    empty = Design.of(forecaster.methods.posteriors["coupled"], untried, Points.of(untried), as_points(wanted))
+    best = min((empty.filled(allowance, _LEAST_GAIN, most, power) for power in _COST_POWERS), key=lambda d: d.variance)
     return [untried[index] for index in sorted(best.chosen)]

@@ -122,8 +122,8 @@ def _is_a_kind(texts: Sequence[str], flops: Floats) -> bool:
 
 def split_advice(sheet: Sheet, column: str, field: str = "label") -> str:
     return (
-        f"Column {column!r} is not read, and seems to tell several experiments apart. Keep one of its values, "
-        f"as with --where {shlex.quote(f'{column}={sheet.texts(column)[0][:100]}')}; or say what it is, as with --column "
+        f"Column {column!r} is not read, and seems to tell several experiments apart. Keep one value, as with --where "
+        f"{shlex.quote(f'{column}={sheet.texts(column)[0][:100]}')}; or say what it is, as with --column "
         f"{shlex.quote(f'{field}={column}')}. In Python, where= or columns=."
     )
 

@@ -68,9 +68,11 @@ def as_records(runs: Runs, needs_metric: bool = True) -> list[IsoFlopRecord]:
 
 def records_or_table(runs: Any) -> tuple[Any, list[Any] | None]:
     """`runs` in a form that can be read again, and their list if they are records already."""
-    if isinstance(runs, str | os.PathLike | Mapping) or is_frame(runs) or not isinstance(runs, Iterable):
+    if isinstance(runs, str | os.PathLike) or is_frame(runs) or not isinstance(runs, Iterable):
         return runs, None
     listed = list(runs)
+    if isinstance(runs, Mapping) and any(isinstance(name, str) for name in listed):
+        return runs, None
     return listed, None if any(isinstance(run, Mapping) for run in listed) else listed
 
 

@@ -157,7 +157,7 @@ def fit_tuning(runs: TuningRuns, prior: TuningPrior | None = None) -> TuningLaw:
             for index, name in enumerate(METHODS)
         },
         edges=edges,
-        warnings=(*map(str, edges), *_doubts(runs, tried, cells, has_batch)),
+        warnings=(*map(str, edges), *_warnings(runs, tried, cells, has_batch)),
         _laws=laws,
         _cells=cells,
         _has_batch=has_batch,
@@ -201,7 +201,7 @@ def _power_law(
         coefficients = covariance @ (design.T * weight @ optima + prior_precision @ [0, *expected])
         freedom = len(cells) - np.trace(covariance @ design.T * weight @ design)
         squares = scatter**2 * weight @ (optima - design @ coefficients) ** 2
-        # Two notional cells stand in where there are few.
+        # The usual scatter counts as two more cells, which matters where there are few.
         scatter = math.sqrt((squares + 2 * usual**2) / (freedom + 2))
     return _PowerLaw(centre, coefficients, covariance, scatter)
 
@@ -226,7 +226,7 @@ def _excess_at(cell: Cell, points: Floats) -> Floats:
     return np.array([np.interp(batch, batches, along) for batch, along in zip(points[:, 1], at_rates.T, strict=True)])
 
 
-def _doubts(runs: Sequence[TuningRun], tried: Sequence[Cell], cells: Sequence[Cell], has_batch: bool) -> list[str]:
+def _warnings(runs: Sequence[TuningRun], tried: Sequence[Cell], cells: Sequence[Cell], has_batch: bool) -> list[str]:
     notes = []
     if diverged := sum(not math.isfinite(run.loss) for run in runs):
         notes.append(f"{diverged} of the {len(runs)} runs have no loss. They count as diverged, and so as worse.")

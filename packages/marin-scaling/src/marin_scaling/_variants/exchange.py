@@ -69,7 +69,7 @@ def fit_exchange(baseline: Sequence[Valley]) -> Exchange:
     if slope.max() > -1e-6:
         raise ScalingError("The baseline's loss does not fall as its compute grows, so no gain can be put in compute.")
 
-    # One notional residual, a tenth of the fall for each e-fold of compute, stands in where there are few.
+    # A prior counts as one more residual: a tenth of the fall for each e-fold of compute.
     residuals = np.log(floor + np.exp(level + slope * x)) - np.log(loss)
     squares = (residuals**2).sum(1) + (0.1 * slope[0, 0]) ** 2
     freedom = len(x) - 1

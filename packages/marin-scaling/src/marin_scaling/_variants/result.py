@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from marin_scaling._records import ADDED_LATER
-from marin_scaling._text import scientific
+from marin_scaling._text import plural, scientific
 
 Verdict = Literal["better", "worse", "undecided"]
 Trend = Literal["grows", "shrinks", "undecided"]
@@ -77,9 +77,9 @@ class VariantComparison:
 
     @property
     def summary(self) -> str:
-        sentences = [self.headline]
         if self.multiplier is None:
             return self.headline
+        sentences = [self.headline]
         if self.trend == "undecided":
             sentences.append("The runs do not show whether that changes with scale.")
         else:
@@ -90,14 +90,15 @@ class VariantComparison:
             )
         if self.noise is not None:
             sentences.append(
-                f"This rests on {self.pairs} pairs of runs from {self.seeds} seed{'s' * (self.seeds != 1)}, "
+                f"This rests on {self.pairs} pairs of runs from {plural(self.seeds, 'seed')}, "
                 f"whose differences in loss scatter by {self.noise:.2%}."
             )
         if self.more_seeds:
             is_small = max(self.multiplier, 1 / self.multiplier) < SMALLEST_OF_INTEREST
             size = f"{SMALLEST_OF_INTEREST - 1:.0%} in compute" if is_small else "this size"
-            plural = "s" * (self.more_seeds != 1)
-            sentences.append(f"About {self.more_seeds} more seed{plural} of each would decide a difference of {size}.")
+            sentences.append(
+                f"About {plural(self.more_seeds, 'more seed')} of each would decide a difference of {size}."
+            )
         return " ".join(sentences)
 
     @property

@@ -10,18 +10,18 @@ import numpy as np
 from marin_scaling._arrays import Floats, Indices
 from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.formulas import fit_linear, fit_powers
-from marin_scaling._mixture.points import Points, size_levels
+from marin_scaling._mixture.points import MixturePoints, size_levels
 from marin_scaling._mixture.process import fit_process
 
 
 class Fit(Protocol):
     @property
     def noise(self) -> float: ...
-    def mean(self, points: Points) -> Floats: ...
-    def covariance(self, points: Points) -> Floats: ...
+    def mean(self, points: MixturePoints) -> Floats: ...
+    def covariance(self, points: MixturePoints) -> Floats: ...
 
 
-METHODS: Mapping[str, Callable[[Points, Floats], Fit]] = {
+METHODS: Mapping[str, Callable[[MixturePoints, Floats], Fit]] = {
     "powers": fit_powers,
     "linear": fit_linear,
     "process": fit_process,
@@ -39,27 +39,27 @@ class Fits:
     fits: list[Fit]
 
     @classmethod
-    def of(cls, points: Points, values: Floats) -> "Fits":
+    def of(cls, points: MixturePoints, values: Floats) -> "Fits":
         trend = np.asarray(np.linalg.lstsq(points.terms, values)[0], np.float64)
         rest = values - points.terms @ trend
         spread = max(float(rest.std()), _LEAST_SPREAD)
         return cls(trend, spread, [fit(points, rest / spread) for fit in METHODS.values()])
 
-    def means(self, points: Points) -> Floats:
+    def means(self, points: MixturePoints) -> Floats:
         """A row for each method."""
         return np.asarray(points.terms @ self.trend + self.spread * np.array([fit.mean(points) for fit in self.fits]))
 
-    def variances_of_a_run(self, points: Points) -> Floats:
+    def variances_of_a_run(self, points: MixturePoints) -> Floats:
         return self.spread**2 * np.array([np.diag(fit.covariance(points)) + fit.noise**2 for fit in self.fits])
 
-    def variances_against_first(self, points: Points) -> Floats:
+    def variances_against_first(self, points: MixturePoints) -> Floats:
         covariances = self.spread**2 * np.array([fit.covariance(points) for fit in self.fits])
         own = np.diagonal(covariances, axis1=1, axis2=2)
         return np.asarray(np.maximum(own + own[:, :1] - 2 * covariances[:, 0], 0))
 
 
 @dataclass(frozen=True)
-class Backtest:
+class CrossValidation:
     """Of the runs in `rows`: each method's `errors` in log loss, and the `variances` that it expected of them."""
 
     rows: Indices
@@ -72,8 +72,8 @@ class Backtest:
 
 
 @dataclass(frozen=True)
-class Blend:
-    """`values` are the runs' log losses, and `misses` the backtest's errors, which were `surprise` times as expected.
+class LossModel:
+    """`values` are the runs' log losses, and `misses` the held-out errors, `error_ratio` times as large as expected.
 
     Either is NaN for a run that has none.
     """
@@ -82,41 +82,41 @@ class Blend:
     fits: Fits
     weights: Floats
     misses: Floats
-    surprise: float
+    error_ratio: float
 
-    def mean(self, points: Points) -> Floats:
+    def mean(self, points: MixturePoints) -> Floats:
         return self.weights @ self.fits.means(points)
 
-    def doubt_against_first(self, points: Points) -> Floats:
+    def std_against_first(self, points: MixturePoints) -> Floats:
         """The standard deviation of each point's log loss less the first's."""
         means = self.fits.means(points)
         variance = _pooled(self.weights, means - means[:, :1], self.fits.variances_against_first(points))
-        return np.asarray(max(self.surprise, 1.0) * np.sqrt(variance))
+        return np.asarray(max(self.error_ratio, 1.0) * np.sqrt(variance))
 
 
-def fit_blends(points: Points, log_losses: Mapping[str, Floats]) -> dict[str, Blend]:
+def fit_loss_models(points: MixturePoints, log_losses: Mapping[str, Floats]) -> dict[str, LossModel]:
     """A method's record on the other losses counts as much as that on this one, since few runs say little of either."""
-    backtests = {name: _backtest(points, values) for name, values in log_losses.items()}
-    overall = np.mean([test.log_errors for test in backtests.values()], axis=0)
-    blends = {}
-    for name, test in backtests.items():
+    validations = {name: _cross_validate(points, values) for name, values in log_losses.items()}
+    overall = np.mean([test.log_errors for test in validations.values()], axis=0)
+    models = {}
+    for name, test in validations.items():
         values, score = log_losses[name], (test.log_errors + overall) / 2
         weights = np.exp(-math.sqrt(len(test.rows)) / 2 * (score - score.min()))
         weights /= weights.sum()
         misses = np.full(len(values), math.nan)
         misses[test.rows] = weights @ test.errors
-        surprise = math.sqrt(np.mean(misses[test.rows] ** 2 / _pooled(weights, test.errors, test.variances)))
+        error_ratio = math.sqrt(np.mean(misses[test.rows] ** 2 / _pooled(weights, test.errors, test.variances)))
         known = np.isfinite(values)
-        blends[name] = Blend(values, Fits.of(points[known], values[known]), weights, misses, surprise)
-    return blends
+        models[name] = LossModel(values, Fits.of(points[known], values[known]), weights, misses, error_ratio)
+    return models
 
 
 def _pooled(weights: Floats, means: Floats, variances: Floats) -> Floats:
-    """Methods that disagree add to the doubt."""
+    """The variance of the weighted mean: the methods' own, and their disagreement."""
     return np.asarray(weights @ (variances + (means - weights @ means) ** 2))
 
 
-def _backtest(points: Points, values: Floats) -> Backtest:
+def _cross_validate(points: MixturePoints, values: Floats) -> CrossValidation:
     known = np.flatnonzero(np.isfinite(values))
     held, errors, variances = [], [], []
     for fold in _folds(points[known]):
@@ -125,10 +125,10 @@ def _backtest(points: Points, values: Floats) -> Backtest:
         held.append(rows)
         errors.append(fits.means(points[rows]) - values[rows])
         variances.append(fits.variances_of_a_run(points[rows]))
-    return Backtest(np.concatenate(held), np.hstack(errors), np.hstack(variances))
+    return CrossValidation(np.concatenate(held), np.hstack(errors), np.hstack(variances))
 
 
-def _folds(points: Points) -> list[Indices]:
+def _folds(points: MixturePoints) -> list[Indices]:
     """Runs of one mixture are held out together, or each would give the others away."""
     mixtures = points.mixture_numbers
     # Dealt out size by size, so that no fold takes all the runs of one.
