@@ -213,6 +213,26 @@ def test_a_script_and_its_import_in_another_checkout_have_one_digest(project, tm
     assert {entry.state for entry in StepRunner(other / "store").plan(project())} == {"cached"}
 
 
+KINDS = """
+    import abc, dataclasses, enum, functools, re, threading, typing
+
+    T, Alias, LOCK, PATTERN = typing.TypeVar("T"), int | list[str], threading.Lock(), re.compile("a")
+    class Colour(enum.Enum): RED = 1
+    class Level(enum.IntFlag): LOW = 1
+    class Pair(typing.NamedTuple): first: int = 1
+    class Row(typing.TypedDict): first: int
+    class Reader(typing.Protocol[T]):
+        def read(self): ...
+    class Base(abc.ABC):
+        @functools.cached_property
+        def size(self): return 1
+    @dataclasses.dataclass(slots=True, order=True, frozen=True)
+    class Slim: first: int = 1
+    class Fault(ValueError): pass
+    TABLE = {Colour.RED: Pair(), Level.LOW: Slim(), "fault": Fault, "path": functools.partial(open, mode="rb")}
+"""
+
+
 def other_pythons():
     found = [shutil.which(f"python3.{minor}") for minor in (11, 12, 13, 14) if minor != sys.version_info.minor]
     found += map(str, Path.home().glob(".pyenv/versions/3.1[1-9]*/bin/python"))
@@ -228,7 +248,9 @@ def test_other_pythons_give_the_same_digest(project, tmp_path):
     # A step that reaches all of a real package, this one, covers far more syntax than the toy project.
     shutil.copytree(Path(marin_steps.__file__).parent, tmp_path / "lib" / "marin_steps")
     shutil.copytree(Path(marin_steps.__file__).parent, project.folder / "specimen")
-    edit(project.folder, "import lazy\n", "import lazy, specimen\n        print(specimen)\n")
+    edit(project.folder, "import lazy\n", "import lazy, specimen\n        print(specimen, kinds)\n")
+    edit(project.folder, "import tools.maths\n", "import kinds, tools.maths\n")
+    save(project.folder, {"kinds.py": KINDS})
     path = str(tmp_path / "lib")
     assert finish(start_python(project.folder, "pipe.py", PYTHONPATH=path)) == "6"
     for python in pythons:

@@ -59,7 +59,7 @@ def test_files_of_one_name_do_not_clash_and_reach_a_worker(tmp_path):
         runner.run(steps)
         edited = ideas(tmp_path / "b", scale=5).Lion
         steps.append(applied(edited(), code_identity(edited)))
-        runner.run(steps[-1:])
+        StepRunner(runner.prefix, backend).run(steps[-1:])
     assert [runner.result(each) for each in steps] == [2, 4, 5]
     assert not list(tmp_path.rglob("__pycache__"))
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -208,7 +209,7 @@ def test_a_local_path_is_only_a_path(tmp_path, monkeypatch, folder):
     assert (sorted(os.listdir()), Path("notes").read_text()) == (sorted([Path(folder).parts[0], "notes"]), "mine")
 
 
-def test_garbage_leaves_nested_stores_and_the_steps_of_other_owners_and_other_code(tmp_path):
+def test_garbage_leaves_nested_stores_and_the_steps_of_other_or_unknown_owners(tmp_path):
     def left(runner, keep, **options):
         return {each.key.partition("/")[0]: each.left_because for each in runner.garbage(keep, True, **options)}
 
@@ -217,23 +218,24 @@ def test_garbage_leaves_nested_stores_and_the_steps_of_other_owners_and_other_co
     mine, theirs = StepRunner(tmp_path, owner="mine"), StepRunner(tmp_path, owner="theirs")
     mine.run([text_step("old"), text_step("shared"), text_step("kept")])
     theirs.run([text_step("shared")])
-    StepRunner(tmp_path).run([ArtifactStep("stranger", "1", return_one, lambda ctx: None)])
+    StepRunner(tmp_path).run([text_step("unclaimed")])
+    (claim,) = (path for path in tmp_path.glob(".steps/*.claim.json") if "unclaimed" in path.read_text())
+    claim.unlink()
+    StepRunner(tmp_path).run([text_step("scripted")])
     assert left(mine, [text_step("kept")]) == {
         "inner": "it is another store",
         "old": None,
         "shared": "it is used by theirs",
-        "stranger": "it was made by other code, in test_ownership",
+        "scripted": f"it is used by {os.path.realpath(sys.modules['__main__'].__file__)}",
+        "unclaimed": "it is not known who uses it (--unclaimed, or unclaimed=True, deletes it anyway)",
     }
-    assert left(mine, [text_step("kept")], owners=["theirs"])["shared"] is None
+    found = left(mine, [text_step("kept")], owners=["theirs"], unclaimed=True)
+    assert [name for name, why in found.items() if why is None] == ["shared", "unclaimed"]
     assert not inner.run([text_step("deep/a"), text_step("b")]).built
     assert not mine.run([text_step("kept")]).built
     next(tmp_path.glob(".steps/*.claim.json")).write_text("{}")
     with pytest.raises(StepError, match=r"claim\.json is damaged"):
         mine.garbage([], delete=True)
-
-
-def return_one(config):
-    return 1
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from marin_steps._code.modules import Module
 from stoppable import newest_process, saving_source, saving_step, tally
 from test_workers import complain, die, gpu_and_memory
 from toys import (
+    TESTS,
     Signals,
     finish,
     held_step,
@@ -305,6 +306,36 @@ def test_without_an_address_it_starts_a_cluster_that_ctrl_c_ends_once_the_step_h
         assert "KeyboardInterrupt" in runner.communicate(timeout=60)[1]
     assert tally(saving_step(signals.folder), tmp_path / "store") == "xs"
     wait_until(lambda: not any(map(is_running, held)))
+
+
+def how_ray_is_reached():
+    import psutil
+    from ray._raylet import AuthenticationMode, get_authentication_mode
+
+    processes = psutil.Process(int(os.environ["RUNNER_PID"])).children(recursive=True)
+    sockets = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+    has_dashboard = any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
+    has_token = get_authentication_mode() == AuthenticationMode.TOKEN
+    return {each.laddr.ip.removeprefix("::ffff:") for each in sockets}, has_token, has_dashboard
+
+
+@on_ray
+def test_a_cluster_of_its_own_listens_on_loopback_with_a_token_and_lacks_the_process_that_looks_around(tmp_path):
+    need_ray()
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.skip("It starts Ray without the tests' switches, so it needs a network namespace with only loopback.")
+    code = f"""
+import os, ray
+from marin_steps import *
+from test_ray import how_ray_is_reached
+os.environ["RUNNER_PID"] = str(os.getpid())
+with Ray() as backend:
+    runner, asking = StepRunner({str(tmp_path)!r}, backend), step(how_ray_is_reached)()
+    runner.run([asking])
+print(runner.result(asking), os.environ["RAY_AUTH_MODE"])
+"""
+    process = start_python(TESTS, "-c", code, RAY_AUTH_MODE="disabled", RAY_worker_niceness="0")
+    assert finish(process) == "({'127.0.0.1'}, True, False) disabled"
 
 
 @on_ray

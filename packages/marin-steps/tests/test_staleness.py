@@ -223,3 +223,31 @@ def test_an_ordered_dict_counts_by_its_order_and_a_reordered_dict_is_pointed_out
 def test_two_orders_of_a_dict_in_one_graph_are_pointed_out(runner, capsys):
     runner.run([rewrite("a", {"a": "b", "b": "c"}), rewrite("a", {"b": "c", "a": "b"})])
     assert "rewrite@1: config['rules'] is also given with its keys in another order" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "state"),
+    [("moved/other.v2.JSONL.gz", "cached"), ("prose.txt.gz", "stale"), ("prose.jsonl", "stale"), ("prose", "stale")],
+)
+@pytest.mark.parametrize("is_pinned_anew", [False, True])
+def test_the_suffixes_of_an_adopted_file_count_as_its_content(runner, tmp_path, name, state, is_pinned_anew):
+    def parsed(name):
+        write(f"{tmp_path}/{name}", "the same bytes")
+        return step(lambda file: 1, name="parsed")(ArtifactStep.adopt("raw", "1", tmp_path / name))
+
+    runner.run([parsed("prose.jsonl.gz")])
+    if is_pinned_anew:
+        shutil.rmtree(f"{runner.prefix}/raw")
+    assert runner.plan([parsed(name)])[-1].state == state
+
+
+@pytest.mark.parametrize("lost", ["a", "b", "a/.steps", "b/.steps", ".steps", "raw"])
+def test_with_any_folder_gone_a_finished_step_is_served_and_a_new_one_rebuilds_what_it_needs(runner, tmp_path, lost):
+    write(f"{tmp_path}/in.txt", "text")
+    a = text_step("a", ArtifactStep.adopt("raw", "1", tmp_path / "in.txt"))
+    b = text_step("b", a)
+    runner.run([last := text_step("last", b)])
+    shutil.rmtree(f"{runner.prefix}/{lost}")
+    assert set(names(runner.run([last]).built)) <= {"raw"}
+    runner.run([new := text_step("new", a, b), last])
+    assert output(new, runner) == "textatextabnew"

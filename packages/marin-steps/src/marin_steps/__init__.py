@@ -13,6 +13,7 @@ from marin_steps._identity.shorthand import step
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._resources import Resources
 from marin_steps._runner import StepRunner
+from marin_steps._secrets import without_secrets
 from marin_steps._store.results import Artifact
 from marin_steps._summary import Entry, Summary
 
@@ -34,4 +35,5 @@ __all__ = [
     "current_step",
     "import_file",
     "step",
+    "without_secrets",
 ]

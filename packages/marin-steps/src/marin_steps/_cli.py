@@ -25,6 +25,7 @@ from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning.graph import as_steps, in_order
 from marin_steps._planning.staleness import OnStale
 from marin_steps._runner import StepRunner
+from marin_steps._secrets import without_secrets
 from marin_steps._store.formats import split_key
 from marin_steps._store.patterns import path_of
 from marin_steps._summary import Entry
@@ -47,6 +48,8 @@ def load(pipeline: str, store: str | None) -> Steps:
     for reader in metadata.entry_points(group="marin_steps.pipelines", name=suffix) if suffix.isalnum() else ():
         try:
             return [step.lower() for step in as_steps(reader.load()(pipeline, resolve_prefix(store)))]
+        except StepError:
+            raise
         except Exception as error:
             raise StepError(f"Cannot load {pipeline}: {error}") from error
     if os.path.isfile(pipeline) and suffix != "py":
@@ -153,7 +156,7 @@ def _backend(workers: int | None, ray: str | None, slurm: bool, sbatch: tuple[st
 
 def _print(lines: Iterable[str]) -> None:
     for line in lines:
-        click.echo(line)
+        click.echo(without_secrets(line))
 
 
 def _plan_lines(entries: list[Entry]) -> Iterator[str]:
@@ -298,17 +301,22 @@ def draw(pipeline: str, store: str | None, style: str) -> None:
 @click.argument("pipelines", metavar="PIPELINE...", nargs=-1, required=True)
 @store_option
 @click.option("--delete", "may_delete", is_flag=True, help="Delete what is listed.")
-def gc(pipelines: tuple[str, ...], store: str | None, may_delete: bool) -> None:
-    """List the artifacts that none of these pipelines refers to."""
+@click.option("--unclaimed", is_flag=True, help="Count what has no known owner as unused too.")
+@click.option("--owner", "owners", metavar="NAME", multiple=True, help="Another owner that wants nothing else.")
+def gc(
+    pipelines: tuple[str, ...], store: str | None, may_delete: bool, unclaimed: bool, owners: tuple[str, ...]
+) -> None:
+    """List the artifacts that these pipelines once used, and that nobody uses now."""
     keep = [step for pipeline in pipelines for step in load(pipeline, store)]
-    runner = StepRunner(store)
+    runner = StepRunner(store, owner=owner_of(pipelines[0]))
     if not runner._store.files.children(runner.prefix):
         click.echo(f"Warning: there is no store at {runner.prefix}. Name one with --store.", err=True)
-    found = runner.garbage(keep, may_delete, owners=map(owner_of, pipelines))
+    found = runner.garbage(keep, may_delete, owners=[*map(owner_of, pipelines), *owners], unclaimed=unclaimed)
     for each in found:
         left = f"  (left, as {each.left_because})" if each.left_because else ""
         click.echo(f"{views.size(each.size):>10}  {each.key}{left}")
     sizes = [each.size for each in found if not each.left_because]
     count, total = len(sizes), sum(sizes)
-    ending = "deleted" if may_delete else "unused" + ". Nothing was deleted: add --delete for that" * bool(count)
-    click.echo(f"{count} artifact{'s' * (count != 1)} ({views.size(total)}) {ending}.")
+    artifacts = f"{count} {'artifact' if count == 1 else 'artifacts'} ({views.size(total)})"
+    advice = " Nothing was deleted: add --delete for that." if count else ""
+    click.echo(f"{artifacts} deleted." if may_delete else f"{artifacts} unused.{advice}")

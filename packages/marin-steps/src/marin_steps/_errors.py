@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from marin_steps._secrets import without_secrets
+
 if TYPE_CHECKING:
     from marin_steps._summary import Entry, Summary
 
@@ -15,6 +17,9 @@ class StepError(RuntimeError):
     """A step, a graph or a store is at fault. After a run that went on past a failure, `summary` says how far."""
 
     summary: Summary | None = None
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(str(message)))
 
 
 class StaleError(StepError):
@@ -41,7 +46,7 @@ def is_storage_error(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     if isinstance(error, StepError):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def describe_at(error: BaseException, folder: str) -> str:

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any, BinaryIO, NamedTuple, Protocol, cast
 
 from marin_steps._errors import StepError
+from marin_steps._secrets import without_secrets
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hub"}
 
@@ -63,7 +64,13 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def resolve_prefix(prefix: str | os.PathLike[str] | None) -> str:
-    return absolute(prefix or os.environ.get("MARIN_PREFIX") or "marin-store")
+    location = absolute(prefix or os.environ.get("MARIN_PREFIX") or "marin-store")
+    if not is_local(location) and without_secrets(location) != location:
+        raise StepError(
+            f"The URL of the store {location} holds a password or a query, which would reach its logs. Give "
+            "credentials in the environment or in fsspec's configuration."
+        )
+    return location
 
 
 def files_at(location: str) -> Files:

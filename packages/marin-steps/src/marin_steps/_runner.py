@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar, cast, get_args
 
 from marin_steps._backends.in_process import InProcess
-from marin_steps._code.modules import library_version
+from marin_steps._code.loading import split_name
+from marin_steps._code.modules import Module, library_version
 from marin_steps._code.reach import Code, Sources
 from marin_steps._display.progress import display
 from marin_steps._display.warnings import by_cause, notes, warnings_about
@@ -24,10 +25,10 @@ from marin_steps._planning.graph import Graph, as_steps
 from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import OnStale, reordered_in_twins
 from marin_steps._planning.upkeep import keep_up
+from marin_steps._secrets import safe_cause, without_secrets
 from marin_steps._settling import Settler
 from marin_steps._store.aliases import Aliases
-from marin_steps._store.claims import claim
-from marin_steps._store.formats import packages_of
+from marin_steps._store.claims import claim, default_owner
 from marin_steps._store.garbage import Garbage, Wanted, collect
 from marin_steps._store.lease import Leases
 from marin_steps._store.records import Store
@@ -43,7 +44,8 @@ class StepRunner:
 
     `on_stale` says what becomes of a stale step: it stops the run, is rebuilt, is accepted, is served with a warning,
     or is served to a program that reports `Summary.stale` itself. A runner on another machine that falls silent for
-    `lease_seconds` loses its steps to whoever wants them. `owner` names the pipeline, whose steps only it may collect.
+    `lease_seconds` loses its steps to whoever wants them. `owner` names the pipeline, so that no other's `garbage`
+    takes its steps. By default that is the running script.
     """
 
     def __init__(
@@ -65,8 +67,9 @@ class StepRunner:
         self._store = Store(resolve_prefix(prefix))
         self._backend = backend or InProcess()
         self._on_stale, self._progress, self._lease_seconds = on_stale, progress, lease_seconds
-        self._owner = owner
+        self._owner = owner or default_owner()
         self._sources = Sources()
+        self._files_run: dict[str, Module] = {}  # By path: those that came through `import_file`.
         self._warned: set[str] = set()
         self._settler = Settler(on_stale, lease_seconds, self._warn)
 
@@ -107,6 +110,7 @@ class StepRunner:
         """Builds what is missing, and `rebuild` even if it is there. If a step fails, raises once the rest is done."""
         rebuild = as_steps(rebuild)
         graph = self._graph([*as_steps(steps), *rebuild])
+        self._refuse_if_files_were_reloaded(graph)
         forced = list(map(graph.node_of, rebuild))
         built: dict[Node, list[str]] = {}
         failures: dict[Node, Failure] = {}
@@ -124,7 +128,7 @@ class StepRunner:
                 scheduler = self._build(graph)
                 built |= {node: node.reasons for node in scheduler.built}
                 if failures := scheduler.failures:
-                    raise StepError(str(_summary(graph, built, failures))) from scheduler.first_error
+                    raise StepError(str(_summary(graph, built, failures))) from safe_cause(scheduler.first_error)
                 forced = [node for node in forced if node.must_build]
                 is_more_stale = scheduler.built and self._settler.to_rebuild(graph) - handled
                 if not is_more_stale and not any(node.must_build for node in graph):
@@ -151,15 +155,20 @@ class StepRunner:
         return step
 
     def garbage(
-        self, keep: Iterable[ArtifactStep[Any]], delete: bool = False, *, owners: Iterable[str] = ()
+        self,
+        keep: Iterable[ArtifactStep[Any]],
+        delete: bool = False,
+        *,
+        owners: Iterable[str] = (),
+        unclaimed: bool = False,
     ) -> list[Garbage]:
-        """What the store holds apart from `keep` and its dependencies. With `delete`, what may go is deleted.
+        """What the store holds apart from `keep` and its dependencies. With `delete`, what nobody wants is deleted.
 
-        `keep` must be all that this runner's owner still wants, and likewise for `owners`.
+        That is what only this runner's owner and `owners` have used, so `keep` must be all that they still want. With
+        `unclaimed`, it is also what has no known owner.
         """
-        graph = self._graph(keep)
-        packages = packages_of({part for node in graph for part in node.code.parts})
-        wanted = Wanted({node.key for node in graph}, packages, {*owners, *filter(None, [self._owner])})
+        owners = [owners] if isinstance(owners, str) else owners
+        wanted = Wanted({node.key for node in self._graph(keep)}, {self._owner, *owners}, unclaimed)
         with self._store_errors(), Leases(self._store, self._lease_seconds) as leases:
             return list(collect(self._store, wanted, leases if delete else None))
 
@@ -217,6 +226,8 @@ class StepRunner:
             for node in graph if built else ():
                 if node not in built:  # Its inputs may have been built again, and have come out the same.
                     keep_up(node, leases)
+        if scheduler.built or scheduler.failures:
+            graph.values.ignore_what_steps_changed()
         for module in {module for node in scheduler.built for module in node.code.modules}:
             if module.is_edited():
                 self._warn(f"Warning: {module.path} was edited while steps that use it ran. They may now be stale.")
@@ -226,13 +237,25 @@ class StepRunner:
         self._sources.refresh()
         return Graph(steps, self._store, self._aliases, self._sources)
 
+    def _refuse_if_files_were_reloaded(self, graph: Graph) -> None:
+        """The rounds of one program must not mix two versions of a user's class."""
+        for module in {module for node in graph for module in node.code.modules if split_name(module.name)[0]}:
+            first = self._files_run.setdefault(module.path, module)
+            if first.source != module.source and first.digest != module.digest:
+                raise StepError(
+                    f"{module.path} was edited after this run began, and its results would mix the two versions. "
+                    "Run the command again. In Python, make a new StepRunner."
+                )
+
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if is_storage_error(error):
-                raise StepError(f"Cannot use the store {self.prefix} or an input: {describe(error)}") from error
+                raise StepError(f"Cannot use the store {self.prefix} or an input: {describe(error)}") from safe_cause(
+                    error
+                )
             raise
 
     def _pin_adopted(self, graph: Graph) -> list[Node]:
@@ -249,12 +272,11 @@ class StepRunner:
         return new
 
     def _claim(self, graph: Graph) -> None:
-        if self._owner is not None:
-            with contextlib.suppress(OSError):  # A store may be read-only.
-                claim(self._store, self._owner, (node.key for node in graph), self._warn)
+        with contextlib.suppress(OSError):  # A store may be read-only.
+            claim(self._store, self._owner, (node.key for node in graph), self._warn)
 
     def _warn(self, text: str) -> None:
-        if text not in self._warned:
+        if (text := without_secrets(text)) not in self._warned:
             self._warned.add(text)
             print(text, file=sys.stderr, flush=True)
 

@@ -62,7 +62,7 @@ class Settler:
                 if not leases.acquire(node.key) or graph.store.read(node.key) != node.record:
                     raise StepError(f"{node.step} cannot be accepted while another runner builds it.")
                 entries.append(node.entry("stale", reasons))
-                graph.store.replace(accepted(node, reasons))
+                graph.store.replace(accepted(node, list(entries[-1].reasons)))
                 node.inspect()
                 leases.release(node.key)
         return entries

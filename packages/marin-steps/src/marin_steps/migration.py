@@ -9,6 +9,7 @@ from marin_steps._canonical import Json, sha256
 from marin_steps._errors import StepError
 from marin_steps._files import files_at, resolve_prefix
 from marin_steps._identity.context import ConfigEncoder
+from marin_steps._secrets import masked
 from marin_steps._store.aliases import Aliases, lookup
 from marin_steps._store.claims import claim, claims
 from marin_steps._store.formats import Record, now, split_key
@@ -71,7 +72,7 @@ class Migration:
             name,
             version,
             fingerprint,
-            config_json,
+            masked(config_json),
             files={},
             volatile=[],
             finished=now(),

@@ -60,8 +60,9 @@ class Ray(WorkerPool):
         if not ray.is_initialized():
             options: dict[str, Any] = {"address": self._address}
             if self._address is None:
-                os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-                options = {"address": "local", "include_dashboard": False}
+                from marin_steps._backends.ray_local import private_cluster
+
+                options = self._connection.enter_context(private_cluster())
             if "RAY_ENABLE_UV_RUN_RUNTIME_ENV" not in os.environ:
                 # Under `uv run` Ray would upload the working folder, data and all, and give each worker a new
                 # environment without the extras. It has read the variable already, on import.
@@ -71,6 +72,7 @@ class Ray(WorkerPool):
                 _knock(self._address)
                 ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
             except Exception as error:
+                self._connection.close()
                 raise StepError(f"Cannot use Ray at {self._address or 'this machine'}: {describe(error)}") from error
             self._connection.callback(ray.shutdown)
             if on_sigterm not in (None, signal.getsignal(signal.SIGTERM)):  # Ray replaces the program's handler.

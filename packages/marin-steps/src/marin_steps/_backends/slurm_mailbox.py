@@ -50,14 +50,18 @@ class Mailbox:
         return self.store.sidecar(self.key, f"job-{self.ticket}.{suffix}")
 
     def put_work(self, work: Any) -> str:
-        """Returns a hash for the batch script. A job unpickles only what its own runner wrote."""
+        """Returns a hash for the batch script. A job unpickles only what its own runner wrote.
+
+        The config may hold a URL's password, so the file is encrypted, with that hash as its key.
+        """
         data = pickle.dumps(work)
-        self.store.files.write(self._path("work"), data)
-        return hashlib.sha256(data).hexdigest()
+        sha256 = hashlib.sha256(data).hexdigest()
+        self.store.files.write(self._path("work"), _xor_with_key_stream(data, sha256))
+        return sha256
 
     def work(self, sha256: str) -> Any:
-        data = self.store.files.read(self._path("work"))
-        if data is None or hashlib.sha256(data).hexdigest() != sha256:
+        data = _xor_with_key_stream(self.store.files.read(self._path("work")) or b"", sha256)
+        if hashlib.sha256(data).hexdigest() != sha256:
             raise StepError(f"{self._path('work')} is missing or has changed. Every node must see the store.")
         return pickle.loads(data)
 
@@ -87,6 +91,11 @@ class Mailbox:
     def clear(self, hosts: int) -> None:
         for suffix in "work", "cancelled", *(f"rank{rank}.json" for rank in range(hosts)):
             self.store.files.remove(self._path(suffix))
+
+
+def _xor_with_key_stream(data: bytes, key: str) -> bytes:
+    stream = hashlib.shake_256(key.encode()).digest(len(data))
+    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
 
 
 def _mark(store: Store) -> str:

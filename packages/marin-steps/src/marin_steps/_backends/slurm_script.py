@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from marin_steps._errors import StepError
 from marin_steps._resources import Resources
+from marin_steps._secrets import without_secrets
 
 _WARNING_SECONDS = 120
 _RESERVED = {"array", "chdir", "error", "job-name", "nodes", "ntasks", "ntasks-per-node", "output", "wait", "wrap"}
-_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # A rank sets the other variables itself.
+_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
@@ -73,5 +74,9 @@ def batch_script(setup: Sequence[str], env: Mapping[str, str], cpus: int, comman
     ]
     # The ranks get SIGTERM from Slurm, and the script must live until they have saved.
     start = ["trap : TERM", shlex.join([*srun, *command])]
-    exports = [f"export {name}={shlex.quote(value)}" for name, value in env.items() if _SHELL_NAME.fullmatch(name)]
+    # A rank sets the other variables itself.
+    shown = {
+        name: value for name, value in env.items() if _SHELL_NAME.fullmatch(name) and without_secrets(value) == value
+    }
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in shown.items()]
     return "\n".join(["#!/bin/bash", "set -e", *setup, *exports, *start, ""])

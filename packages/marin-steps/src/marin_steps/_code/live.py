@@ -12,15 +12,23 @@ from marin_steps._canonical import Encoder, Json, dumps
 from marin_steps._code.bytecode import bytecode, carried_by, global_names_of
 from marin_steps._code.loading import split_name
 from marin_steps._code.modules import Module
-from marin_steps._code.reach import Code, Sources
+from marin_steps._code.reach import Code, Name, Sources
 from marin_steps._code.syntax import Dotted, Reading, short_hash
 from marin_steps._errors import StepError
 from marin_steps._identity.handle import Handle
 
 
+def home_of(function: Any) -> str:
+    return _module_of_function(function).partition(".")[0]
+
+
+def _module_of_function(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
+
+
 def module_label(function: Any) -> str:
     """The name of the module that defines a function, as the parts of a code digest have it."""
-    name = str(getattr(getattr(function, "func", function), "__module__", ""))
+    name = _module_of_function(function)
     return split_name(_module_name(getattr(sys.modules.get(name), "__dict__", {"__name__": name})))[1]
 
 
@@ -34,12 +42,13 @@ def _module_name(namespace: dict[str, Any]) -> str:
 class LiveWalk(Encoder):
     """Also hashes the values that closures and partials carry."""
 
-    def __init__(self, sources: Sources, run: Any) -> None:
+    def __init__(self, sources: Sources, home: str) -> None:
         super().__init__()
         self.code = Code()
         self._sources = sources
         self._seen: dict[int, tuple[object, Json]] = {}
-        self._home = str(getattr(getattr(run, "func", run), "__module__", "")).partition(".")[0]
+        self._home = home  # The top-level package of the run function, which never counts as a library.
+        self.roots: list[Name] = []  # Where it went on into source files.
 
     def add(self, label: str, value: object) -> None:
         try:
@@ -101,6 +110,7 @@ class LiveWalk(Encoder):
 
     def _reach(self, module: Module | None, paths: Iterable[Dotted]) -> None:
         for path in paths:
+            self.roots.append((module, path))
             self.code.update(self._sources.reach(module, path, self._home))
 
     def _module_of(self, namespace: dict[str, Any]) -> Module | None:

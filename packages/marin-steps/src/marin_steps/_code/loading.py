@@ -18,7 +18,7 @@ from marin_steps._errors import StepError, describe_at
 _MARK = "_folder_"
 _DOT = "%2E"  # In a file's name, where a module's name can have none.
 
-_loaded: dict[str, bytes] = {}  # By path: the source that this process runs.
+_loaded: dict[str, bytes] = {}  # By path: the source that this process runs, or will run once it imports the file.
 _sent: dict[str, bytes] = {}  # By path: the runner's source, which a worker on another machine may lack.
 
 
@@ -60,6 +60,13 @@ def is_sibling(package: str, name: str) -> bool:
     return not (usual and usual.origin == file)
 
 
+def pinned_source(path: str) -> bytes:
+    """The file as it was when it was first read. Only another call of `import_file` notices an edit."""
+    if path not in _loaded:
+        _loaded[path] = read_source(path) or b""
+    return _loaded[path]
+
+
 def loaded_sources() -> dict[str, bytes]:
     """What another process needs, to import those files as this one did."""
     return dict(_loaded)
@@ -83,7 +90,7 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path) or any(sent.startswith(f"{path}/") for sent in _sent)
 
 
-def _read(path: str) -> bytes | None:
+def read_source(path: str) -> bytes | None:
     if path in _sent:
         return _sent[path]
     try:
@@ -94,20 +101,25 @@ def _read(path: str) -> bytes | None:
 
 
 def _forget_if_edited(package: str) -> None:
-    modules = {name: module for name, module in list(sys.modules.items()) if split_name(name)[0] == package}
-    paths = [path for module in modules.values() if (path := vars(module).get("__file__")) in _loaded]
-    if any(_read(path) != _loaded[path] for path in paths):
+    modules = [name for name in list(sys.modules) if split_name(name)[0] == package]
+    paths = [path for path in _loaded if path.startswith(f"{_folder_of(package)}/")]
+    if any(read_source(path) != _loaded[path] for path in paths):
+        # A file in a subfolder may also have been imported from there, and then that import is out of date too.
+        modules += [name for name, module in list(sys.modules.items()) if _is_loaded_from(name, module, paths)]
         for name in modules:
-            del sys.modules[name]
+            sys.modules.pop(name, None)
         for path in paths:
-            _loaded.pop(path, None)
+            del _loaded[path]
+
+
+def _is_loaded_from(name: str, module: ModuleType, paths: list[str]) -> bool:
+    return bool(split_name(name)[0]) and vars(module).get("__file__") in paths
 
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # Cached bytecode is checked by size and second, which misses a quick edit.
-        source = _loaded[self.path] = _read(self.path) or b""
-        return compile(source, self.path, "exec", dont_inherit=True)
+        return compile(pinned_source(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
         package = split_name(self.name)[0]

@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any
 
-from marin_steps._code.loading import is_sibling, split_name
-from marin_steps._code.syntax import Dotted, Function, Reading, dotted, imported_names
+from marin_steps._code.loading import is_sibling, read_source, split_name
+from marin_steps._code.syntax import Dotted, Function, Reading, dotted, imported_names, short_hash
 
 
 class Module:
@@ -30,6 +30,8 @@ class Module:
         self.imports: defaultdict[str, list[Dotted]] = defaultdict(list)
         self.statements: defaultdict[str, list[ast.AST]] = defaultdict(list)
         self.namespace: dict[str, Any] = {}  # Once it is imported.
+        self.changed_by_steps: set[str] = set()  # Names whose values changed while steps ran in this process.
+        self.is_imported_by_step = False
         self._readings: dict[ast.AST, Reading] = {}
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -37,6 +39,18 @@ class Module:
         except (SyntaxError, ValueError):
             self.tree = ast.Module([], [])  # The step will fail on import, with a better message than ours.
         self._index(self.tree.body)
+
+    @property
+    def has_values(self) -> bool:
+        """Whether it was imported before a step could change what it holds."""
+        return bool(self.namespace) and not self.is_imported_by_step
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of all its definitions and statements, apart from those that only a script runs."""
+        body = [statement for statement in self.tree.body if not runs_only_as_script(statement)]
+        is_docstring = ast.get_docstring(self.tree) is not None
+        return short_hash(" ".join(self.reading(statement).digest for statement in body[is_docstring:]))
 
     def absolute(self, imported: Dotted) -> Dotted:
         """The full name of what this module imports. In a file that was loaded by path, it may be a file beside it."""
@@ -54,6 +68,9 @@ class Module:
             node = copy.copy(node)
             node.decorator_list = [each for each in node.decorator_list if not self._is_step(each)]
         return node
+
+    def is_step_function(self, node: ast.FunctionDef) -> bool:
+        return any(map(self._is_step, node.decorator_list))
 
     def _is_step(self, decorator: ast.expr) -> bool:
         first, *rest = dotted(decorator.func if isinstance(decorator, ast.Call) else decorator) or ("",)
@@ -76,17 +93,17 @@ class Module:
 
     def _index(self, body: list[ast.stmt]) -> None:
         for statement in body:
-            if isinstance(statement, ast.If) and "__name__" in (name.id for name in _names_in(statement.test)):
+            if isinstance(statement, ast.If) and runs_only_as_script(statement):
                 self._index(statement.body + statement.orelse)
                 continue
-            for node in _module_level(statement):
+            for node in module_level(statement):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     for name, target in imported_names(node, self.package):
                         self.imports[name].append(target)
                 for name in _bound_by(node):
                     self._attach(name, statement)
                 # `TABLE[key] = ...`, `TABLE.update(...)` and `@TABLE.register` are part of what TABLE is.
-                for name in _changed_by(node):
+                for name in changed_by(node):
                     if name in self.statements:
                         self._attach(name, statement)
 
@@ -122,13 +139,15 @@ class Module:
     def is_edited(self) -> bool:
         return file_hash(self.path) != self.sha256
 
+    def has_other_code_on_disk(self) -> bool:
+        """Comments and layout aside."""
+        source = read_source(self.path)
+        return source not in (None, self.source) and Module(self.name, self.path, source or b"").digest != self.digest
+
 
 def file_hash(path: str) -> str | None:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
+    source = read_source(path)
+    return None if source is None else hashlib.sha256(source).hexdigest()
 
 
 def _is_plain(value: object) -> bool:
@@ -158,17 +177,21 @@ def _returns_same_constant(function: Function, code: CodeType) -> bool:
     )
 
 
+def runs_only_as_script(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in (name.id for name in _names_in(statement.test))
+
+
 def _names_in(node: ast.AST) -> Iterator[ast.Name]:
     return (child for child in ast.walk(node) if isinstance(child, ast.Name))
 
 
-def _module_level(statement: ast.AST) -> Iterator[ast.AST]:
+def module_level(statement: ast.AST) -> Iterator[ast.AST]:
     """The statement, and those in its `if`, `try`, `for` and `with` blocks."""
     yield statement
     if not isinstance(statement, Function | ast.ClassDef):
         for child in ast.iter_child_nodes(statement):
             if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case | ast.withitem):
-                yield from _module_level(child)
+                yield from module_level(child)
 
 
 def _targets(node: Any) -> list[ast.Name]:
@@ -182,7 +205,7 @@ def _bound_by(node: ast.AST) -> list[str]:
     return [name.id for name in _targets(node) if not isinstance(name.ctx, ast.Load)]
 
 
-def _changed_by(node: ast.AST) -> list[str]:
+def changed_by(node: ast.AST) -> list[str]:
     calls = [node.value] if isinstance(node, ast.Expr) else getattr(node, "decorator_list", [])
     paths = [dotted(call.func if isinstance(call, ast.Call) else call) for call in calls]
     return [path[0] for path in paths if len(path) > 1] + [name.id for name in _targets(node)[:1]]

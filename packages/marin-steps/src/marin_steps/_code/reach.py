@@ -9,14 +9,17 @@ import time
 import warnings
 from collections.abc import Collection, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
-from marin_steps._canonical import dumps, sha256
+from marin_steps._canonical import dumps
 from marin_steps._code.bytecode import bytecode, nested
-from marin_steps._code.loading import split_name
+from marin_steps._code.loading import pinned_source, read_source, split_name
 from marin_steps._code.modules import Module, is_released, library_version, locate
+from marin_steps._code.parts import source_digest, values_digest
 from marin_steps._code.syntax import Dotted, short_hash
 from marin_steps._errors import StepError
+
+Name: TypeAlias = tuple[Module | None, Dotted]  # A dotted name in a module, or else an absolute one.
 
 _STARTED = time.time()
 OWN_PACKAGE = __name__.partition(".")[0]
@@ -44,7 +47,11 @@ class Code:
 
     @functools.cached_property
     def digest(self) -> str:
-        return sha256(self.parts)
+        return source_digest(self.parts)
+
+    @functools.cached_property
+    def values_digest(self) -> list[str]:
+        return values_digest(self.parts)
 
     def is_same(self, other: "Code") -> bool:
         return self.parts == other.parts and list(map(id, self.unreadable)) == list(map(id, other.unreadable))
@@ -61,15 +68,15 @@ class Sources:
         self._leave_out = {OWN_PACKAGE, *leave_out}
         self._modules: dict[str, Module | None] = {}
         self._reached: dict[tuple[Module | None, Dotted, str], Code] = {}
-        self._locate, self._visit = functools.cache(locate), functools.cache(self._visit_anew)
+        self._locate, self.visit = functools.cache(locate), functools.cache(self._visit_anew)
 
     def refresh(self) -> None:
         """Between two runs a module may have been reloaded, or a file edited that only workers import."""
         self._reached.clear()
         self._locate.cache_clear()
-        self._visit.cache_clear()
+        self.visit.cache_clear()
         for path, module in list(self._modules.items()):
-            if module is None or (module.name not in sys.modules and module.is_edited()):
+            if module is None or (module.name not in sys.modules and _source(module.name, path) != module.source):
                 del self._modules[path]
 
     def module_at(self, name: str, path: str | None, namespace: dict[str, Any] | None = None) -> Module | None:
@@ -82,11 +89,8 @@ class Sources:
         if namespace and known and known[0] is spec and known[1].name == name:
             return known[1]
         if path not in self._modules or (namespace and known):  # The latter means that it was reloaded.
-            try:
-                with open(path, "rb") as file:
-                    self._modules[path] = Module(name, path, file.read())
-            except OSError:
-                self._modules[path] = None
+            source = _source(name, path)
+            self._modules[path] = None if source is None else Module(name, path, source)
         module = self._modules[path]
         if namespace and module:
             _refuse_if_edited_since_import(module, namespace)
@@ -111,20 +115,18 @@ class Sources:
                 # The length limit ends cycles such as `from .a import a`, which lengthen the path each time.
                 if (item := pending.pop()) not in seen and len(item[1]) < 32:
                     seen.add(item)
-                    own, used = self._visit(*item, home)
+                    own, used = self.visit(*item, home)
                     code.update(own)
                     pending += used
             self._reached[module, path, home] = code
         return self._reached[module, path, home]
 
-    def _visit_anew(
-        self, scope: Module | None, name: Dotted, home: str
-    ) -> tuple[Code, list[tuple[Module | None, Dotted]]]:
+    def _visit_anew(self, scope: Module | None, name: Dotted, home: str) -> tuple[Code, list[Name]]:
         """What one name adds to the code, and the names that it uses."""
         code = Code()
         return code, list(self._in_module(scope, name, code) if scope else self._absolute(name, code, home))
 
-    def _in_module(self, module: Module, path: Dotted, code: Code) -> Iterator[tuple[Module | None, Dotted]]:
+    def _in_module(self, module: Module, path: Dotted, code: Code) -> Iterator[Name]:
         name = path[0]
         targets, statements = module.imports.get(name, []), module.statements.get(name, [])
         yield from ((None, module.absolute(target) + path[1:]) for target in targets)
@@ -139,7 +141,7 @@ class Sources:
                 yield from ((module, used) for used in reading.uses)
                 yield from ((None, module.absolute(used)) for used in reading.imported)
 
-    def _absolute(self, path: Dotted, code: Code, home: str) -> Iterator[tuple[Module | None, Dotted]]:
+    def _absolute(self, path: Dotted, code: Code, home: str) -> Iterator[Name]:
         for depth in range(1, len(path) + 1):
             name, rest = ".".join(path[:depth]), path[depth:]
             if (found := self._locate(name)) is None:
@@ -165,6 +167,10 @@ class Sources:
                 yield module, ("__getattr__",)
                 children = (child for folder in folders for child in os.listdir(folder) if child.endswith(".py"))
                 yield from ((None, (*path[:depth], c[:-3], *rest)) for c in children if c != "__init__.py")
+
+
+def _source(name: str, path: str) -> bytes | None:
+    return pinned_source(path) if split_name(name)[0] else read_source(path)
 
 
 def _refuse_if_edited_since_import(module: Module, namespace: dict[str, Any]) -> None:

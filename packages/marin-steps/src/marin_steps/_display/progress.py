@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from marin_steps._planning.explain import NEVER_BUILT
 from marin_steps._planning.graph import Node
 from marin_steps._report import Report
+from marin_steps._secrets import without_secrets
 from marin_steps._store.lease import every
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Silent(contextlib.ExitStack):
 
     def warn(self, text: str) -> None:
         with contextlib.suppress(OSError):  # A full disk or a closed pipe is no reason to stop the steps.
-            print(text, file=self._stream, flush=True)
+            print(without_secrets(text), file=self._stream, flush=True)
 
     def note(self, text: str) -> None:
         """Says something that is not a warning."""
@@ -150,10 +151,10 @@ class Bars(Silent):
         return self
 
     def warn(self, text: str) -> None:
-        self._bars.console.print(text, style="yellow", soft_wrap=True)
+        self._bars.console.print(without_secrets(text), style="yellow", soft_wrap=True)
 
     def note(self, text: str) -> None:
-        self._bars.console.print(text, soft_wrap=True)
+        self._bars.console.print(without_secrets(text), soft_wrap=True)
 
     def started(self, node: Node) -> None:
         super().started(node)

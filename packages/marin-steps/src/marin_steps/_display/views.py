@@ -7,7 +7,6 @@ from marin_steps._display.progress import duration
 from marin_steps._planning.explain import flatten
 from marin_steps._planning.graph import Graph
 from marin_steps._store.formats import Record
-from marin_steps._store.patterns import EVERYTHING
 from marin_steps._store.records import Store
 
 _COLOURS = {"cached": "#c8e6c9", "stale": "#ffe082", "build": "#bbdefb", "absent": "#eeeeee"}
@@ -77,7 +76,7 @@ def _lineage_lines(record: Record, store: Store) -> Iterator[str]:
         notes = [f"digest {digest[:12]}"]
         if found is None:
             notes.append("no record any more")
-        elif found.digest != digest and found.patterns == [EVERYTHING]:  # A part of it has a digest of its own.
+        elif found.digest != digest and not found.location:  # Each use of adopted data has a digest of its own.
             notes.append(f"now {found.digest[:12]}")
         if found and found.location:
             notes.append(f"adopted from {found.location}")

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
 
+from marin_steps._canonical import Json, dumps
 from marin_steps._code.loading import loaded_sources, split_name
 from marin_steps._engine.fence import LeaseLost, guarded
 from marin_steps._engine.folder import Folder
@@ -14,6 +16,7 @@ from marin_steps._errors import StepError
 from marin_steps._identity.context import RunContext
 from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import upstream_of
+from marin_steps._secrets import secrets_in, without_secrets
 from marin_steps._store.formats import Record, now
 from marin_steps._store.lease import Lease
 
@@ -29,6 +32,14 @@ class Attempt:
     def seconds(self) -> float:
         return max(0.0, time.time() - self._began)
 
+    def refuse_if_source_was_edited(self, is_run_here: bool) -> None:
+        """A file that has yet to be imported would run its new code, and the record would credit the old."""
+        for module in self.node.code.modules:
+            is_sent = split_name(module.name)[0] or module.namespace.get("__name__") == "__main__"
+            is_in_memory = is_run_here and (module.namespace or module.name in sys.modules)
+            if not is_sent and not is_in_memory and module.has_other_code_on_disk():
+                raise StepError(f"{module.path} was edited after this run began. Run the command again.")
+
     def prepare(self, resume_other_code: bool) -> Job:
         node, step = self.node, self.node.step
         if step._first_phase().fingerprint != step.fingerprint():
@@ -39,7 +50,7 @@ class Attempt:
         config = step.build_config(RunContext(node.path, node.dependencies))
         with guarded(self._store, self.lease):
             resumes = self._folder.prepare(resume_other_code)
-        heading = f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}"
+        heading = without_secrets(f"--- {now()} {step}: {'resuming' if resumes else '; '.join(node.reasons)}")
         load = lambda: (step.run, config, step.result_type)  # noqa: E731
         sources = loaded_sources() | {each.path: each.source for each in node.code.modules if split_name(each.name)[0]}
         return Job(self._store.prefix, self.lease, heading, tuple(step.volatile), load, sources)
@@ -71,6 +82,10 @@ class Attempt:
 
     def _judge(self, outcome: Produced | Failed) -> Outcome:
         self._refuse_if_inputs_changed()
+        if isinstance(outcome, Produced) and self._holds_a_secret(outcome.result):
+            outcome = Failed(
+                "its result holds a URL's password or token, and a record must not. Use without_secrets(url)."
+            )
         if self._folder.mended and not (isinstance(outcome, Produced) and self._folder.is_as_before(outcome.files)):
             self._folder.give_up_mending()
             return Lost("resuming did not bring back its damaged files")
@@ -78,6 +93,13 @@ class Attempt:
             with contextlib.suppress(OSError):  # A full disk may be why it failed.
                 self._folder.note_unfinished(failed=True)
         return outcome
+
+    def _holds_a_secret(self, result: Json) -> bool:
+        """Only of the URLs that the step was given. Any other may be mere text."""
+        if "://" not in (text := dumps(result)):
+            return False
+        given = dumps([self.node.step._request.config, *(each.path for each in self.node.inputs)])
+        return any(secret in text for secret in secrets_in(given))
 
     def _refuse_if_inputs_changed(self) -> None:
         for each in filter(self.node.reads_files_of, self.node.inputs):

@@ -9,6 +9,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from marin_steps._errors import StepError
 from marin_steps._report import Report
 from marin_steps._resources import Resources
+from marin_steps._secrets import without_secrets
 
 
 class RunningStep:
@@ -47,12 +48,12 @@ class RunningStep:
 
         It is cheap enough for an inner loop. A step that resumes counts the work of its earlier attempts too.
         """
-        self._progress = min(1.0, max(0.0, float(fraction))), str(note)
+        self._progress = min(1.0, max(0.0, float(fraction))), without_secrets(str(note))
         self._on_change()
 
     def say(self, text: str) -> None:
         """Prints to the step's log and to the runner's terminal, where equal texts appear once."""
-        if (text := str(text)) not in self._said:
+        if (text := without_secrets(str(text))) not in self._said:
             self._said[text] = None
             print(text)
             self._on_change()

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 
 from marin_steps._display.progress import Silent, duration
 from marin_steps._engine.attempt import Attempt
-from marin_steps._engine.backend import Backend
+from marin_steps._engine.backend import Backend, WorkerPool
 from marin_steps._engine.fence import LeaseLost
 from marin_steps._engine.job import Cancelled, Failed, Job, Lost, Outcome, Produced
 from marin_steps._engine.stopping import SAVE_SECONDS, Interruption
@@ -132,6 +132,7 @@ class Scheduler:
             attempt.node.reasons = ["taking over the job of an earlier runner"]
             self._losses[attempt.node] -= 1  # That job may be long gone, which says nothing about the step.
             return attempt.take_over(ticket)
+        attempt.refuse_if_source_was_edited(is_run_here=not isinstance(self._backend, WorkerPool))
         job = attempt.prepare(self._resumes_other_code(attempt.node))
         if self._backend._outlives_runner:
             attempt.leave_ticket()

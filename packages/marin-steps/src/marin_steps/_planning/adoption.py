@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from marin_steps._errors import StepError
 from marin_steps._planning.node import Node
+from marin_steps._secrets import without_secrets
 from marin_steps._store.formats import Record, now
 from marin_steps._store.manifest import pin
 from marin_steps._store.patterns import EVERYTHING
@@ -87,7 +88,9 @@ def pinned(node: Node) -> Record:
         # The digest stays, since finished steps have read it.
         later = record.pinned_later | manifest
         return dataclasses.replace(record, patterns=sorted({*record.patterns, *patterns}), pinned_later=later)
-    return Record(*node.identity(), manifest, list(step.volatile), now(), location=node.path, patterns=patterns)
+    return Record(
+        *node.identity(), manifest, list(step.volatile), now(), location=without_secrets(node.path), patterns=patterns
+    )
 
 
 def save_pins(node: Node) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from marin_steps._code.changes import code_changes
 from marin_steps._code.digest import Roots, code_of
 from marin_steps._code.reach import Code, Sources
+from marin_steps._code.values import Values
 from marin_steps._errors import StepError, first_few
 from marin_steps._identity.step import ArtifactStep
 from marin_steps._planning import adoption
@@ -50,13 +51,14 @@ class Graph:
     def __init__(self, targets: Iterable[ArtifactStep[Any]], store: Store, aliases: Aliases, sources: Sources) -> None:
         self.store, self._aliases = store, aliases
         self.nodes: dict[str, Node] = {}  # By the keys under which they are stored.
+        self.values = Values(sources)
         self.unsaved_pins: set[Node] = set()
         targets = as_steps(targets)
         codes: dict[object, Code] = {}  # The steps of a sweep share their function, which is then read once.
         for step in in_order(targets):
             roots = Roots.of(step)
             if (code := codes.get(roots.identity)) is None:
-                code = codes[roots.identity] = Code() if step._location else code_of(roots, sources)
+                code = codes[roots.identity] = Code() if step._location else code_of(roots, self.values)
             key = aliases.key_of(step)
             if (twin := self.nodes.get(key)) is None:
                 dependencies = {each._key: self.node_of(each) for each in step._request.dependencies}

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from marin_steps._canonical import Json
+from marin_steps._canonical import Json, sha256
 from marin_steps._code.changes import CodeChanges, code_changes
 from marin_steps._code.reach import Code
 from marin_steps._errors import StepError, describe, first_few, is_storage_error
 from marin_steps._files import Files, files_at, is_local
 from marin_steps._identity.step import ArtifactStep
+from marin_steps._secrets import masked, without_secrets
 from marin_steps._store.aliases import with_stored_keys
 from marin_steps._store.formats import Partial, Record, digest_of, split_key
 from marin_steps._store.manifest import Difference, compare
-from marin_steps._store.patterns import EVERYTHING, is_selected, path_of
+from marin_steps._store.patterns import EVERYTHING, format_suffixes, is_selected, path_of
 from marin_steps._store.reachability import require_answer
 from marin_steps._store.records import Found, Store
 from marin_steps._store.results import ResultReader, points_to_files
@@ -49,7 +50,9 @@ class Node:
 
     @property
     def config(self) -> Json:
-        return with_stored_keys(self.step._request.config, {own: each.key for own, each in self.dependencies.items()})
+        """As its record has it."""
+        stored = {own: each.key for own, each in self.dependencies.items()}
+        return masked(with_stored_keys(self.step._request.config, stored))
 
     def identity(self) -> tuple[str, str, str, Json]:
         """The name, version, fingerprint and config of its record. An alias knows only 12 digits of the fingerprint."""
@@ -86,8 +89,9 @@ class Node:
     def faults(self, difference: Difference) -> list[str]:
         if difference.unreachable:
             return [f"{self.path} cannot be reached: {difference.unreachable}"]
-        # An object store has no empty folders, so there a step without files has nothing that could be absent.
-        if difference.absent and (difference.damaged or self.store.is_local or self.is_adopted):
+        # An object store has no empty folders, and a copy of a store may lose them.
+        needs_folder = self.store.is_local and self._result_points_to_files
+        if difference.absent and (difference.damaged or needs_folder or self.is_adopted):
             return [f"{self.path} is missing"]
         pinned = self.record.patterns if self.record and self.is_adopted else []
         new = [name for name in difference.added if pinned and is_selected(name, pinned)]
@@ -99,18 +103,18 @@ class Node:
 
     @property
     def has_result(self) -> bool:
-        if self.record is None:
-            return False
-        return self.is_intact or not points_to_files(self.record.result, self.record.fingerprint)
+        return self.is_intact or not self._result_points_to_files
+
+    @property
+    def _result_points_to_files(self) -> bool:
+        return self.record is None or points_to_files(self.record.result, self.record.fingerprint)
 
     @property
     def has_its_inputs(self) -> bool:
         return all(each.is_intact if self.reads_files_of(each) else each.has_result for each in self.inputs)
 
     def reads_files_of(self, each: Node) -> bool:
-        if each in self._files_read:
-            return True
-        return each.record is None or points_to_files(each.record.result, each.record.fingerprint)
+        return each in self._files_read or each._result_points_to_files
 
     def files_path(self) -> str:
         if not self.is_intact:
@@ -131,7 +135,14 @@ class Node:
 
     @property
     def digest(self) -> str:
-        """Of what a consumer is given. For adopted data, that is only the files that it selects."""
+        """Of what a consumer is given. Of a single adopted file, that includes the suffixes that say how to read it."""
+        assert self.record is not None
+        if self.is_adopted and "." in self.record.files:
+            return sha256([self._selected_digest(), format_suffixes(self.path)])
+        return self._selected_digest()
+
+    def _selected_digest(self) -> str:
+        """For adopted data, of only the files that it selects."""
         record = self.record
         assert record is not None
         if not self.is_adopted:
@@ -146,7 +157,15 @@ class Node:
 
     def holds(self, digest: str | None) -> bool:
         """Whether it is as a consumer found it. That may have been before `files` or `beside` were given."""
-        return self.record is not None and (digest == self.record.digest or digest == self.digest)
+        if (record := self.record) is None:
+            return False
+        as_pinned = [record.digest, self._selected_digest()]
+        if record.location and "." in record.files:
+            suffixes = format_suffixes(self.path)
+            # A digest without suffixes stands for those that the file had when it was pinned.
+            bare = as_pinned if suffixes == format_suffixes(record.location) else []
+            return digest in [*bare, *(sha256([each, suffixes]) for each in as_pinned)]
+        return digest in as_pinned
 
     @property
     def is_settled(self) -> bool:
@@ -182,10 +201,15 @@ class Node:
 
     def staleness(self) -> list[str]:
         """Why building the finished step again may give something else."""
-        inputs = [f"input {each.step} now has other content than this step read" for each in self.changed_inputs()]
-        return [*self.code_changes().reasons, *inputs]
+        return [*self.code_changes().reasons, *(each._how_changed() for each in self.changed_inputs())]
+
+    def _how_changed(self) -> str:
+        location = self.record and self.record.location
+        if location and (suffixes := format_suffixes(self.path)) != format_suffixes(location):
+            return f"input {self.step} is now a {suffixes or 'plain'} file, which may be read in another way"
+        return f"input {self.step} now has other content than this step read"
 
     def entry(self, state: Literal["cached", "stale", "build"], reasons: Iterable[str] = ()) -> Entry:
-        step, changes, reasons = self.step, self.code_changes(), tuple(reasons)
+        step, changes, reasons = self.step, self.code_changes(), tuple(map(without_secrets, reasons))
         has_others = not set(reasons) <= set(changes.reasons)
         return Entry(step.name, step.version, step.fingerprint(), state, reasons, changes.modules, has_others, self.key)

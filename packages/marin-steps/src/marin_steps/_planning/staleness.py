@@ -91,7 +91,7 @@ def _beyond_deleted_inputs(node: Node) -> Iterator[Node]:
 def _change_in(above: Node, record: Record) -> str | None:
     known = record.upstream.get(above.key)
     if above.record is None:
-        is_edited = known and known["code"] not in (None, above.code.digest) and not above.is_adopted
+        is_edited = known and not above.is_adopted and _has_other_code(above, known)
         return f"the code of {above.step}, which it was made from, has changed" if is_edited else None
     if not above.is_settled:
         return None
@@ -101,6 +101,13 @@ def _change_in(above: Node, record: Record) -> str | None:
     if above.is_adopted and above.record.finished > last_confirmed:
         return f"it was made, through deleted steps, from {above.step}, which has been pinned anew since"
     return None
+
+
+def _has_other_code(deleted: Node, known: dict[str, Json]) -> bool:
+    if known["code"] is None:
+        return False
+    (names, values), (names_now, values_now) = known.get("values", ("", "")), deleted.code.values_digest
+    return bool(known["code"] != deleted.code.digest or (names == names_now and values != values_now))
 
 
 def upstream_of(inputs: Iterable[Node]) -> dict[str, Json]:
@@ -114,7 +121,8 @@ def upstream_of(inputs: Iterable[Node]) -> dict[str, Json]:
         for key, known in (above | each.record.upstream).items():
             if known["depth"] < _DEPTH and key not in found:
                 found[key] = {**known, "depth": known["depth"] + 1}
-        found[each.key] = {"digest": each.digest, "code": each.record.code_digest, "depth": 1}
+        code = {"code": each.record.code_digest, "values": each.record.values_digest}
+        found[each.key] = {"digest": each.digest, "depth": 1, **code}
     return found
 
 
@@ -125,7 +133,8 @@ def accepted(node: Node, reasons: list[str]) -> Record:
     upstream = dict(record.upstream)
     for each in _beyond_deleted_inputs(node):
         known = upstream.get(each.key, {"digest": None, "code": None, "depth": _DEPTH})
-        upstream[each.key] = known | ({"digest": each.digest} if each.record else {"code": each.code.digest})
+        code = {"code": each.code.digest, "values": each.code.values_digest}
+        upstream[each.key] = known | ({"digest": each.digest} if each.record else code)
     return dataclasses.replace(
         with_added_files_noted(node),
         code=node.code.parts,

@@ -14,7 +14,7 @@ def keep_up(node: Node, leases: Leases) -> None:
     """Restores a record's two copies, and notes what the last check has learnt. The step's inputs come first."""
     if node.record is None or node.must_build:
         return
-    changes = _restamped(node, node.record) | _traced(node, node.record) | _with_todays_code(node)
+    changes = _restamped(node, node.record) | _traced(node, node.record) | _with_todays_code(node, node.record)
     if not node.found.is_current or any(value != getattr(node.record, name) for name, value in changes.items()):
         rewrite(node, dataclasses.replace(node.record, **changes), leases)
 
@@ -36,9 +36,12 @@ def _restamped(node: Node, record: Record) -> dict[str, Any]:
     return {field: {name: stamps.get(name, old) for name, old in files.items()} for field, files in manifests.items()}
 
 
-def _with_todays_code(node: Node) -> dict[str, Any]:
-    """What a migration has accepted is compared again from now on."""
-    return {} if node.code_changes() else {"code": node.code.parts, "accepted_packages": None}
+def _with_todays_code(node: Node, record: Record) -> dict[str, Any]:
+    """The values that the record lacks, and the code that a migration has accepted, are compared from now on."""
+    if node.code_changes():
+        return {}
+    known = record.code if record.accepted_packages is None else {}
+    return {"code": known | node.code.parts, "accepted_packages": None}
 
 
 def _traced(node: Node, record: Record) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from marin_steps._canonical import Json, dumps, sha256
 from marin_steps._errors import StepError
 from marin_steps._files import is_local
+from marin_steps._secrets import masked
 from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import BOOKS, Store
 
@@ -22,7 +23,7 @@ _last_read: dict[str, tuple[object, Aliases]] = {}  # By prefix: the stamps of t
 
 def lookup(name: str, version: str, config: Json, input_keys: Iterable[str]) -> str:
     """How a step is asked for, with each dependency named by the key under which it is stored."""
-    return sha256({"step": f"{name}@{version}", "config": config, "inputs": sorted(set(input_keys))})
+    return sha256({"step": f"{name}@{version}", "config": masked(config), "inputs": sorted(set(input_keys))})
 
 
 class Aliases:

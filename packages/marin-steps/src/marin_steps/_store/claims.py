@@ -1,11 +1,19 @@
 """Who uses which steps, so that one user of a shared store does not collect another's as garbage."""
 
+import os
+import sys
 from collections.abc import Callable, Iterable
 
 from marin_steps._canonical import sha256
 from marin_steps._errors import StepError
 from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import BOOKS, Store
+
+
+def default_owner() -> str:
+    """The running script."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.realpath(script) if script and os.path.isfile(script) else "interactive Python"
 
 
 def claim(store: Store, owner: str, keys: Iterable[str], warn: Callable[[str], None] = lambda _: None) -> None:

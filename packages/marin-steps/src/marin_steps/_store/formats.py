@@ -4,12 +4,12 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from marin_steps._canonical import Json, sha256
+from marin_steps._code.parts import source_digest, values_digest
 from marin_steps._errors import StepError
 from marin_steps._store.manifest import Manifest, content_of
 from marin_steps._store.patterns import EVERYTHING
@@ -66,7 +66,11 @@ class Record:
 
     @functools.cached_property
     def code_digest(self) -> str:
-        return sha256(self.code)
+        return source_digest(self.code)
+
+    @functools.cached_property
+    def values_digest(self) -> list[str]:
+        return values_digest(self.code)
 
     def to_json(self) -> dict[str, Json]:
         content = {name: getattr(self, name) for name in _RECORD_FIELDS}
@@ -103,11 +107,6 @@ class Partial:
 
 def digest_of(files: Manifest, result_digest: str) -> str:
     return sha256({"files": {name: content_of(entry) for name, entry in files.items()}, "result": result_digest})
-
-
-def packages_of(code: Iterable[str]) -> set[str]:
-    """The top-level modules in which these parts of a code digest lie."""
-    return {part.partition(":")[0].partition(".")[0] for part in code if ":" in part}
 
 
 def pack(kind: str, content: dict[str, Json]) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from marin_steps._errors import first_few
 from marin_steps._store.claims import claims
-from marin_steps._store.formats import Record, packages_of, unpack
+from marin_steps._store.formats import Record, unpack
 from marin_steps._store.lease import Leases, is_active, newest
 from marin_steps._store.manifest import compare
 from marin_steps._store.output import Output, disposable
@@ -33,8 +33,8 @@ class Garbage:
 @dataclass(frozen=True)
 class Wanted:
     keys: set[str]
-    packages: set[str]  # Where their code lies.
-    owners: Collection[str]
+    owners: Collection[str]  # Who want nothing else.
+    may_delete_unclaimed: bool
 
 
 def collect(store: Store, wanted: Wanted, leases: Leases | None) -> Iterator[Garbage]:
@@ -124,9 +124,6 @@ def _store_around(store: Store, key: str) -> str | None:
 def _reason_to_leave(found: Found[Record], users: set[str], wanted: Wanted) -> str | None:
     if others := sorted(users.difference(wanted.owners)):
         return f"it is used by {', '.join(first_few(others, 2))}"
-    if found.value is None:
-        return "its record is damaged" if found.damaged else None
-    packages = packages_of(found.value.code)
-    if not users and packages and packages.isdisjoint(wanted.packages):
-        return f"it was made by other code, in {', '.join(sorted(packages))}"
-    return None
+    if not users and not wanted.may_delete_unclaimed:
+        return "it is not known who uses it (--unclaimed, or unclaimed=True, deletes it anyway)"
+    return "its record is damaged" if found.damaged and not found.value else None

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from marin_steps._secrets import without_secrets
 from marin_steps._store.lease import every
 from marin_steps._store.records import Store
 
@@ -21,7 +22,12 @@ def open_log(store: Store, path: str) -> Iterator[TextIO]:
     options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "buffering": 1}
     if store.is_local:
         with open(path, "a", **options) as log:
-            yield log
+            try:
+                yield log
+            finally:
+                with contextlib.suppress(OSError):
+                    log.flush()
+                    _remove_secrets(path)
         return
     with tempfile.TemporaryFile("a+", **options) as log:
         os.write(log.fileno(), store.files.read(path) or b"")
@@ -31,7 +37,7 @@ def open_log(store: Store, path: str) -> Iterator[TextIO]:
             nonlocal uploaded
             with lock:
                 if (size := os.fstat(log.fileno()).st_size) > uploaded:
-                    store.files.write(path, os.pread(log.fileno(), size, 0))
+                    store.files.write(path, _without_secrets(os.pread(log.fileno(), size, 0)))
                     uploaded = size
 
         try:
@@ -41,6 +47,22 @@ def open_log(store: Store, path: str) -> Iterator[TextIO]:
             log.flush()
             with contextlib.suppress(OSError):  # A lost log is no reason to lose the step.
                 upload()
+
+
+def _without_secrets(data: bytes) -> bytes:
+    return without_secrets(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+def _remove_secrets(path: str) -> None:
+    """A step's libraries and child processes write to the file directly, so it can be cleaned only afterwards."""
+    with open(path, "r+b") as file:
+        if all(_without_secrets(line) == line for line in file if b"://" in line):
+            return
+        file.seek(0)
+        cleaned = _without_secrets(file.read())
+        file.seek(0)
+        file.write(cleaned)
+        file.truncate()
 
 
 @contextlib.contextmanager

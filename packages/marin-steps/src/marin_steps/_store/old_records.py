@@ -6,6 +6,7 @@ from typing import Any
 from marin_steps._canonical import Encoder, Json, dumps, sha256
 from marin_steps._errors import StepError
 from marin_steps._files import Files
+from marin_steps._secrets import masked, without_secrets
 from marin_steps._store.formats import digest_of
 from marin_steps._store.patterns import is_volatile
 from marin_steps._store.results import ResultReader
@@ -24,7 +25,11 @@ def upgraded(content: dict[str, Json], files: Files, output: str) -> dict[str, J
         content = content | {"unhashed": unhashed, "wrote_all_files": not is_cut_short}
     if other := content.get("built_as"):  # It was built again from another config, so it is stale.
         content = content | {"code": content["code"] | {"the config of an equivalent step": other[:16]}}
-    return content
+    public = {
+        "config": masked(content["config"]),
+        "location": content["location"] and without_secrets(content["location"]),
+    }
+    return content if all(content[name] == value for name, value in public.items()) else content | public
 
 
 def _reasons(content: dict[str, Json]) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from marin_steps._files import Files, Listed, is_local
 
 EVERYTHING = "**"
+_COMPRESSIONS = {".br", ".bz2", ".gz", ".lz4", ".lzma", ".xz", ".zip", ".zst", ".zstd"}
 _CLUTTER = (".DS_Store", "*/.DS_Store", "__pycache__", "*/__pycache__")
 
 
@@ -52,6 +53,13 @@ def path_of(root: str, name: str) -> str:
     while name.startswith("../") and not (is_local(root) and os.path.isdir(root)):
         root, name = posixpath.dirname(root), name.removeprefix("../")
     return root if name in ("", ".") else f"{root}/{name}"
+
+
+def format_suffixes(location: str) -> str:
+    """The end of a file's name that says how to read it, such as ".jsonl.gz"."""
+    path = location if is_local(location) else re.sub(r"^(https?://[^?#]*).*", r"\1", location)
+    stem, last = posixpath.splitext(path.lower())
+    return posixpath.splitext(stem)[1] + last if last in _COMPRESSIONS else last
 
 
 def is_selected(name: str, globs: Sequence[str]) -> bool:
