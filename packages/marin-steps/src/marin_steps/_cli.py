@@ -196,7 +196,7 @@ def plan(pipeline: str, store: str | None, strict: bool, as_json: bool) -> None:
     entries = StepRunner(store).plan(load(pipeline, store))
     _print([json.dumps(list(map(dataclasses.asdict, entries)))] if as_json else _plan_lines(entries))
     if strict and any(entry.state == "stale" for entry in entries):
-        raise StepError("Some steps are stale. Settle them with `run --stale rebuild`, or `run --stale accept`.")
+        raise StepError("Some steps are stale. Use `run --stale rebuild`, or `run --stale accept`.")
 
 
 @main.command()

@@ -28,6 +28,7 @@ class StaleError(StepError):
     def __init__(self, message: str, entries: Sequence[Entry] = ()) -> None:
         super().__init__(message)
         self.entries = tuple(entries)
+        self.add_note('In Python, pass on_stale="rebuild" or "accept" to the runner, or catch this StepError.')
 
 
 def first_few(items: Sequence[str], limit: int = 5) -> list[str]:

@@ -283,7 +283,7 @@ class StepRunner:
 
 def _twins_in_other_orders(graph: Graph) -> Iterator[str]:
     if entries := [node.entry("cached", reasons) for node in graph if (reasons := reordered_in_twins(node))]:
-        heading = "Warning: each of these is one step, since the order of a dict is in no fingerprint:"
+        heading = "Warning: the order of a dict's keys does not count, so each of these is built only once:"
         yield f"{by_cause(heading, entries)}\nWhere the order matters, use an OrderedDict."
 
 

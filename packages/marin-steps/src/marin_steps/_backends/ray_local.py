@@ -38,7 +38,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 def _read_authentication_again() -> None:
     """Ray keeps what it first found in the environment."""
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()

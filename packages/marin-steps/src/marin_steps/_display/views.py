@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 from marin_steps._display.progress import duration
+from marin_steps._errors import first_few
 from marin_steps._planning.explain import flatten
 from marin_steps._planning.graph import Graph
 from marin_steps._store.formats import Record
@@ -41,7 +42,7 @@ def record_lines(record: Record, store: Store) -> Iterator[str]:
     sections = {
         "config": [] if record.location else _fields(record.config, "config"),
         "result": [] if record.result is None else _fields(record.result, "result"),
-        "files": files[:_FILES_SHOWN] + [f"and {len(files) - _FILES_SHOWN} more"] * (len(files) > _FILES_SHOWN),
+        "files": first_few(files, _FILES_SHOWN),
         "accepted": [f"{event['at']}: {'; '.join(event['reasons'])}" for event in record.accepted],
         "lineage": list(_lineage_lines(record, store)),
     }

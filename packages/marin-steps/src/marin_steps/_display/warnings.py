@@ -8,10 +8,7 @@ from marin_steps._planning.node import Node
 from marin_steps._planning.staleness import reordered
 from marin_steps._summary import Entry
 
-STALE_REMEDY = (
-    "Pass --stale rebuild to build them again, or --stale accept to keep them if the change is harmless. "
-    'In Python, that is on_stale="rebuild" or "accept".'
-)
+STALE_REMEDY = "Pass --stale rebuild to build them again, or --stale accept to keep them if the change is harmless."
 
 
 def by_cause(heading: str, entries: Iterable[Entry]) -> str:
@@ -45,6 +42,6 @@ def warnings_about(nodes: list[Node]) -> Iterator[str]:
         if harmed and not node.is_adopted:
             yield f"Warning: {'; '.join(first_few(harmed))}. No step needs the files of {node.step} now."
     if entries := [node.entry("cached", reasons) for node in served if (reasons := reordered(node))]:
-        yield by_cause("Warning: these steps are served, since the order of a dict is in no fingerprint:", entries) + (
+        yield by_cause("Warning: the order of a dict's keys does not count, so these steps are served:", entries) + (
             "\nWhere the order matters, use an OrderedDict. Otherwise --stale accept ends this warning."
         )

@@ -114,8 +114,8 @@ class Attempt:
         record = self._folder.completed(self._record(produced))
         if not self.lease.is_held(store):
             return False
-        # Creating rather than overwriting fences an owner that dozes off right here. If such an owner got in first,
-        # the one that still holds the lease corrects it.
+        # A runner may be paused here and lose its lease, so it must not overwrite. If such a runner wrote first, the
+        # one that holds the lease replaces its record.
         if not store.create(record):
             if not self.lease.is_held(store):
                 return False

@@ -30,8 +30,8 @@ def has_changed(node: Node) -> bool:
 
 def refusal(node: Node) -> str:
     remedy = (
-        "Restore it, or give it a new version, under which all is built anew. Or keep the version: delete "
-        f"{node.store.record_path(node.key)} to pin it anew, and what was built from it becomes stale."
+        "Restore it, or give it a new version, so that all steps that use it are built again beside the old ones. Or "
+        f"keep the version, and delete {node.store.record_path(node.key)} to pin it anew. Those steps become stale."
     )
     return (
         "\n  ".join([f"{node.step} has changed since it was adopted:", *node.faults(node.difference)]) + f"\n{remedy}"

@@ -15,7 +15,7 @@ from marin_steps._store.patterns import path_of
 
 OnStale = Literal["error", "rebuild", "accept", "warn", "serve"]
 
-_DEPTH = 6  # How far up a record remembers. Without a limit, a long chain's records would grow with its length.
+_DEPTH = 6  # Of the upstream steps in a record. Without a limit, a long chain's records would grow with its length.
 _CAUSES_NAMED = 3
 
 

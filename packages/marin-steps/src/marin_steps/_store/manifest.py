@@ -87,7 +87,7 @@ def compare(
     rechecked = _for_each(suspects, lambda name: _recheck(files, path_of(root, name), suspects[name], manifest[name]))
     for name, same in rechecked.items():
         if same is None:
-            how = ", going by its ETag or generation" * ("version" in manifest[name])
+            how = ", going by its ETag or generation" if "version" in manifest[name] else ""
             difference.damaged[name] = f"{path_of(root, name)} has other content{how}"
         elif same["stamp"] and (manifest[name]["stamp"] or same["size"] > _SMALL):
             difference.restamped[name] = same
