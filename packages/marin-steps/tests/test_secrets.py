@@ -8,6 +8,7 @@ import pytest
 from marin_steps import ArtifactStep, StepError, StepRunner, current_step, step, without_secrets
 from marin_steps._backends.slurm_mailbox import Mailbox
 from marin_steps._backends.slurm_script import batch_script
+from marin_steps._store.formats import VERSIONS
 
 URLS = ["https://me:HIDDEN@host/a.txt", "https://HIDDEN@host/a.txt", "https://host/a.txt?token=HIDDEN"]
 
@@ -56,11 +57,15 @@ def test_a_url_in_a_config_reaches_no_file_and_no_message(tmp_path, capsys, url)
     assert b"HIDDEN" not in stored(runner) and b"reading https://host/a.txt" in stored(runner)
 
 
-def test_an_old_record_loses_its_secrets_when_it_is_next_served(runner, tmp_path):
+def test_an_old_record_loses_its_secrets_when_it_is_next_served(runner, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("text")
     raw = ArtifactStep.adopt("raw", "1", tmp_path / "a.txt")
     runner.run([raw])
-    runner._store.replace(dataclasses.replace(runner._store.read(raw._key), location=URLS[0], config=URLS))
+    record = dataclasses.replace(runner._store.read(raw._key), location=URLS[0], config=URLS)
+    with monkeypatch.context() as patch:
+        patch.setitem(VERSIONS, "record", 2)
+        runner._store.replace(record)
+    assert b"HIDDEN" in stored(runner)
     assert not runner.run([raw]).built
     assert b"HIDDEN" not in stored(runner)
 

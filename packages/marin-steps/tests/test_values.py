@@ -193,7 +193,7 @@ def test_a_record_without_values_is_not_stale_and_gains_them(runner, tmp_path):
         record = json.loads(path.read_text())
         code = {part: digest for part, digest in record["code"].items() if not is_optional(part)}
         del record["checksum"], record["accepted_packages"], record["wrote_all_files"]
-        path.write_bytes(pack("record", record | {"code": code}))
+        path.write_bytes(pack("record", record | {"code": code, "format_version": 2, "built_as": None}))
     assert not runner.run([step]).built
     assert runner.plan([load(tmp_path / "b", 2, *EDITS["decorator table"])])[0].reasons == ("code changed: mine:f",)
 

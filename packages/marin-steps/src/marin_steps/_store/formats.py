@@ -14,7 +14,7 @@ from marin_steps._errors import StepError
 from marin_steps._store.manifest import Manifest, content_of
 from marin_steps._store.patterns import EVERYTHING
 
-VERSIONS = {"record": 2, "partial": 2, "lease": 1, "claim": 1, "ticket": 1, "job": 1, "aliases": 1}
+VERSIONS = {"record": 3, "partial": 2, "lease": 1, "claim": 1, "ticket": 1, "job": 1, "aliases": 1}
 _CHECKSUM = b', "checksum": "'
 _KEY = re.compile(r"((?:\w[^/]*/)*\w[^/]*)/(\w[^/]*)-([0-9a-f]{12})")
 

@@ -25,11 +25,8 @@ def upgraded(content: dict[str, Json], files: Files, output: str) -> dict[str, J
         content = content | {"unhashed": unhashed, "wrote_all_files": not is_cut_short}
     if other := content.get("built_as"):  # It was built again from another config, so it is stale.
         content = content | {"code": content["code"] | {"the config of an equivalent step": other[:16]}}
-    public = {
-        "config": masked(content["config"]),
-        "location": content["location"] and without_secrets(content["location"]),
-    }
-    return content if all(content[name] == value for name, value in public.items()) else content | public
+    location = content["location"] and without_secrets(content["location"])
+    return content | {"config": masked(content["config"]), "location": location}
 
 
 def _reasons(content: dict[str, Json]) -> list[str]:

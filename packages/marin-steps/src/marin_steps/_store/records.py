@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from marin_steps._files import files_at, is_local
-from marin_steps._store.formats import Partial, Record, pack, unpack
+from marin_steps._store.formats import VERSIONS, Partial, Record, pack, unpack
 from marin_steps._store.old_records import upgraded
 
 __all__ = ["Found", "Store", "pack", "unpack"]
@@ -126,10 +126,9 @@ class Store:
 
         def parse(data: bytes | None, path: str) -> Any:
             try:
-                content = written = unpack(kind, data, path)
-                if written and kind == "record":
-                    content = upgraded(written, self.files, self.output(key))
-                    found.is_current &= content is written
+                content = unpack(kind, data, path)
+                if content and kind == "record" and content["format_version"] < VERSIONS[kind]:
+                    content, found.is_current = upgraded(content, self.files, self.output(key)), False
                 value = content and shape.from_json(content)
             except (ValueError, KeyError, TypeError, AttributeError):
                 return None
