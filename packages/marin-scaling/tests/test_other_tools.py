@@ -67,9 +67,12 @@ def test_an_archive_must_hold_one_table_within_the_limit(tmp_path, monkeypatch):
 
 
 def test_the_csv_of_wandbs_export_script(tmp_path):
-    summary = "{'val_loss': %s, 'tokens': 400000000, 'lr': 0.0, 'note': 'a, b; c', '_wandb': {'runtime': 3}}"
+    summary = "{'val_loss': %s, 'tokens': 400000000, 'lr': 0.0, 'note': 'a, b; c%s', '_wandb': {'runtime': 3}}"
+    long = "x" * 200_000
     config = "{'learning_rate': %s, 'n_params': 20000000, 'betas': [0.9, 0.95], 'bias': False}"
-    lines = [f'{i},"{summary % loss}","{config % lr}",r{i}' for i, (loss, lr) in enumerate([(3.5, 1e-3), ("nan", 1)])]
+    lines = [
+        f'{i},"{summary % (loss, long)}","{config % lr}",r{i}' for i, (loss, lr) in enumerate([(3.5, 1e-3), ("nan", 1)])
+    ]
     (tmp_path / "project.csv").write_text("\n".join([",summary,config,name", *lines]))
     sound, diverged = read_tuning_runs(tmp_path / "project.csv")["runs"]
     assert (sound.params, sound.tokens, sound.learning_rate, sound.loss) == (2e7, 4e8, 0.001, 3.5)
@@ -126,7 +129,14 @@ def test_a_run_that_was_cut_short_is_set_aside(state):
     assert len(read_runs(rows, columns={"state": ""})) == len(rows)
 
 
+def test_columns_that_only_look_like_a_field_are_passed_over():
+    row = TRIAL | {"active": True, "name": "a", "config": {"name": "b"}, "batch_size": 1 << 16, "devices": "auto"}
+    (run,) = read_tuning_runs([row], where={"active": "true"})["runs"]
+    assert (run.params, run.batch_tokens, read_runs([row])[0].name) == (2e7, 1 << 16, "a")
+
+
 def test_a_run_that_failed_with_no_loss_counts_as_diverged():
+    assert math.isnan(read_runs([TRIAL | {"status": "Diverged"}])[0].metric)
     assert math.isnan(read_runs([TRIAL | {"state": "FAIL", "loss": None}])[0].metric)
 
 

@@ -38,7 +38,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
     "flops": ("flops", "throughputtotalgflops", *_any_name_for("[gtpez]?flops?|flos|pfdays")),
     "active_params": (
-        f"{_FILLERS}{_PARAMS}?activ(?:e|ated){_FILLERS}{_PARAMS}?{_FILLERS}(?:pertoken)?",
+        f"(?=.*param|.*size|nactive){_FILLERS}{_PARAMS}?activ(?:e|ated){_FILLERS}{_PARAMS}?{_FILLERS}(?:pertoken)?",
         f"(?=.*activ(?:e|ated))(?=.*{_NON_EMBEDDING}).*{_PARAMS}.*",
     ),
     "metric": ("loss", "metric", "bitsperbyte"),
@@ -51,11 +51,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "state": ("state", "status", "(?:run|trial|job)(?:state|status)"),
     "step": ("step", "globalstep", "trainstep", "train(?:er)?globalstep", "iter", "iteration", "checkpoint"),
     "final": ("final", "isfinal", "islast"),
-    "lr": (
-        "(?:peak|max|base)(?:lr|learningrate)",
-        "(?:params?)?(?:lr|learningrate)",
-        "optim(?:izer)?(?:lr|learningrate)",
-    ),
+    "lr": ("(?:peak|max|base|params?)?(?:lr|learningrate)", "optim(?:izer)?(?:lr|learningrate)"),
     "batch_tokens": (
         *(
             "batchtokens",
@@ -142,7 +138,8 @@ def candidates(header: Sequence[str], field: str, patterns: Sequence[str] = ()) 
         ranks = [rank for rank, pattern in enumerate(patterns or NAMES[field]) if re.fullmatch(pattern, plain)]
         # A tracker's summary has a setting's last value, such as the end of the rate's schedule.
         is_logged = not is_count and field != "metric" and name.casefold().startswith(("summary/", "summary."))
-        if ranks:
+        # The field's exact name comes before other spellings of it, such as config/name.
+        if ranks and not (name != field and key(name) == field and field in header):
             groups.setdefault((is_logged, ranks[0]), []).append(name)
     return [groups[rank] for rank in sorted(groups)]
 

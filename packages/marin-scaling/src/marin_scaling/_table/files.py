@@ -41,7 +41,12 @@ def read_table(source: TableSource, known_columns: KnownColumns) -> Table:
         raise ScalingError("The file is empty.")
     if not suffixes & {".csv", ".tsv"} and (suffixes & {".json", ".jsonl", ".ndjson"} or text.lstrip()[0] in "[{"):
         return _from_objects(_json_values(text, known_columns))
-    return _delimited(text, known_columns)
+    # One cell may hold all of a run's W&B summary, which passes the csv module's usual limit.
+    usual_limit = csv.field_size_limit(MOST_BYTES)
+    try:
+        return _delimited(text, known_columns)
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def _text(path: Path) -> str:

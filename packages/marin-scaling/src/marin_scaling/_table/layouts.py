@@ -2,6 +2,7 @@
 
 import ast
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -54,7 +55,8 @@ def _written_dict(text: str) -> dict[object, object] | None:
         return node.value if isinstance(node, ast.Constant) else ast.unparse(node)
 
     try:
-        found = value(ast.parse(text, mode="eval").body)
+        with warnings.catch_warnings(action="ignore"):  # JSON has escapes that Python lacks.
+            found = value(ast.parse(text, mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     return found if isinstance(found, dict) else None

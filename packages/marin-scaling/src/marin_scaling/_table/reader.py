@@ -181,7 +181,7 @@ def only_results(
 ) -> tuple[Sheet, list[str]]:
     """The rows that hold the final loss of a run of this study, and notes on the others."""
     kept, notes = results.of_study(sheet, roles)
-    sheet = sheet.only(kept)
+    sheet = results.without_diverged_losses(sheet.only(kept), columns.get("state"), columns.get("metric", ""))
     runs = records_of(sheet, columns)[0]
     if chosen.get("name") != "":
         kept, of_history = results.last_rows(runs, sheet, columns)

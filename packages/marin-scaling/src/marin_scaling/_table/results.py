@@ -5,10 +5,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from marin_scaling._errors import ScalingError
 from marin_scaling._records import IsoFlopRecord
-from marin_scaling._table.columns import candidates, match
+from marin_scaling._table.columns import candidates, is_loss, match
 from marin_scaling._table.sheet import Sheet
 
 TUNING = frozenset({"tuning"})
@@ -41,6 +42,19 @@ def of_study(sheet: Sheet, own: Collection[str]) -> Kept:
         return list(range(len(roles))), []
     counts = _counts([role for role in roles if role in aside])
     return kept, [f"Set aside by column {column!r}: {counts}. To choose rows, give --where {column}=ROLE."]
+
+
+def without_diverged_losses(sheet: Sheet, column: str | None, metric: str) -> Sheet:
+    """A run whose state says that it diverged counts as such, whatever loss it last logged."""
+    if column is None:
+        return sheet
+    no_losses = {name: "nan" for name in sheet.header if name in sheet.factors(metric) or is_loss(name)}
+    states = zip(sheet.rows, sheet.texts(column), strict=True)
+    rows = [
+        row._replace(cells=row.cells | no_losses) if state.casefold().startswith("diverg") else row
+        for row, state in states
+    ]
+    return replace(sheet, rows=rows)
 
 
 def finished(runs: Sequence[IsoFlopRecord], sheet: Sheet, column: str | None) -> Kept:

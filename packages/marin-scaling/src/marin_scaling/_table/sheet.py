@@ -180,7 +180,7 @@ def _same(cell: str, wanted: str) -> bool:
         # A label 1.10 is not the label 1.1, but 1e18 is written in many ways.
         if "e" in (cell + wanted).lower() or float(cell).is_integer():
             return cell == wanted or math.isclose(float(cell), float(wanted), rel_tol=1e-15)
-    return cell == wanted
+    return cell == wanted or (cell.casefold() in ("true", "false") and cell.casefold() == wanted.casefold())
 
 
 def _is_remark(row: Row, needed: Sequence[str]) -> bool:

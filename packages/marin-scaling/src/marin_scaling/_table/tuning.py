@@ -13,7 +13,7 @@ from marin_scaling._table import checks
 from marin_scaling._table.columns import how_to_name, key, listing
 from marin_scaling._table.frames import TableSource
 from marin_scaling._table.reader import RunTable, read_run_table, records_or_table, warn
-from marin_scaling._table.sheet import naming
+from marin_scaling._table.sheet import Sheet, naming
 from marin_scaling._tuning.grid import TuningRun
 
 TuningRuns = Iterable[TuningRun] | TableSource
@@ -114,7 +114,7 @@ def _batch_factors(table: RunTable) -> list[str]:
     if batch and micro and sheet.texts(batch) != sheet.texts(micro):
         return [batch]
     accumulation, devices = (
-        [column] if (column := table.columns.get(field)) and any(n > 1 for n in sheet.numbers(column)) else []
+        [column] if (column := table.columns.get(field)) and _exceeds_one(sheet, column) else []
         for field in ("accumulation", "devices")
     )
     if micro or not batch:
@@ -128,6 +128,11 @@ def _batch_factors(table: RunTable) -> list[str]:
             f"{_product_flag([batch, *accumulation, *devices, length])}. In Python, columns=."
         )
     return [batch, *accumulation]
+
+
+def _exceeds_one(sheet: Sheet, column: str) -> bool:
+    """Such a column may hold a word, as in Lightning's devices=auto."""
+    return sheet.is_numeric(column) and any(number > 1 for number in sheet.numbers(column))
 
 
 def _product_flag(factors: list[str]) -> str:
