@@ -14,6 +14,10 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
+# Compiling is most of what the tests cost. `train` sets these two options itself, so it is tested as users run it.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1")
+
 # Many tests compile the same program, in this process and in those that it starts.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _compilations = tempfile.TemporaryDirectory()

@@ -37,6 +37,7 @@ def test_tpu_cross_entropy_matches_the_reference_at_any_size(tokens, vocab, widt
     check_cross_entropy(tokens, vocab, width, dtype)
 
 
+@pytest.mark.full
 def test_tpu_cross_entropy_matches_the_reference_where_every_block_overhangs():
     check_cross_entropy(200, 801, 300, "float32")
 
@@ -79,9 +80,8 @@ def attention_case(seq, heads, kv_heads, head_dim, dtype):
     return lambda attend: run(attend, q, k, v, pull)
 
 
-@pytest.mark.parametrize(
-    "case", [(200, 4, 2, 64, "float32"), pytest.param((384, 3, 1, 128, "bfloat16"), marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize("case", [(200, 4, 2, 64, "float32"), (384, 3, 1, 128, "bfloat16")])
+@pytest.mark.full
 def test_splash_matches_the_reference(case):
     run = attention_case(*case)
     assert_close(run(partial(tpu_attention, interpret=True)), run(reference_attention), TOLERANCE[case[-1]])

@@ -66,6 +66,7 @@ def test_full_rematerialisation_does_attend_twice(a100):
     assert len(cudnn_calls(plan_for("gpu", remat="full"))) == 3
 
 
+@pytest.mark.full
 def test_a_tpu_attends_once():
     counts = [lowered(plan_for("tpu", remat=remat)).count("splash_mha_fwd") for remat in ("none", "matmuls", "full")]
     assert 0 < counts[0] == counts[1] < counts[2]

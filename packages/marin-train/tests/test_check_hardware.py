@@ -13,6 +13,7 @@ from marin_train._training.plan import make_plan
 from toy_data import CONFIG, MODEL
 
 
+@pytest.mark.full
 def test_sound_hardware_has_no_problem_and_nothing_is_left(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     report = check_hardware(replace(CONFIG, peak_flops=1e12), 16, tmp_path)
@@ -45,6 +46,7 @@ def test_a_run_with_no_mesh_is_a_problem(tmp_path):
     assert "No mesh" in problem
 
 
+@pytest.mark.full
 def test_a_long_step_is_timed_on_fewer_microbatches_of_the_same_size():
     plan = make_plan(replace(CONFIG, batch_size=2**24), 16, jax.devices("cpu"))
     short = speed.shortened(plan)

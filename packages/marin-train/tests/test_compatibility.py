@@ -18,9 +18,24 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 PUBLIC_MEMBERS = {
     "ModelConfig": ["parameter_count", "flops_per_token"],
     "Transformer": ["__call__"],
+    "Ops": [
+        "embed",
+        "each_layer",
+        "block",
+        "project",
+        "rms_norm",
+        "rotate",
+        "attend",
+        "swiglu",
+        "experts",
+        "report",
+        "penalize",
+    ],
+    "Likelihood": ["log_likelihood", "is_greedy"],
     "TrainingData": ["rows", "seq_len", "vocab_size", "validation", "identity"],
     "ValidationSource": ["rows", "num_rows", "num_bytes"],
 }
+NOT_CONSTRUCTED_BY_USERS = ["Likelihood", "Ops", "Transformer"]
 
 
 def signature(function):
@@ -37,6 +52,8 @@ def interface():
             yield f"class {name}({value.__base__.__name__})"
         elif getattr(value, "_is_protocol", False):
             yield f"class {name}(Protocol)"
+        elif name in NOT_CONSTRUCTED_BY_USERS:
+            yield f"class {name}"
         else:
             yield f"class {name}{signature(value.__init__).replace('self, ', '', 1)}"
         for attribute in PUBLIC_MEMBERS.get(name, ()):

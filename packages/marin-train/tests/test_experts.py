@@ -32,10 +32,11 @@ def expected(model, rows):
     "changes",
     [
         {},
-        pytest.param({"mesh": MeshConfig(2, 2, 2), "microbatch_size": 1, "remat": "matmuls"}, marks=pytest.mark.full),
-        pytest.param({"model": replace(MOE, active_experts=1), "microbatch_size": 12}, marks=pytest.mark.full),
+        {"mesh": MeshConfig(2, 2, 2), "microbatch_size": 1, "remat": "matmuls"},
+        {"model": replace(MOE, active_experts=1), "microbatch_size": 12},
     ],
 )
+@pytest.mark.full
 def test_the_gradient_loss_and_load_are_those_of_the_whole_batch(changes):
     config, rows = replace(CONFIG, **changes), some_rows()
     assert_close(gradient(config, rows), expected(random_model(config.model), rows), 5e-5)

@@ -99,7 +99,8 @@ def test_a_tied_llama_with_scanned_layers_and_rows_of_several_blocks(mesh):
     )
 
 
-@pytest.mark.parametrize("mesh", [MeshConfig(1, 1, 1), pytest.param(MeshConfig(1, 2, 2), marks=full)], ids=str)
+@pytest.mark.parametrize("mesh", [MeshConfig(1, 1, 1), MeshConfig(1, 2, 2)], ids=str)
+@full
 def test_bfloat16_gives_float32_gradients_that_are_close(mesh):
     rows = some_rows()
     result = gradient(replace(ACCUMULATING, compute_dtype="bfloat16", mesh=mesh), rows)

@@ -79,6 +79,8 @@ def test_a_fine_tune_continues_in_a_new_folder_and_resumes_there(tmp_path):
     with pytest.raises(TrainError, match="started from initial_model"):
         run("new", base=2, continue_from=tmp_path / "old")
     run("new", continue_from=tmp_path / "old", until=8)
+    with pytest.raises(TrainError, match="started from initial_model"):
+        run("new", base=2, continue_from=tmp_path / "old")
     run("new", continue_from=tmp_path / "old")
     assert files(tmp_path / "new" / FINAL) == files(tmp_path / "whole" / FINAL)
     assert logged(tmp_path / "new") == logged(tmp_path / "whole")

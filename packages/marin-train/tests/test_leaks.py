@@ -63,7 +63,7 @@ LEAKS = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(LEAKS)[:3], *(pytest.param(name, marks=full) for name in list(LEAKS)[3:])])
+@pytest.mark.parametrize("name", [*list(LEAKS)[:2], *(pytest.param(name, marks=full) for name in list(LEAKS)[2:])])
 def test_a_leak_is_named(name):
     mix, message = LEAKS[name]
     with pytest.raises(TrainError, match=f"Mixing: its logits depend on {message}"):

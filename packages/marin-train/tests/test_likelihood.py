@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from marin_train import ModelConfig, TrainError, generate, init_model, log_likelihoods
 from marin_train._training import likelihood
+from marin_train._training.likelihood import _most_exposed
 from marin_train._training.request_rows import packed
 
 SHAPE = {"vocab_size": 50, "hidden_dim": 16, "num_layers": 2, "num_heads": 2, "head_dim": 8, "mlp_dim": 32}
@@ -37,6 +38,7 @@ def test_each_request_scores_as_it_does_alone(items):
     assert_as_alone(MODEL, [(context, choice) for context, choices in items for choice in choices], 64)
 
 
+@pytest.mark.full
 def test_long_and_short_contexts_are_shared_without_falling_back(monkeypatch):
     monkeypatch.setattr(likelihood, "apart", None)
     draw = np.random.default_rng(0).integers
@@ -69,3 +71,9 @@ def test_a_context_is_laid_once_and_rows_have_few_lengths():
 def test_a_bad_request_is_named(pair, complaint):
     with pytest.raises(TrainError, match=complaint):
         log_likelihoods(MODEL, [pair])
+
+
+def test_the_request_that_is_scored_again_lies_behind_another_continuation():
+    forked = [(np.arange(20), np.array([first, 2, 3])) for first in (4, 5)]
+    single = [(np.array([9, last]), np.array([1])) for last in range(5)]
+    assert _most_exposed(packed([*forked, *single])) == (256, 1)

@@ -148,6 +148,7 @@ def test_adamh_leaves_the_weights_alone_when_there_is_no_gradient(numbers):
     assert_close(run_muonh(numbers | {"momentum": 0.9}, model, zeros), by_name(model), 1e-6)
 
 
+@pytest.mark.full
 def test_a_users_optimizer_trains_resumes_and_shares_one_compilation(tmp_path, caplog):
     config, data = replace(CONFIG, optimizer=Lion(0.01)), toy_data(validation={})
     whole = train(config, data, tmp_path / "whole", progress=False)

@@ -39,7 +39,8 @@ def alone(tmp_path_factory):
     return folder, result
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 2), pytest.param((8, 1, 1), marks=full)])
+@pytest.mark.parametrize("shape", [(2, 2, 2), (8, 1, 1)])
+@full
 def test_eight_devices_match_one(alone, tmp_path, shape):
     result = train(replace(GENTLE, mesh=MeshConfig(*shape)), toy_data(), tmp_path, progress=False)
     assert_same_log(tmp_path, alone[0])
@@ -117,7 +118,7 @@ def test_a_run_too_small_for_its_hardware_takes_as_many_devices_from_each_host()
     config = replace(CONFIG, model=replace(MODEL, num_heads=5, num_kv_heads=5), mesh=MeshConfig())
     assert check_mesh(config, 16, devices=16, hosts=2) == 8
     assert check_mesh(replace(config, model=MODEL), 16, devices=16, hosts=2) == 16
-    with pytest.raises(TrainError, match="on 3 hosts"):
+    with pytest.raises(TrainError, match="each of 3 hosts"):
         check_mesh(config, 16, devices=12, hosts=3)
 
 

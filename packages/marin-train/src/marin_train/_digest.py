@@ -38,11 +38,14 @@ def _words(value: Any) -> Iterator[str]:
     elif isinstance(value, Jaxpr):
         yield from _operations(value)
     elif isinstance(value, tuple | list):
+        yield f"[{len(value)}]"
         for item in value:
             yield from _words(item)
+    elif isinstance(value, type):
+        yield value.__name__
     elif isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         yield from _words(jax.random.key_data(value))
-    elif hasattr(value, "__array__") and not isinstance(value, type):
+    elif hasattr(value, "__array__"):
         array = np.asarray(value)
         yield f"{array.dtype}{array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
     elif value is None or isinstance(value, int | float | complex | str | np.dtype | Enum):

@@ -14,7 +14,7 @@ from marin_train._training.config import TrainConfig
 from marin_train._training.kernel_checks import KernelCheck, compare_kernels
 from marin_train._training.plan import Plan, make_plan
 
-_OTHER_KERNELS = 'Upgrade JAX and the driver, or set compute_dtype to "float32", which takes other kernels.'
+_OTHER_KERNELS = 'Upgrade JAX and the driver, or set compute_dtype to "float32", which uses other kernels.'
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,11 @@ def _with_speed(report: HardwareReport, config: TrainConfig, plan: Plan) -> Hard
     if (short := speed.shortened(plan)) is None:
         return _with_warning(report, "The speed was not measured: one step of this model takes too long on a CPU.")
     if short.batch_size < plan.batch_size:
-        rows = f"The speed is that of steps of {short.batch_size} rows."
-        report = _with_warning(report, f"{rows} The run's {plan.batch_size} share the optimizer's cost further.")
+        report = _with_warning(
+            report,
+            f"The speed was measured on steps of {short.batch_size} rows. The run has {plan.batch_size}, "
+            "so the optimizer takes a smaller share of its time.",
+        )
     try:
         tokens = speed.tokens_per_second(config, short)
     except (Diverged, MemoryError, RuntimeError) as error:

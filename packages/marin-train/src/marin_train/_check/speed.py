@@ -46,7 +46,7 @@ def tokens_per_second(config: TrainConfig, plan: Plan) -> float:
 
     loss, gradient = call(1)
     if not np.isfinite(loss + gradient):
-        raise Diverged(f"the first step has a loss of {loss} and a gradient of norm {gradient}")
+        raise Diverged(f"the loss is {loss} and the gradient's norm is {gradient} at step 1")
     calls: list[tuple[int, float]] = []
     while len(calls) < _MOST_CALLS and not on_any_host(sum(seconds for _, seconds in calls) > _SECONDS)[0]:
         steps, started = min(plan.steps_per_call, 3 ** len(calls)), time.perf_counter()

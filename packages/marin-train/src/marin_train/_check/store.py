@@ -61,4 +61,6 @@ def _together(scratch: Location, action: Callable[[], None]) -> None:
     except TrainError as error:
         problem = str(error)
     if on_any_host(bool(problem))[0]:
-        raise TrainError(problem or f"Another host cannot use {scratch}. All must share it, and may write to it.")
+        raise TrainError(
+            problem or f"Another host cannot use {scratch}. Every host must be able to read and write there."
+        )

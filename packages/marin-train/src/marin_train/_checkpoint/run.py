@@ -62,7 +62,7 @@ class Run:
 
     def check_can_follow(self, url: str, manifest: Manifest, state: Any, own: bool) -> None:
         """What holds both for a run that resumes (`own`) and for one that continues from another."""
-        step, anew = manifest["step"], "Pass its model as initial_model to start a new run from its weights."
+        step, anew = manifest["step"], "To start from its weights, pass its model as initial_model, in another folder."
         if step > self.last_step:
             limit = f"until={self.until}" if self.until else f"this run's {self.steps} steps"
             raise TrainError(f"{url} is at step {step}, beyond {limit}.")
@@ -72,20 +72,21 @@ class Run:
             raise TrainError(f"{url} holds another model ({changed}). {remedy}")
         if (manifest["rows"], manifest["rows_identity"]) != (ours["rows"], ours["rows_identity"]):
             raise TrainError(
-                f"{url} was trained on other rows: its {manifest['rows']} rows are not the {ours['rows']} that this "
-                f"run reads in {step} steps. The data or the batch size differs. "
-                + ("Train into another folder." if own else anew)
+                f"{url} was trained on other rows than this run reads in its first {step} steps. "
+                "The data or the batch size differs. " + ("Train into another folder." if own else anew)
             )
         needed = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in named_leaves(state).items()}
         if differing := [
             name for name in manifest["arrays"] | needed if manifest["arrays"].get(name) != needed.get(name)
         ]:
             if differing[0].startswith("model."):
-                raise TrainError(f'{url} holds another model: its class makes "{differing[0]}" differently now.')
+                raise TrainError(
+                    f'{url} holds another model: the weight "{differing[0]}" has been added, removed or reshaped.'
+                )
             theirs, mine = (m["settings"].get("optimizer", {}).get("kind") for m in (manifest, ours))
             raise TrainError(
                 f"{url} was trained with another optimizer: the state of its {theirs} does not fit this run's {mine}, "
-                f'first at "{differing[0]}". ' + ("Train into another folder." if own else anew)
+                f'first at "{differing[0]}". {anew}'
             )
         check_code(url, manifest, "model", self.code.get("model"), self.accept_edits)
 
@@ -120,6 +121,8 @@ class Run:
     def resumed_branch(self, own: Manifest, trunk: Manifest | None, is_one_checkpoint: bool) -> "Run":
         """As `continuing`, for a run that has a checkpoint of its `own`. Its trunk may have gone on, or be deleted."""
         stored = own["settings"].get("start")
+        if self.start is not None and "continue_from" not in (stored or {}):
+            return self  # It was given an initial_model, which must be the one that it started from.
         if trunk is None:
             return dataclasses.replace(self, start=stored)
         is_its_trunk = stored and stored.get("continue_from") == _branch_start(trunk)["continue_from"]
@@ -129,7 +132,9 @@ class Run:
 
 
 def _branch_start(trunk: Manifest) -> dict[str, Any]:
-    history = json.dumps([trunk["settings"], trunk["steps"], trunk.get("code", {}).get("optimizer")], sort_keys=True)
+    # Without the dtype, which a trunk that resumes need not keep.
+    settings = {key: value for key, value in trunk["settings"].items() if key != "compute_dtype"}
+    history = json.dumps([settings, trunk["steps"], trunk.get("code", {}).get("optimizer")], sort_keys=True)
     return {"continue_from": hashlib.sha256(history.encode()).hexdigest()[:16], "step": trunk["step"]}
 
 
@@ -139,7 +144,7 @@ def check_code(url: str, manifest: Manifest, part: str, digest: str | None, acce
         return
     whose = "optimizer or its schedule" if part == "optimizer" else part
     libraries = manifest["code"].get("libraries")
-    if digest and libraries is None:
+    if digest and libraries is None and not accept_edits:
         logger.warning("%s is from an earlier release, so a change to the %s since then is not noticed.", url, whose)
     if not is_edited(manifest, part, digest):
         return

@@ -20,7 +20,7 @@ def llama_cpp_differences(config: Any, context_length: int, tokenizer_files: Map
         differences.append(
             "llama.cpp will give other logits, because it ignores Llama 3's RoPE scaling in a Qwen3 model. "
             f"That changes {changed} of the {len(plain)} frequencies, by up to {angle:.2g} radians over "
-            f"{context_length:,} tokens. For the same logits, train with Rope(scaling=None) or with qk_norm=False."
+            f"{context_length:,} tokens. For the same logits, train with plain RoPE: Rope(scaling=None)."
         )
     if isinstance(config, MoeConfig) and not config.renormalizes:
         differences.append(

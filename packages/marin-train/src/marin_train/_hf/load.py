@@ -106,7 +106,7 @@ class _Tensors:
 
     def take(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if name not in self.unread:
-            raise TrainError(f'{self._source} lacks the tensor "{name}", which its config.json calls for.')
+            raise TrainError(f'{self._source} lacks the tensor "{name}", which its config.json requires.')
         return self._read(name, self.unread.pop(name), shape)
 
     def _read(self, name: str, readers: list[Callable[[], Any]], shape: tuple[int, ...]) -> NDArray[Any]:

@@ -115,7 +115,7 @@ def _make_room(
             foreign.append(name)
     if foreign:
         raise TrainError(
-            f"{location} holds {', '.join(foreign)}, which an export did not write, or which changed since. "
+            f"{location} holds {', '.join(foreign)}, which an export did not write, or which changed after it. "
             "Nothing was written. Export to another folder, or move those files away."
         )
     return old, new

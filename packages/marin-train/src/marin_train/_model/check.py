@@ -108,7 +108,9 @@ def _check_weights(config: Model) -> None:
             if not (isinstance(name, str) and name.isidentifier() and isinstance(weight, Weight | None)):
                 raise TrainError(f"{method}() must map names such as up_bias to Weight(shape), not {name!r}: {weight}.")
     if unknown := sorted(outer.keys() - set(OUTER_WEIGHTS)):
-        raise TrainError(f'outer_weights() has "{unknown[0]}", but there is room only for {", ".join(OUTER_WEIGHTS)}.')
+        raise TrainError(
+            f'outer_weights() has "{unknown[0]}", but the only outer weights are {", ".join(OUTER_WEIGHTS)}.'
+        )
     if taken := sorted(layer.keys() & set(OUTER_WEIGHTS)):
         raise TrainError(f'layer_weights() has "{taken[0]}", which is the name of an outer weight.')
     embedding, head = outer.get("embedding"), outer.get("head")

@@ -30,7 +30,9 @@ class MoeConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self, "experts", "active_experts", *["expert_dim"] * (self.expert_dim is not None))
+        require_counts(self, "experts", "active_experts")
+        if self.expert_dim is not None:
+            require_counts(self, "expert_dim")
         require_range(self, "balance_weight", interval="[0, inf)")
         if self.active_experts > self.experts:
             raise TrainError(f"active_experts ({self.active_experts}) must not exceed experts ({self.experts}).")

@@ -21,8 +21,8 @@ class Weight:
     role: Role = "matrix"
     """Optimizers choose their rule by it. A "vector" is whatever has no other role, such as a bias."""
     scale: float | None = None
-    """The deviation of the initial entries: 1/sqrt(inputs), or 1/width for an embedding. A norm starts at this value,
-    by default 1, and so does a vector, by default 0."""
+    """The standard deviation of the initial entries: by default 1/sqrt(inputs), or 1/width for an embedding.
+    A norm starts at this value, by default 1, and so does a vector, by default 0."""
     tensor: Literal["inputs", "outputs"] | None = None
     """The side of a matrix that tensor parallelism splits."""
     active: int | None = None

@@ -83,7 +83,9 @@ class AdamW:
 def check_adam(config: Any) -> None:
     check_members(config)
     require_range(config, "beta1", "beta2", interval="[0, 1)")
-    require_range(config, "epsilon", *["max_grad_norm"] * (config.max_grad_norm is not None))
+    require_range(config, "epsilon")
+    if config.max_grad_norm is not None:
+        require_range(config, "max_grad_norm")
 
 
 def zero_state(weights: Weights, without_square: Collection[str] = ()) -> AdamState:

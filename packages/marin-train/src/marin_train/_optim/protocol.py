@@ -139,7 +139,7 @@ def check_optimizer(optimizer: Any) -> None:
         return
     check_members(optimizer)
     name, rule = type(optimizer).__name__, _class_rule(optimizer)
-    stack = (2,) * rule.stacked
+    stack = (2,) if rule.stacked else ()
     shapes = {"embedding": (12, 4), "norm": (*stack, 4), "matrix": (*stack, 4, 8), "head": (12, 4)}
     weights = {role: jax.ShapeDtypeStruct(shape, "float32") for role, shape in shapes.items()}
 

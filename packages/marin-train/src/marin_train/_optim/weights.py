@@ -31,7 +31,8 @@ class View:
         weights = {}
         for name, weight in by_name(weight_tree(model.config)).items():
             role = "router" if (name, weight.role) == ("layers.router", "matrix") else weight.role
-            leading = weight.shape[:-2] if weight.is_drawn else weight.shape[: name.startswith("layers.")]
+            layers = weight.shape[:1] if name.startswith("layers.") else ()
+            leading = weight.shape[:-2] if weight.is_drawn else layers
             weights[name] = role, () if stacked else leading
         return View(jax.tree.structure(model), weights)
 

@@ -61,7 +61,8 @@ class TrainConfig:
         require_counts(self, "batch_size", "steps", "log_every", *optional)
         require_counts(self, "seed", minimum=0)
         require_range(self, "z_loss", interval="[0, inf)")
-        require_range(self, *["peak_flops"] * (self.peak_flops is not None))
+        if self.peak_flops is not None:
+            require_range(self, "peak_flops")
         require_choice(self, "compute_dtype", ("auto", "float32", "bfloat16"))
         require_choice(self, "remat", ("auto", "none", "matmuls", "full"))
         check_structure(self.model)

@@ -42,13 +42,24 @@ def log_likelihoods(
     if not checked:
         return []
     rows = packed(checked)
-    length, trees = max(rows, key=lambda row: sum(len(tree.branches) for tree in row[1]))
-    witness, copy = list(trees[-1].branches)[-1], len(checked)
+    (length, witness), copy = _most_exposed(rows), len(checked)
     found = _score(model, [*rows, (length, [alone(copy, checked[witness])])], on_progress)
     rounding = 1e-4 if model.compute.dtype == "float32" else 2e-2
     if not np.isclose(found[witness].log_likelihood, found[copy].log_likelihood, rtol=rounding / 10, atol=rounding):
         found = _score(model, apart(checked), on_progress)
     return [found[index] for index in range(len(checked))]
+
+
+def _most_exposed(rows: list[tuple[int, list[Tree]]]) -> tuple[int, int]:
+    """The request that packing would harm first, after its row's length.
+
+    That is a continuation which lies behind another of its context, or else the last request of the fullest row.
+    """
+    for length, trees in rows:
+        for tree in filter(_forks, trees):
+            return length, [request for request, continuation in tree.branches.items() if len(continuation) > 1][-1]
+    length, trees = max(rows, key=lambda row: sum(len(tree.branches) for tree in row[1]))
+    return length, list(trees[-1].branches)[-1]
 
 
 def _checked(request: tuple[ArrayLike, ArrayLike], index: int, vocab_size: int) -> Request:

@@ -52,10 +52,10 @@ def _possible_shapes(config: TrainConfig, seq_len: int, devices: int, hosts: int
     if shapes:
         return shapes
     if "tensor_parts" in vars(type(config.model)):
-        tensor = f"divide the row length ({seq_len}) and what the key heads and the MLP's width split into ({parts})"
+        tensor = f"divide the row length ({seq_len}) and the gcd of the key heads and the MLP's width ({parts})"
     else:
         tensor = f"be 1, as {type(config.model).__name__} does not define tensor_parts()"
-    spread = f", on {hosts} hosts that must each take as many," if hosts > 1 else ""
+    spread = f", with as many on each of {hosts} hosts," if hosts > 1 else ""
     raise TrainError(
         f"No mesh of {devices} devices{spread} suits {asked}. data × fsdp must divide the batch size "
         f"({config.batch_size}), fsdp must divide hidden_dim ({width}), and tensor must {tensor}."

@@ -101,12 +101,16 @@ class MetricsLog:
 
 def read_log(run: Location) -> list[Metrics]:
     """The records of a run's log, if it has one. A damaged line gives an empty record."""
+    return [_record(line) for line in _whole_lines(run)]
+
+
+def _whole_lines(run: Location) -> list[bytes]:
     fs, folder = filesystem(run)
     try:
         *lines, _torn = fs.cat_file(f"{folder}/metrics.jsonl").split(b"\n")
     except FileNotFoundError:
         return []
-    return [_record(line) for line in lines]
+    return list(lines)
 
 
 def evaluation_metrics(evaluation: Evaluation) -> Metrics:
@@ -132,12 +136,9 @@ def _record(line: bytes) -> Metrics:
 
 def _lines_before(run: Location, step: int, log_every: int) -> bytes:
     """Damage to the log must not stop a run from resuming. It is named, and costs only the lines that it hit."""
-    fs, folder = filesystem(run)
     name = f"{os.fspath(run).rstrip('/')}/metrics.jsonl"
-    try:
-        *lines, _torn = fs.cat_file(f"{folder}/metrics.jsonl").split(b"\n")
-    except FileNotFoundError:
-        logger.warning("%s is missing. Training goes on, with no log of the first %d steps.", name, step)
+    if not (lines := _whole_lines(run)):
+        logger.warning("%s is missing or empty. Training goes on, with no log of the first %d steps.", name, step)
         return b""
     kept, broken, reached = [], [], 0
     for number, line in enumerate(lines, start=1):

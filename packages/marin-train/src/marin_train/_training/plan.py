@@ -160,7 +160,9 @@ def _bytes_needed(model: Model, compute: Compute, rows: int, seq_len: int) -> fl
 
     table, layer = model.vocab_size * width, sum(matrix.size for matrix in matrices) / compute.tensor
     state = _STATE_BYTES * (2 * table + model.num_layers * layer) / compute.fsdp
-    gathered = (8 + size) * (table + 2 * layer) + size * layer * model.num_layers * (compute.remat == "none")
-    masks = 2 * size * rows * seq_len**2 * (compute.platform == "gpu")  # cuDNN's, of the segments.
+    gathered = (8 + size) * (table + 2 * layer)
+    if compute.remat == "none":
+        gathered += size * layer * model.num_layers
+    masks = 2 * size * rows * seq_len**2 if compute.platform == "gpu" else 0  # cuDNN's, of the segments.
     scratch = cross_entropy_bytes(tokens, model.vocab_size, size, compute.platform) + masks
     return activations + state + gathered + scratch
