@@ -50,6 +50,13 @@ def test_plain_text_is_a_document_a_file_or_a_line(tmp_path, read, content, form
     assert texts_of(read(write(tmp_path / "a.txt", content), format=format)) == expected
 
 
+def test_a_list_of_urls_is_read_as_lines_only_if_asked(tmp_path, read):
+    path = write(tmp_path / "a.txt", b"https://example.org/0\nhttps://example.org/1\n")
+    with pytest.raises(DataError, match="a list of URLs"):
+        read(path, format="lines")
+    assert read(path, format="lines", separator="").num_documents() == 2
+
+
 def test_lines_that_end_in_cr_alone_are_not_taken_for_one_line(tmp_path, read):
     with pytest.raises(DataError, match="line 1: the lines end in CR alone"):
         read(write(tmp_path / "a.txt", b"one\rtwo\r"), format="lines")

@@ -22,6 +22,7 @@ SAVED = {
     "array.json": json.dumps(ROWS, indent=1).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
     "a.csv": TABLE.encode(),
+    "commas.tsv": TABLE.encode(),
     "titled.csv": f"My quiz,\n\n{TABLE},\n".encode(),
     "bars.csv": b'q|answer\n"a, ""b"""|1\n"c\nd"|2\n',
     "pandas.tsv": b'q\tanswer\n"a, ""b"""\t1\n"c\nd"\t2\n',

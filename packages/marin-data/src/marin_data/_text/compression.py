@@ -59,9 +59,9 @@ COMPRESSIONS: dict[str, Callable[[Any], Any]] = {
     ".bz2": partial(_Streams, bz2.BZ2Decompressor),
     ".xz": partial(_Streams, lzma.LZMADecompressor, padding=b"\0"),
 }
-_OPENINGS = {".gz": rb"\x1f\x8b\x08", ".zst": rb"\x28\xb5\x2f\xfd", ".bz2": rb"BZh\d1AY&SY", ".xz": rb"\xfd7zXZ\0"}
+_OPENING = re.compile(rb"(?P<gz>\x1f\x8b\x08)|(?P<zst>\x28\xb5\x2f\xfd)|(?P<bz2>BZh\d1AY&SY)|(?P<xz>\xfd7zXZ\0)")
 
 
 def compression_in(opening: bytes) -> str | None:
     """How a file is compressed, by its first bytes."""
-    return next((suffix for suffix, pattern in _OPENINGS.items() if re.match(pattern, opening)), None)
+    return f".{match.lastgroup}" if (match := _OPENING.match(opening)) else None

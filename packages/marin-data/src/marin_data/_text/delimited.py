@@ -61,7 +61,9 @@ def delimited_records(piece: Piece, wanted: Wanted) -> Records:
     if wanted.keys:
         header = _header_naming(file, samples, wanted)
     else:
-        delimiter = "\t" if file.format == "tsv" else _best_delimiter(head, samples)
+        # Spreadsheets save other delimiters under the name .tsv too. Then the first row shows one.
+        is_misnamed = "\t" not in head and wanted.header and re.match(r".*[,;|]", head)
+        delimiter = "\t" if file.format == "tsv" and not is_misnamed else _best_delimiter(head, samples)
         if not wanted.header:
             return Records(_rows_after(file, 0, delimiter, _is_spaced(samples[delimiter][:1])), _as_list, "line")
         header = _first_full_row(file, samples[delimiter], delimiter)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Parsing:
     separator: str | None
     skip_bad_records: bool
 
-    @property
+    @cached_property
     def fields(self) -> Fields:
         return Fields(self.text_key, self.template)
 
@@ -47,9 +48,9 @@ class PieceReader:
     def __init__(self, piece: Piece, parsing: Parsing, is_trial: bool = False, other_fields: bool = False) -> None:
         """A trial gives up on a file whose first records are all bad, even where they may be skipped."""
         self.piece, self._parsing, self._is_trial = piece, parsing, is_trial
-        self._other_fields = other_fields
+        self._fields, self._other_fields = parsing.fields, other_fields
         self.record: object = None
-        """That of the latest document, whole if `other_fields` is set. Plain text has none."""
+        """That of the latest document, whole if `other_fields` is set. In plain text it is a string."""
         self.lines = 0
         self.skipped: Counter[str] = Counter()
         self.hash = xxhash.xxh3_128()
@@ -76,26 +77,23 @@ class PieceReader:
         return f"{file.location}, {self._unit} {line + lines_before(self.piece)}"
 
     def _records(self) -> Records:
-        """The piece's records, each parsed to its text."""
-        is_plain, fields = self.piece.file.format in PLAIN_FORMATS, self._parsing.fields
-        if is_plain and self._parsing.template is not None:
+        if self.piece.file.format in PLAIN_FORMATS and self._parsing.template is not None:
             raise BadFile(0, "this is plain text, which has no fields for the template. Leave one or the other out")
-        wanted = replace(fields.wanted, other_fields=self._other_fields)
+        wanted = self._fields.wanted
+        if self._other_fields:
+            wanted = replace(wanted, other_fields=True)
         records = records_of(self.piece, wanted, self._parsing.separator)
         self._unit = records.unit
-
-        def text_of(raw: object) -> object:
-            self.record = records.parse(raw)
-            return BLANK if self.record is BLANK else fields.text(self.record)
-
-        return records if is_plain else records._replace(parse=text_of)
+        return records
 
     def _documents(self, records: Records) -> Iterator[Document]:
-        parse, separator, has_good_record = records.parse, self._parsing.separator, False
-        for self.lines, record in records.numbered:
+        parse, text_of = records.parse, self._fields.text
+        separator, has_good_record = self._parsing.separator, False
+        for self.lines, raw in records.numbered:
             try:
-                if (text := parse(record)) is BLANK:
+                if (record := parse(raw)) is BLANK:
                     continue
+                self.record, text = record, text_of(record)
                 documents = _split(text, separator, self.lines) if separator else (_document(text, self.lines),)
             except BadRecord as fault:
                 if self._is_trial and not has_good_record and self.skipped["bad"] == _RECORDS_TRIED:
@@ -113,7 +111,7 @@ class PieceReader:
                     self.skipped["empty"] += 1
 
     def _advice(self, records: Records, has_good_record: bool) -> str:
-        if has_good_record or self.piece.start or _any_is_good(records):
+        if has_good_record or self.piece.start or _any_is_good(records, self._fields):
             return "Mend it, or set skip_bad_records to leave such records out"
         return self._advice_if_all_are_bad()
 
@@ -124,11 +122,11 @@ class PieceReader:
         return f"No record here can be read, so check {setting} and the format, or leave the file out"
 
 
-def _any_is_good(records: Records) -> bool:
+def _any_is_good(records: Records, fields: Fields) -> bool:
     with suppress(BadFile):
-        for _, record in islice(records.numbered, _RECORDS_TRIED):
+        for _, raw in islice(records.numbered, _RECORDS_TRIED):
             with suppress(BadRecord):
-                if records.parse(record) not in ("", BLANK):
+                if (record := records.parse(raw)) is not BLANK and fields.text(record):
                     return True
     return False
 

@@ -189,7 +189,7 @@ class _Finder:
 
 
 def _without_query(location: str) -> str:
-    return location.partition("?")[0] if scheme_of(location) in ("http", "https") else location
+    return location.partition("?")[0] if location.startswith(("http://", "https://")) else location
 
 
 def _suffixes(location: str) -> tuple[str, str, str | None]:

@@ -49,7 +49,7 @@ def _whole_file(file: InputFile, separator: str | None) -> Iterator[tuple[int, b
 
 
 def _refuse_urls(head: bytes) -> None:
-    words = head[:4096].split()[:10]
+    words = head[:4096].split(maxsplit=10)[:10]
     if len(words) > 1 and all(map(_URL.fullmatch, words)):
         advice = 'Fetch the files that it names, or leave it out. To keep it as text, set separator to ""'
         raise BadFile(0, f"this is a list of URLs, not text. {advice}")
@@ -67,6 +67,9 @@ def _refuse_markers(content: bytes) -> None:
 
 
 def _unmarked_lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
+    if not piece.start:
+        with opened(piece.file) as stream:
+            _refuse_urls(stream.peek(1))
     for number, line in lines_of(piece):
         if line.startswith(b"<") and line.strip() in _END_MARKERS:
             raise _unexpected(line.strip(), number, ' and set format to "text"')

@@ -97,8 +97,9 @@ def check_size(size: int, number: int) -> None:
 def opened(file: InputFile) -> Iterator[Any]:
     try:
         with ExitStack() as stack:
+            buffer_bytes = min(file.size + io.DEFAULT_BUFFER_SIZE, BUFFER_BYTES)
             with reaching(file.location):
-                stream = stack.enter_context(io.BufferedReader(file.fs.open(file.path, "rb"), BUFFER_BYTES))
+                stream = stack.enter_context(io.BufferedReader(file.fs.open(file.path, "rb"), buffer_bytes))
                 opening = stream.peek(len(_POINTER))
             refuse_pointer(file, opening)
             if compression := compression_in(opening) or file.compression:

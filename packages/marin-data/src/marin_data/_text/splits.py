@@ -7,6 +7,7 @@ _SPLIT_OF_WORD = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+_ANY_SPLIT_WORD = re.compile("|".join(_SPLIT_OF_WORD))
 _SHARD_NUMBERS = re.compile(r"\d+[-_]of[-_]\d+.*")
 
 
@@ -20,6 +21,8 @@ def splits_in(name: str) -> set[str]:
 
 def split_of(path: str) -> str | None:
     """That of the outermost folder, or else the file, whose name has one split's word and no other's."""
+    if not _ANY_SPLIT_WORD.search(path.lower()):
+        return None
     return next((splits.pop() for part in path.split("/") if len(splits := splits_in(part)) == 1), None)
 
 
