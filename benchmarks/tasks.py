@@ -19,16 +19,17 @@ BATCH_SIZE = 16  # lm-eval's.
 
 
 def ours(name: str, files: dict[str, str]) -> Iterator[dict[str, Any]]:
-    from experiments.saved_model import find_model
+    from experiments.runs.saved_model import find_model, start_of_text
     from experiments.tasks import Task, read_task
     from experiments.tasks.lengths import encode_items
     from experiments.tasks.scoring import score_items
 
     saved = find_model(name)
-    model = saved.load()
+    weights = saved.finished_weights()
+    model = weights.load()
     for file in files.values():
         items, start = read_task(Task(file)), time.process_time()
-        encoded, _ = encode_items(saved.tokenizer, items, saved.context_length(), saved.prefix())
+        encoded, _ = encode_items(weights.tokenizer, items, saved.info.context_length, start_of_text(weights))
         scores = [score for item in score_items(model, encoded) for score in item.log_likelihoods]
         yield {"seconds": time.process_time() - start, "scores": scores, "items": len(items)}
 

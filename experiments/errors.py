@@ -1,11 +1,23 @@
 """The error that the `delphi` command shows as one message, and help with mistyped names."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class LadderError(ValueError):
     """The settings of an experiment are wrong, or its runs cannot answer what they ask."""
+
+
+@contextmanager
+def trainer_errors(prefix: str = "") -> Iterator[None]:
+    """Raises marin-train's error as a `LadderError`, which the command can catch without importing JAX."""
+    from marin_train import TrainError
+
+    try:
+        yield
+    except TrainError as error:
+        raise LadderError(f"{prefix}{error}") from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -67,3 +67,13 @@ def copy_folder(source: str, target: str) -> None:
     for file in fs.find(path):
         with open_file(f"{target}/{Path(file).relative_to(path)}", "wb") as copy:
             copy.write(fs.cat_file(file))
+
+
+def write_whole(location: str, content: bytes) -> None:
+    """A reader finds the old file or the new one, and never a part. A bucket's upload is atomic already."""
+    fs, path = filesystem(location)
+    if is_url(location):
+        fs.pipe_file(path, content)
+    else:
+        fs.pipe_file(scratch := f"{path}.{os.getpid()}.tmp", content)
+        os.replace(scratch, path)

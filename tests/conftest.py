@@ -46,7 +46,8 @@ def finished(undisturbed, tmp_path):
 def with_few_steps(undisturbed, tmp_path_factory):
     """The same, with the target that the tests on clusters give to two hosts."""
     ladder = Miniature(shutil.copytree(undisturbed.folder, tmp_path_factory.mktemp("few") / "steps"))
-    shutil.rmtree(next(ladder.store.glob(f"{TARGET}*")))
+    for folder in *ladder.store.glob(f"{TARGET}*"), *ladder.store.glob(f"{TARGET}*".replace("runs", "scores")):
+        shutil.rmtree(folder)
     ladder.edit("[5e9]", f"[{{ {FEW_STEPS} }}]")
     ladder.run()
     return ladder

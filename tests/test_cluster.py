@@ -60,7 +60,7 @@ def test_a_cluster_that_loses_a_node_gives_one_machines_batches_and_losses(servi
     assert process.returncode == 0, (tmp_path / "messages").read_text()
     assert "lost" in (tmp_path / "messages").read_text()
 
-    records = [json.loads(s3.cat_file(path)) for path in s3.glob(f"{store}/runs/*/.steps/*.record.json")]
+    records = [json.loads(s3.cat_file(path)) for path in s3.glob(f"{store}/*/*/.steps/*.record.json")]
     assert_same_batches_and_losses(records, with_few_steps)
 
     outcome = json.loads(output)

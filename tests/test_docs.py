@@ -6,12 +6,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from in_process import expected_runs
 from marin_data import TokenizeConfig, tokenize
 
 from experiments.cli import main
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 from experiments.tables import Table
-from experiments.workflow.opening import open_workflow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,7 +38,7 @@ def test_a_ladder_example_gives_runs(text, tmp_path):
     if "sources" not in tomllib.loads(text):
         text = f'budgets = [3e18, 9e18, 3e19]\nrecipe.name = "delphi"\nsources.a = {{ path = "a", weight = 1 }}\n{text}'
     (tmp_path / "LADDER.toml").write_text(text)
-    assert list(open_workflow(tmp_path / "LADDER.toml", str(tmp_path / "store")).expected_runs())
+    assert expected_runs(tmp_path / "LADDER.toml", str(tmp_path / "store"))
 
 
 def test_every_delphi_command_in_the_manual_parses():

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from in_process import expected_runs
 from marin_steps import Resources
 
 from experiments.cli import main
@@ -23,14 +24,14 @@ def test_runs_go_to_the_gpu_partition_and_other_steps_to_their_own(fresh):
     def asked(resources):
         return dict(option.split("=") for option in workflow.lab.backend._request(resources))  # The last one counts.
 
-    (wanted,) = {workflow.lab.resources(run) for _, run in workflow.expected_runs()}
+    (wanted,) = {workflow.lab.resources(run) for run in expected_runs(fresh.file)}
     assert asked(wanted).items() >= {"--gres": "gpu:a100:4", "--partition": "gpu", "--constraint": "nvlink"}.items()
     assert asked(Resources()).items() >= {"--partition": "cpu", "--constraint": "", "--time": "90"}.items()
 
 
 def test_sweep_runs_share_a_gpu_and_a_target_has_its_own(fresh):
     workflow = with_hardware(fresh, "gpus = 1\nruns_per_gpu = 4")
-    shares = {(run.role, workflow.lab.resources(run).gpus) for _, run in workflow.expected_runs()}
+    shares = {(run.role, workflow.lab.resources(run).gpus) for run in expected_runs(fresh.file)}
     assert shares == {("sweep", 0.25), ("target", 1)}
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from marin_steps import InProcess, import_file
-from marin_train import AdamW, ModelConfig, load_hf, load_model
+from marin_steps import InProcess, Resources, StepError, import_file
+from marin_train import AdamH, AdamW, Cosine, ModelConfig, Rope, WarmupStableDecay, load_hf, load_model
 
 from experiments import examples
 from experiments.errors import LadderError
-from experiments.runs import Corpus, Lab, Mixture, Run, Scoring, Source
+from experiments.runs import RECIPES, Corpus, Lab, Mixture, Run, Scoring, Source, Tokenizer, training_step
 
 EXAMPLES = Path(examples.__file__).parent
 SCORING = Scoring(["prose", "code"], rows=32)
@@ -43,6 +43,55 @@ def test_a_run_is_trained_once_however_it_is_scored(lab, run):
     )
     assert len(lab.trained) == 1
     assert code.scores.loss == both.scores.sources["code"].loss != both.scores.sources["prose"].loss
+
+
+def identity(run):
+    return training_step(run, Resources()).fingerprint()
+
+
+def test_a_run_has_one_identity_however_it_is_spelt(run):
+    recipe = RECIPES["laptop"]
+    plain = recipe.run(run.data, size := recipe.sized(16, 1e5), budget=1e9)
+    rates = vars(size.optimizer_config).copy()
+    z_loss, schedule = rates.pop("z_loss"), WarmupStableDecay(rates.pop("warmup"), rates.pop("decay"))
+    spelt = replace(
+        plain,
+        data=replace(run.data, weights={"code": 0.5, "prose": 0.5}),
+        model=ModelConfig(**vars(size.model_config), rope=Rope(300)),
+        optimizer=AdamH(**rates),
+        schedule=schedule,
+        z_loss=z_loss,
+        numerics=replace(plain.numerics, rope_theta=1.0),
+        budget=None,
+    )
+    assert identity(spelt) == identity(plain) != identity(replace(spelt, z_loss=None))
+    whole, in_floats = AdamW(1, weight_decay=0), AdamW(1.0, weight_decay=0.0)
+    assert identity(replace(run, optimizer=whole)) == identity(replace(run, optimizer=in_floats, schedule=Cosine()))
+
+
+def test_each_seed_has_its_own_order_of_rows_unless_the_mixture_fixes_it(lab, run):
+    def orders(data):
+        runs = [replace(run, data=data, seed=seed, optimizer=AdamW(rate)) for seed in (0, 1) for rate in (0.01, 0.02)]
+        return [each.result.rows_identity for each in lab.measure(runs, SCORING)]
+
+    first, also_first, second, also_second = orders(run.data)
+    assert first == also_first != second == also_second
+    assert len(set(orders(replace(run.data, seed=5)))) == 1
+
+
+def test_a_run_starts_from_another_run_or_from_its_folder(lab, run):
+    (base,) = lab.measure([run], SCORING)
+    on_code = replace(run, data=replace(run.data, weights={"code": 1}), optimizer=AdamW(0.005))
+    by_run, by_folder = lab.measure([replace(on_code, init=run), replace(on_code, init=base.folder)], SCORING)
+    assert by_run.result.curve == by_folder.result.curve
+    assert by_run.result.curve[0][1] < base.result.curve[-1][1] + 0.5 < base.result.curve[0][1]
+    assert identity(replace(on_code, init=replace(run, seed=1))) != identity(by_run.run)
+
+    with pytest.raises(LadderError, match="brings its own model"):
+        replace(run, model=ModelConfig(267, 16, 1, 4, 4, 32), init=run)
+    learnt = Mixture(Corpus(run.data.corpus.sources, Tokenizer(train=267 + 5)), {"code": 1})
+    with pytest.raises(StepError, match="needs the tokenizer of `init`"):
+        lab.measure([replace(on_code, data=learnt, init=run)], SCORING)
 
 
 def test_an_export_has_the_runs_weights_and_row_length(lab, run, tmp_path):

@@ -15,7 +15,10 @@ from miniature import DELPHI
 
 def results(ladder):
     """Each run's scores, loss curve and the identity of its batches."""
-    return {record["fingerprint"]: record["result"] for record in ladder.records("runs").values()}
+    return {
+        record["fingerprint"]: record["result"]
+        for record in (ladder.records("runs") | ladder.records("scores")).values()
+    }
 
 
 def test_it_brackets_each_budget_and_checks_its_forecast(undisturbed):
@@ -31,7 +34,7 @@ def test_it_brackets_each_budget_and_checks_its_forecast(undisturbed):
     assert 2 < target["observed"] < 4.5
 
 
-def test_the_forecasts_doubts_reach_the_user(undisturbed):
+def test_the_forecasts_warnings_reach_the_user(undisturbed):
     assert any("backtest" in warning for warning in undisturbed.outcome["mixtures"]["mixture"]["warnings"])
 
 
@@ -43,16 +46,25 @@ def test_the_forecast_is_stored_before_the_target_starts(undisturbed):
 
 def test_the_report_stands_alone_and_names_every_artifact(undisturbed):
     page = Path(undisturbed.outcome["report"]).read_text(encoding="utf-8")
-    kinds = "text", "tokenizers", "tokens", "runs", "forecasts"
+    kinds = "text", "tokenizers", "tokens", "runs"
     assert all(record["fingerprint"] in page for under in kinds for record in undisturbed.records(under).values())
-    assert all(words in page for words in ("Runs of equal compute", "Observed", "Training loss", "Epochs"))
+    assert all(words in page for words in ("Observed", "Training loss", "Epochs"))
     assert not re.search(r'(src|href)="(?!data:|#)', page)
+
+
+def test_the_report_leads_with_the_answer_and_saves_each_figure(undisturbed):
+    report, target = Path(undisturbed.outcome["report"]), undisturbed.outcome["target"]
+    page = report.read_text(encoding="utf-8")
+    first_screen = page.partition("<details")[0]
+    assert f"{target['forecast']:.3f} bits per byte ({target['low']:.3f} to {target['high']:.3f})" in first_screen
+    assert first_screen.count("<svg") == 1
+    assert len(list(report.parent.glob("figures/*.svg"))) == page.count("<svg") > 3
 
 
 def test_a_second_run_builds_nothing_and_imports_no_jax(finished):
     done = finished.delphi("run", finished.file, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert f"0 steps built, {finished.outcome['built']} cached." in done.stdout
-    assert f"Observed  {finished.outcome['target']['observed']:.4f} bits per byte" in done.stdout
+    assert f"it scored {finished.outcome['target']['observed']:.4f}" in done.stdout
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
     assert "marin_steps" in imported
     assert not imported & {"jax", "matplotlib"}

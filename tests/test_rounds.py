@@ -1,19 +1,22 @@
 """What a ladder decides from its results."""
 
 import dataclasses
+import functools
 import json
 import re
 import shutil
 from statistics import fmean
 
+import marin_train
 import pytest
 from click.testing import CliRunner
 from in_process import new_runs, run
 from marin_scaling import fit_scaling_laws, read_runs
+from marin_steps import StaleError
 
 from experiments.cli import main
 from experiments.errors import LadderError
-from experiments.runs import training
+from experiments.runs import train_settings
 
 
 def start_from_too_wide(miniature, extra_sizes):
@@ -26,14 +29,14 @@ def start_from_too_wide(miniature, extra_sizes):
 def test_a_new_budget_reuses_every_finished_run(finished):
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")
     outcome = run(finished)
-    assert new_runs(outcome) == ["runs/7e08-d2-s0", "runs/7e08-d48-s0", "runs/7e08-d8-s0"]
+    assert new_runs(outcome) == ["7e08-d2-s0", "7e08-d48-s0", "7e08-d8-s0"]
     assert outcome["trained"] == 3
 
 
 def test_a_new_seed_trains_one_run_and_the_observed_loss_is_the_mean(finished):
     finished.edit("targets = [5e9]", "targets = [{ flops = 5e9, seeds = [0, 7] }]")
     outcome = run(finished)
-    assert new_runs(outcome) == ["runs/5e09-d8-s7"]
+    assert new_runs(outcome) == ["5e09-d8-s7"]
     losses = [float(row["bits_per_byte"]) for row in outcome["rows"] if row["role"] == "target"]
     assert losses[0] == finished.outcome["target"]["observed"] != losses[1]
     assert outcome["target"]["observed"] == pytest.approx(fmean(losses))
@@ -49,15 +52,16 @@ def test_a_sweep_that_misses_the_minimum_repairs_itself_within_its_allowance(fin
 
 
 def diverge(monkeypatch, widths):
-    configure = training.train_config
+    """A wrapper of marin-train's, so that the steps' own code stays as it is."""
+    train = marin_train.train
 
-    def reckless(candidate, *arguments):
-        config = configure(candidate, *arguments)
-        if candidate.model_config.hidden_dim not in widths:
-            return config
-        return dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, adam_lr=3e38))
+    @functools.wraps(train)
+    def reckless(config, *arguments, **options):
+        if config.model.hidden_dim in widths:
+            config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, adam_lr=3e38))
+        return train(config, *arguments, **options)
 
-    monkeypatch.setattr(training, "train_config", reckless)
+    monkeypatch.setattr(marin_train, "train", reckless)
 
 
 def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
@@ -94,8 +98,7 @@ def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
     largest = outcome["comparisons"][-1]
     assert (largest["flops"], largest["better"], largest["worse"]) == (2.5e9, "both", "only-code")
     assert outcome["variants"]["only-code"]["multiplier"] < 1
-    assert "Compute to match" in outcome["text"]
-    assert "Mixture: only-code" in outcome["page"]
+    assert "Is only-code better than both?" in outcome["text"]
     assert "<script>" not in outcome["page"]
 
 
@@ -130,9 +133,8 @@ def test_the_table_of_runs_is_one_that_marin_scaling_fits(finished):
 
 
 def test_a_sweep_runs_loss_serves_without_its_weights(finished):
-    for folder in finished.store.glob("runs/[14]e0*/1-*/checkpoints"):
+    for folder in finished.store.glob("runs/*/1-*/checkpoints"):
         shutil.rmtree(folder)
-    shutil.rmtree(finished.store / "scores")
     outcome = run(finished)
     assert (outcome["trained"], outcome["target"]["forecast"]) == (0, finished.outcome["target"]["forecast"])
 
@@ -142,7 +144,7 @@ def test_it_can_stop_at_the_forecast_which_the_plan_then_gives(finished):
     plan = CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
     outcome = run(finished, until="forecast")
     assert (outcome["trained"], outcome["target"]["observed"]) == (0, None)
-    assert f"Forecast  {outcome['target']['forecast']:.4f}" in plan
+    assert f"forecast to score {outcome['target']['forecast']:.4f}" in plan
 
 
 def test_a_climb_keeps_within_its_allowance_and_chooses_the_same_runs_again(finished):
@@ -160,23 +162,56 @@ def test_a_target_among_the_budgets_is_called_no_test(finished):
     assert all("no test" in said and "inside the interval" not in said for said in (outcome["text"], outcome["page"]))
 
 
-def test_scored_documents_that_are_trained_on_are_counted_before_training(finished, capfd):
+def test_scored_documents_that_are_trained_on_are_left_out_and_named_before_training(finished, capfd):
     lines = (finished.folder / "prose.jsonl").read_text().splitlines(keepends=True)
-    (finished.folder / "test.jsonl").write_text("".join([*lines[:50], json.dumps({"text": "Nowhere else."})]))
+    (finished.folder / "test.jsonl").write_text("".join([*lines[:50], json.dumps({"text": "Nowhere else. " * 100})]))
     finished.edit("[recipe]", '[sources.test]\npath = "test.jsonl"\n[recipe]')
     finished.edit("targets = [5e9]", 'targets = [{ flops = 5e9, seeds = [3] }]\nvalidation = ["prose", "code", "test"]')
     outcome, said = run(finished), capfd.readouterr().err
-    (note,) = [warning for warning in outcome["warnings"] if "scored in test" in warning]
-    assert re.match(r"4\d of the 51 documents", note)
-    assert note in outcome["page"]
-    assert said.index(note) < said.index("Targets:")
+    leaked = outcome["leaked"]["test"]
+    assert (40 <= leaked["left_out"] < 51, leaked["left_out"] + leaked["scored"]) == (True, 51)
+    assert all("Left out of the scores" in each for each in (outcome["page"], outcome["text"]))
+    assert said.index("Left out of the scores") < said.index("Targets:")
 
 
-def test_a_stale_run_is_named_with_its_flag_in_the_messages_the_json_and_the_report(finished, monkeypatch, capfd):
-    monkeypatch.setattr(training, "_MOST_LOG_LINES", 7)
-    outcome = run(finished)
+def test_a_task_that_stands_in_the_training_text_is_refused_before_training(fresh):
+    texts = [json.loads(line)["text"] for line in (fresh.folder / "prose.jsonl").read_text().splitlines()[:8]]
+    items = [{"context": text[:-5], "choices": [text[-5:], " else"], "answer": 0} for text in texts]
+    (fresh.folder / "quiz.jsonl").write_text("\n".join(map(json.dumps, items)))
+    fresh.edit("[recipe]", '[tasks.quiz]\npath = "quiz.jsonl"\n[recipe]')
+    with pytest.raises(LadderError, match=r"tasks\.quiz: the training text holds [5-8] of its 8 scored items"):
+        run(fresh)
+    assert not (fresh.store / "runs").exists()
+
+
+def test_a_stale_run_stops_the_command_before_anything_is_built(finished, monkeypatch):
+    monkeypatch.setattr(train_settings, "_MOST_LOG_LINES", 7)
+    finished.edit("validation_rows = 128", 'validation_rows = 128\nvalidation = ["code"]')
+    before = finished.records()
+    with pytest.raises(StaleError, match=r"(?s)--stale rebuild.*--stale accept"):
+        run(finished)
+    assert finished.records().keys() == before.keys()
+
+
+def test_a_stale_run_is_served_only_on_request(finished, monkeypatch, capfd):
+    monkeypatch.setattr(train_settings, "_MOST_LOG_LINES", 7)
+    outcome = run(finished, stale="warn")
     assert (outcome["trained"], outcome["stale"] >= 10) == (0, True)
     assert capfd.readouterr().err.count("Warning: ") == 1
     assert "--stale accept" in outcome["page"]
     run(finished, stale="accept")
     assert run(finished)["stale"] == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("[recipe]", '[recipe]\noptimizer = "adamh"\nmodel = "dense"\nschedule = "wsd"'),
+        ("targets = [5e9]", "targets = [{ width = 8, tokens = 237312 }]"),
+    ],
+)
+def test_a_run_is_the_same_however_it_is_spelt(finished, old, new):
+    finished.edit(old, new)
+    outcome = run(finished)
+    assert not {row["role"] for row in outcome["rows"] if row["name"] in new_runs(outcome)} & {"sweep", "target"}
+    assert outcome["target"]["observed"] == finished.outcome["target"]["observed"]

@@ -7,20 +7,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import expected_runs
 from marin_data import TokenizeConfig, lm_mixture_data_config, store_rows
 from marin_scaling import CompletedAdamH
 from marin_sft import ChatEncoder, pack, prepare_tokenizer
+from marin_steps import Resources
 
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
-from experiments.runs.training import Numerics, train_config
-from experiments.studies.ladder.analysis import analysis_step
-from experiments.workflow.opening import open_workflow
+from experiments.runs import training_step
+from experiments.runs.train_settings import model_config
 
 
 @given(st.integers(1, 64), st.sampled_from([8, 64, 128]), st.integers(256, 200_000), st.integers(2, 8192))
 def test_the_recipe_and_the_trainer_count_the_same_parameters_and_flops(heads, head_dim, vocab_size, seq_len):
     candidate = CompletedAdamH(vocab_size=vocab_size, head_dim=head_dim).candidate(heads * head_dim, 1e20, seq_len)
-    model = train_config(candidate, 0, Numerics()).model
+    model = model_config(candidate.model_config, 1e4)
     assert model.parameter_count == candidate.params
     assert model.flops_per_token(seq_len) * candidate.tokens == pytest.approx(candidate.flops, rel=1e-12)
 
@@ -44,14 +45,11 @@ def test_packed_chats_mix_with_text_and_arrive_whole(fresh, tmp_path):
     assert rows(batch, is_chat) == rows(packed)
 
 
-def test_a_ladders_fingerprints_are_those_of_the_first_release(fresh):
+def test_a_ladders_fingerprints_stay_as_they_are_stored(fresh):
     fresh.edit("shard_bytes = 20_000\n", "")  # So that the default is pinned too.
-    workflow = open_workflow(fresh.file)
-    (arm,) = workflow.arms
-    trials = [workflow.lab.trial(run, arm.scoring) for _, run in workflow.expected_runs() if run.role == "sweep"]
-    analysis = analysis_step(arm, [(t.run.budget, t.training) for t in trials], workflow.ladder.targets, True)
-    steps = [arm.data.corpus.caches["prose"], trials[0].training, analysis]
-    assert [step.fingerprint()[:12] for step in steps] == ["6b51061ca52e", "ca160c2eb155", "684c994a5eee"]
+    run = expected_runs(fresh.file)[0]
+    steps = [run.data.corpus.caches["prose"], training_step(run, Resources())]
+    assert [step.fingerprint()[:12] for step in steps] == ["6b51061ca52e", "164a133df02c"]
 
 
 @pytest.mark.full

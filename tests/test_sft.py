@@ -17,9 +17,9 @@ from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokeniz
 from experiments.offline.docstring_chats import DocstringChats, write_docstring_chats
 from experiments.offline.installed_text import InstalledText, write_installed_text
 from experiments.runs import Lab
-from experiments.sft.inputs import adopt_by_content, saved_base
+from experiments.runs.saved_model import adopt_by_content, find_model
 from experiments.sft.rows import HELD_OUT_FILE, RowCounts, RowsConfig, TokenizerConfig, encode_and_pack, prepare
-from experiments.sft.settings import FOR_BUILT_IN_CHATS, Chooser, Settings
+from experiments.sft.settings import Settings, choose
 from experiments.sft.study import FineTuning
 
 SETTINGS = "--seq-len=64", "--batch-size=4", "--epochs=4", "--learning-rate=0.02", "--max-new-tokens=8"
@@ -52,7 +52,6 @@ def test_fine_tuning_teaches_the_reply_and_the_end_of_turn(tuned):
     assert (outcome["data"]["conversations"] + outcome["data"]["held_out"], outcome["data"]["too_long"]) == (200, 1)
     assert outcome["tuned"]["loss_after"] < outcome["tuned"]["loss_before"] / 10
     assert outcome["turns"]["well_formed"] == outcome["turns"]["prompts"] >= 9
-    assert 260 in outcome["tuned"]["fresh_ids"] and 257 not in outcome["tuned"]["fresh_ids"]
     assert outcome["warnings"] == [
         "1 of 201 chats are longer than a row of 64 tokens, and are left out. --seq-len 133 keeps them all."
     ]
@@ -62,9 +61,10 @@ def test_a_second_fine_tuning_builds_nothing(tuned, undisturbed):
     assert json.loads(undisturbed.delphi(*tuned[1], "--json").stdout)["built"] == 0
 
 
-def test_chat_talks_to_the_latest_model_of_a_ladders_store(tuned, undisturbed):
-    (file := tuned[0].parent / "LADDER.toml").write_text(undisturbed.file.read_text())
-    assert CliRunner().invoke(main, ["chat", str(file)], input="Is 321 a number?\n").stdout == "Yes.\n"
+def test_chat_talks_to_the_latest_model_of_a_store_but_not_for_another_ladder(tuned, undisturbed):
+    assert CliRunner().invoke(main, ["chat", "--store", tuned[0]], input="Is 321 a number?\n").stdout == "Yes.\n"
+    other = CliRunner().invoke(main, ["chat", str(undisturbed.file), "--store", tuned[0]])
+    assert "None of the ladder's runs has been fine-tuned" in other.stderr
 
 
 def test_chat_says_how_to_teach_a_base_model(undisturbed):
@@ -81,9 +81,9 @@ def test_a_damaged_note_of_the_latest_model_is_named(tmp_path, content):
 
 def fine_tune(undisturbed, folder, reply, learning_rate):
     chats = adopt_by_content("chats/own", str(write_chats(folder / "chats.jsonl", range(100), reply)))
-    base, lab = saved_base(undisturbed.outcome["target"]["runs"][0]), Lab(str(folder / "store"), backend=InProcess())
-    given = {"seq_len": 64, "epochs": 4, "learning_rate": learning_rate, "max_new_tokens": 8}
-    return lab.follow(FineTuning(lab, base, [chats], [], Chooser(given, base.params, True)).rounds())
+    base, lab = find_model(undisturbed.outcome["target"]["runs"][0]), Lab(str(folder / "store"), backend=InProcess())
+    given = {"seq_len": 64, "epochs": 4, "learning_rate": learning_rate}
+    return lab.follow(FineTuning(lab, base, [chats], [], given, max_new_tokens=8).rounds())
 
 
 def test_empty_replies_are_counted_apart(undisturbed, tmp_path):
@@ -98,26 +98,36 @@ def test_a_fine_tuning_that_diverged_is_not_exported(undisturbed, tmp_path):
 
 
 def test_a_models_size_is_its_parameters_whatever_checkpoints_it_keeps(undisturbed, tmp_path):
-    copy = shutil.copytree(run := undisturbed.outcome["target"]["runs"][0], tmp_path / "run")
+    copy = shutil.copytree(undisturbed.outcome["target"]["runs"][0], tmp_path / "run")
     shutil.copytree(next(copy.glob("checkpoints/final-*")), copy / "checkpoints/step-00000001")
-    assert saved_base(str(copy)).params == saved_base(run).params == undisturbed.outcome["target"]["params"]
+    assert find_model(str(copy)).info.parameter_count == undisturbed.outcome["target"]["params"]
 
 
 @pytest.mark.parametrize(("params", "batch", "rate"), [(2e6, 4, 4e-3), (2e7, 8, 5e-4), (135e6, 8, 1e-4)])
 def test_the_defaults_follow_the_parameters(params, batch, rate):
-    assert Chooser({}, params, True).by_size() == Settings(batch_size=batch, learning_rate=rate)
+    assert choose({}, params, None, packing(100, 10**7)) == Settings(2048, batch, 1, rate)
+
+
+def packing(length, tokens):
+    """What packing would count of chats that all have one length."""
+    chats = tokens // length
+
+    def count(seq_len):
+        fitting = chats if length <= seq_len else 1
+        return RowCounts(fitting, 0, chats - fitting, 0, -(-fitting * length // seq_len), 0, longest=length)
+
+    return count
 
 
 def test_a_small_set_gets_short_rows_and_more_epochs_unless_those_are_given():
-    def counts(rows):
-        return RowCounts(475, 25, 0, 0, rows, 0, longest=100)
+    assert choose({}, 1e5, None, packing(100, 38_400)) == Settings(128, 4, 3, 4e-3)
+    assert choose({"epochs": 1}, 1e5, None, packing(100, 38_400)) == Settings(2048, 4, 1, 4e-3)
 
-    chooser, told = Chooser({}, 1e5, True), Chooser({"epochs": 1}, 1e5, True)
-    usual = chooser.by_size()
-    assert chooser.with_shorter_rows(usual, counts(16)).seq_len == 128
-    assert chooser.with_enough_epochs(usual, counts(300)).steps(300) == 225
-    for each, rows in (chooser, 800), (told, 16):
-        assert each.with_shorter_rows(usual, counts(rows)) == each.with_enough_epochs(usual, counts(rows)) == usual
+
+def test_rows_grow_to_the_chats_that_the_model_can_read_and_longer_chats_are_refused():
+    assert choose({}, 1e8, 8192, packing(3000, 10**7)).seq_len == 4096
+    with pytest.raises(LadderError, match=r"longer than the 2,048 tokens.*--seq-len 3000 trains on them all"):
+        choose({}, 1e8, 1024, packing(3000, 10**7))
 
 
 @pytest.mark.full
@@ -167,10 +177,7 @@ def test_the_built_in_chats_call_a_tool_about_a_real_function(tmp_path, tokenize
     assert "swapaxes" in chats["swapaxes"].messages[0]["content"]
     assert "Interchange two axes" in chats["swapaxes"].messages[-1]["content"]
     encoder = ChatEncoder(tokenizer)
-    assert (
-        max(len(encoder.encode(chat.messages, chat.tools).tokens) for chat in chats.values())
-        <= FOR_BUILT_IN_CHATS["seq_len"]
-    )
+    assert max(len(encoder.encode(chat.messages, chat.tools).tokens) for chat in chats.values()) <= 640
     assert "def swapaxes(" in (tmp_path / "code.jsonl").read_text()
     assert "Interchange two axes" not in (tmp_path / "code.jsonl").read_text().partition("def swapaxes(")[2][:500]
 

@@ -42,7 +42,7 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
         process = subprocess.Popen([DELPHI, "run", fresh.file, "--json"], stdout=subprocess.PIPE, stderr=stream)
         try:
             # A sweep run is killed outright, and the run on both nodes is cancelled.
-            for runs, how in ("runs/2.5e09", ["--full", "--signal=KILL"]), (TARGET, []):
+            for runs, how in ("runs/d2-t607360", ["--full", "--signal=KILL"]), (TARGET, []):
                 while not (job := job_in_mid_run(fresh, runs)):
                     assert process.poll() is None, messages.read_text()
                     time.sleep(0.2)
@@ -52,7 +52,7 @@ def test_jobs_that_are_killed_in_mid_run_give_one_machines_batches_and_losses(cl
             process.kill()
     assert process.returncode == 0, messages.read_text()
     assert len(re.findall(r"its job \d+ .*; trying again", messages.read_text())) == 2, messages.read_text()
-    assert_same_batches_and_losses(fresh.records("runs").values(), with_few_steps)
+    assert_same_batches_and_losses(fresh.records().values(), with_few_steps)
 
     (target,) = json.loads(output)["target"]["runs"]
     assert json.loads(Path(target, "metrics.jsonl").read_text().splitlines()[0])["run/mesh/data"] == 2
@@ -74,4 +74,4 @@ def test_a_ladder_inside_one_allocation_saves_when_that_ends_and_goes_on_in_the_
     assert list(fresh.store.glob(f"{TARGET}*/1-*/checkpoints/step-*"))
 
     subprocess.run([*submit, "--wait"], input=script, text=True, cwd=fresh.folder, timeout=900, check=True)
-    assert_same_batches_and_losses(fresh.records("runs").values(), undisturbed)
+    assert_same_batches_and_losses(fresh.records().values(), undisturbed)

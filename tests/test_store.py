@@ -22,7 +22,7 @@ def one_model(ladder):
 
 
 def target_folder(ladder):
-    (folder,) = ladder.store.glob("runs/5e09-d8-s0/1-*")
+    (folder,) = ladder.store.glob("runs/d8-t237312-s0/1-*")
     return folder
 
 
@@ -42,8 +42,8 @@ def test_runs_are_stale_once_their_text_has_changed_though_its_cache_is_gone(fin
     lines = (text := finished.folder / "prose.jsonl").read_text().splitlines(keepends=True)
     text.write_text("".join(lines[::2]))
     with pytest.raises(StepError, match=r"(?s)stale.*text/prose"):
-        run(finished, stale="error")
-    assert run(finished)["stale"] >= 10
+        run(finished)
+    assert run(finished, stale="warn")["stale"] >= 10
 
 
 def test_the_file_beside_a_tokenizer_is_tracked(fresh):
@@ -57,12 +57,11 @@ def test_the_file_beside_a_tokenizer_is_tracked(fresh):
         run(fresh)
 
 
-@pytest.mark.parametrize("damage", [lambda text: "", lambda text: re.sub(r'("bits_per_byte",\s*)\d', r"\g<1>9", text)])
+@pytest.mark.parametrize("damage", [lambda text: "", lambda text: re.sub(r'("available_tokens": )\d', r"\g<1>7", text)])
 def test_a_damaged_record_costs_no_training(finished, damage):
-    (record,) = finished.records("runs/5e09-d8-s0")
+    (record,) = finished.records("runs/d8-t237312-s0")
     assert damage(record.read_text()) != record.read_text()
     record.write_text(damage(record.read_text()))
-    shutil.rmtree(finished.store / "scores")
     outcome = run(finished)
     assert (outcome["trained"], outcome["target"]["observed"]) == (0, finished.outcome["target"]["observed"])
 
@@ -97,3 +96,19 @@ def test_garbage_collection_keeps_what_the_ladder_file_wants(fresh):
     subprocess.run(command, check=True, capture_output=True)
     outcome = run(fresh)
     assert (Path(unwanted).exists(), outcome["built"], outcome["target"]) == (False, 0, wanted)
+
+
+def test_garbage_collection_spares_a_ladder_that_is_unfinished(finished):
+    finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 2.5e9]")
+    before = finished.records()
+    command = [Path(DELPHI).with_name("marin-steps"), "gc", finished.file, "--store", finished.store, "--delete"]
+    assert "not finished" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert finished.records() == before
+
+
+@pytest.mark.parametrize("piece", ["runs/d8-t237312-s0", "scores", "forecasts", "leaks", "token-counts", "report"])
+def test_whatever_is_deleted_is_built_again(finished, piece):
+    shutil.rmtree(finished.store / piece)
+    outcome = run(finished, stale="rebuild")  # This process has one device, so it rounds otherwise than a worker.
+    assert outcome["trained"] == piece.startswith("runs/")
+    assert outcome["target"]["observed"] == pytest.approx(finished.outcome["target"]["observed"], rel=0.02)

@@ -40,9 +40,9 @@ def test_a_target_that_repeats_its_text_is_forecast_from_runs_that_repeat_as_oft
 
 
 def test_without_such_runs_the_forecast_says_that_it_assumes_fresh_text(finished):
-    finished.edit("[5e9]", "[1.2e10]")
+    finished.edit("[5e9]", "[5.5e9]")
     outcome = run(finished, until="forecast")
-    (line,) = [line for line in outcome["text"].splitlines() if "Forecast " in line]
+    (line,) = [line for line in outcome["text"].splitlines() if "is forecast to score" in line]
     assert "assuming fresh text" in line
 
 

@@ -10,13 +10,13 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from experiments.saved_model import find_model
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from experiments.cli import main
 from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
-from experiments.saved_model import find_model
 from experiments.tasks import Item, Task, TaskFile, TooLong, read_task
 from experiments.tasks.lengths import encode_items
 from experiments.tasks.scoring import Scored, summarize

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from in_process import run
+from in_process import expected_runs, run
 
 from experiments import examples
 from experiments.cli import main
-from experiments.workflow.opening import open_workflow
 
 
 def with_variants(ladder, **variants):
@@ -27,12 +26,13 @@ def test_a_slower_rate_is_worse_a_copy_is_undecided_and_finished_runs_are_shared
     assert (slow["verdict"], copy["verdict"]) == ("worse", "undecided")
     assert slow["low"] <= slow["multiplier"] <= slow["high"] < 1
     assert copy["multiplier"] == pytest.approx(1)
-    assert "slow is worse than usual" in outcome["page"]
+    first_screen = outcome["page"].partition("<details")[0]
+    assert all(words in first_screen for words in ("Is any variant better than usual?", "slow is worse", "<svg"))
 
 
 def test_budgets_buy_a_sparse_models_active_flops(fresh):
     with_variants(fresh, dense="", sparse="model = { experts = 8, active_experts = 2 }")
-    sparse = [run for arm, run in open_workflow(fresh.file).expected_runs() if arm.name == "sparse"]
+    sparse = [run for run in expected_runs(fresh.file) if run.label == "sparse"]
     assert [run.flops for run in sparse] == pytest.approx([run.budget for run in sparse], rel=0.1)
     assert all(run.params < run.total_params for run in sparse)
 
@@ -42,7 +42,7 @@ def test_a_variant_that_gives_only_fields_keeps_the_ladders_classes_and_tokenize
         fresh, usual="", changed="optimizer.beta2 = 0.9\nmodel.tie_embeddings = true\ntokenizer.vocab_size = 512"
     )
     fresh.edit("[recipe]", '[tokenizer]\ntrain = 300\n[recipe]\noptimizer = "muonh"\nmodel = { experts = 4.0 }')
-    *_, (_, run) = open_workflow(fresh.file).expected_runs()
+    *_, run = expected_runs(fresh.file)
     assert (type(run.optimizer).__name__, run.optimizer.beta2) == ("MuonH", 0.9)
     assert (run.model.experts, run.model.tie_embeddings, run.model.vocab_size) == (4, True, 512)
     assert run.data.corpus.settings.train == 300

@@ -13,6 +13,7 @@ from marin_steps import StepError
 
 from experiments.cli.eval import evaluate
 from experiments.cli.ladder import cancel, check, export, init, plan, run
+from experiments.cli.migrate import migrate
 from experiments.cli.sft import chat, sft
 from experiments.errors import LadderError
 
@@ -31,6 +32,6 @@ class _Commands(click.Group):
             sys.exit(130)
 
 
-@click.group(cls=_Commands, commands=[init, plan, check, run, cancel, export, evaluate, sft, chat])
+@click.group(cls=_Commands, commands=[init, plan, check, run, cancel, export, evaluate, sft, chat, migrate])
 def main() -> None:
     """Reproducible scaling ladders: from text and a budget to a checked forecast, and on to a chat model."""

@@ -13,9 +13,11 @@ from typing import Any
 import click
 
 from experiments.cli import options
-from experiments.errors import LadderError
+from experiments.errors import LadderError, trainer_errors
 from experiments.files import exists
-from experiments.saved_model import SavedModel, find_model, own_config
+from experiments.runs.saved_model import find_model, start_of_text
+from experiments.runs.steps import own_model
+from experiments.runs.weights import Weights
 from experiments.tasks import Task, TaskScore, read_task
 from experiments.tasks.lengths import encode_items
 from experiments.tasks.scoring import Scored, score_items, summarize
@@ -23,6 +25,7 @@ from experiments.workflow.choosing import finished_run
 from experiments.workflow.opening import open_workflow
 
 _PROGRESS_STEPS = 1000
+_UNDECLARED_LENGTH = 2048  # As in lm-eval.
 
 
 def _with_line_breaks(_context: click.Context, _option: click.Parameter, template: str | None) -> str | None:
@@ -71,14 +74,17 @@ def evaluate(
     saved, own_length = _locate(model, wanted, store)
     if not (max_length := max_length or own_length):
         raise LadderError(f"{model} has no log that tells how long its rows were. Give their length as --max-length.")
-    encoded = {name: encode_items(saved.tokenizer, own, max_length, saved.prefix()) for name, own in items.items()}
+    encoded = {
+        name: encode_items(saved.tokenizer, own, max_length, start_of_text(saved)) for name, own in items.items()
+    }
     for name, (fitting, too_long) in encoded.items():
         for note in too_long.notes():
             click.echo(f"Warning: {name}: {note}", err=True)
         if not fitting:
             raise LadderError(f"No item of {name} is left to score. With --max-length, the model reads more tokens.")
 
-    loaded = saved.load()
+    with trainer_errors():
+        loaded = saved.load()
     scored = {name: _score(loaded, fitting, name) for name, (fitting, _) in encoded.items()}
     scores = {name: summarize(scored[name], too_long) for name, (_, too_long) in encoded.items()}
     if broken := [name for name, score in scores.items() if not math.isfinite(score.bits_per_byte)]:
@@ -90,21 +96,21 @@ def evaluate(
             file.writelines(json.dumps(_sample(name, each)) + "\n" for name, own in scored.items() for each in own)
 
 
-def _locate(model: str, wanted: str | None, store: str | None) -> tuple[SavedModel, int | None]:
+def _locate(model: str, wanted: str | None, store: str | None) -> tuple[Weights, int | None]:
     """The model, and the most tokens that it reads."""
     if not options.is_ladder_file(model, wanted):
         saved = find_model(model)
-        saved.check_loadable()
-        return saved, saved.context_length()
+        return saved.finished_weights(), saved.info.context_length or (None if saved.is_run else _UNDECLARED_LENGTH)
     workflow = open_workflow(model, store)
     trial = finished_run(workflow, wanted)
-    run, folder = trial.run, trial.training.path(workflow.lab.runner.prefix)
+    run, folder = trial.run, workflow.lab.runner.path(trial.training)
+    workflow.lab.runner.check([trial.training.result_only()])
     if divergence := workflow.lab.result(trial.training).divergence:
         raise LadderError(f"{run.label}/{run.name} left no model to score. {divergence}")
     if not exists(f"{folder}/checkpoints"):
         raise LadderError(f"The weights of {run.label}/{run.name} were deleted. `delphi export` trains them again.")
     click.echo(f"Model: {run.label}/{run.name}, at {folder}", err=True)
-    return SavedModel(folder, is_run=True, config=own_config(run)), run.seq_len
+    return Weights(folder, is_run=True, own_model=own_model(run)), run.seq_len
 
 
 def _named(paths: Sequence[str]) -> dict[str, str]:

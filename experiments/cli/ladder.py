@@ -9,20 +9,21 @@ import click
 
 from experiments.cli import options
 from experiments.errors import LadderError
+from experiments.wording import counted
 from experiments.workflow.checking import run_checks
 from experiments.workflow.choosing import finished_run
-from experiments.workflow.display.findings import findings_text
-from experiments.workflow.display.memory import memory_text
-from experiments.workflow.display.plan import plan_text
 from experiments.workflow.file import TEMPLATES
-from experiments.workflow.opening import open_workflow
-from experiments.workflow.order import Until, Workflow
-from experiments.workflow.outcome import findings_of
+from experiments.workflow.memory import memory_text
+from experiments.workflow.opening import USUAL_FILE, ladder_file, open_workflow
 from experiments.workflow.plan import plan_ladder
+from experiments.workflow.plan_text import plan_text
+from experiments.workflow.report import sections_of
 from experiments.workflow.running import run_workflow
+from experiments.workflow.settings import STUDIES
+from experiments.workflow.terminal import sections_text
+from experiments.workflow.walk import Workflow, recall
 
-USUAL_FILE = Path("LADDER.toml")
-
+_STAGES = list(dict.fromkeys(study.stage for study in STUDIES if study.stage))
 _ladder_file = click.argument("file", metavar="[LADDER.toml]", required=False, type=click.Path(path_type=Path))
 
 
@@ -37,7 +38,7 @@ def init(file: Path | None, template: str) -> None:
             written.write((TEMPLATES / f"{template}.toml").read_bytes())
     except OSError as error:
         raise LadderError(f"Cannot write {file}: {error.strerror}.") from error
-    click.echo(f"Wrote {file}. Edit it, and give it to `delphi plan` and `delphi run`.")
+    click.echo(f"Wrote {file}. Edit it, and then try `delphi plan` and `delphi run` on it.")
 
 
 @click.command()
@@ -49,9 +50,10 @@ def init(file: Path | None, template: str) -> None:
 def plan(file: Path | None, store: str | None, compile_: bool) -> None:
     """List a ladder's runs, their cost and what is cached, and its forecast if that is known. Nothing is trained."""
     workflow = _workflow(file, store, only_to_read=True)
-    planned = plan_ladder(workflow)
+    progress = recall(workflow)
+    planned = plan_ladder(workflow, progress)
     click.echo("\n".join(plan_text(planned)))
-    if found := "\n".join(findings_text(findings_of(workflow))).strip():
+    if found := "\n".join(sections_text(sections_of(workflow, progress))).strip():
         click.echo(f"\n{found}")
     for line in memory_text(planned) if compile_ else ():
         click.echo(line)
@@ -62,13 +64,13 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
 @options.store
 @options.stale
 @options.as_json
-@click.option("--until", type=click.Choice(["search", "tune", "forecast"]), help="Stop after this, with a report.")
-def run(file: Path | None, store: str | None, stale: Any, as_json: bool, until: Until | None) -> None:
-    """Train a sweep, fit a law, forecast each target and train it. Without a file, a laptop-size ladder."""
-    workflow = _workflow(file, store, stale)
-    if until in ("search", "tune") and not getattr(workflow.ladder, until):
-        raise LadderError(f"--until {until}: the ladder has no [{until}] table.")
-    outcome = run_workflow(workflow, until)
+@click.option("--until", type=click.Choice(_STAGES), help="Stop after this, with a report.")
+def run(file: Path | None, store: str | None, stale: Any, as_json: bool, until: str | None) -> None:
+    """Train a sweep, fit a law, forecast each target and train it.
+
+    Without a file it takes the working folder's LADDER.toml, or else a built-in ladder that suits a laptop.
+    """
+    outcome = run_workflow(_workflow(file, store, stale, until=until))
     click.echo(json.dumps(outcome.as_json(), indent=2) if as_json else "\n".join(["", *outcome.lines()]))
 
 
@@ -89,13 +91,14 @@ def check(file: Path | None, store: str | None) -> None:
 @click.argument("folder", required=False)
 @click.option("--run", "wanted", help="A label, a name or a fingerprint from runs.csv. By default, the largest target.")
 @options.store
-def export(file: Path | None, folder: str | None, wanted: str | None, store: str | None) -> None:
+@options.stale
+def export(file: Path | None, folder: str | None, wanted: str | None, store: str | None, stale: Any) -> None:
     """Write one of a ladder's models to FOLDER, for transformers. With several variants, the best one's."""
     if folder is None:
         if file is None or file.suffix.lower() == ".toml":
             raise click.UsageError("Give the FOLDER to write.")
         file, folder = None, str(file)
-    workflow = _workflow(file, store)
+    workflow = _workflow(file, store, stale)
     trial = finished_run(workflow, wanted)
     workflow.lab.export(trial, folder)
     click.echo(f"Wrote {trial.run.label}/{trial.run.name}, of {trial.run.total_params:,} parameters, to {folder}.")
@@ -110,12 +113,10 @@ def cancel(file: Path | None, store: str | None) -> None:
     if not workflow.ladder.hardware.slurm:
         raise LadderError("The ladder has no [hardware.slurm]. Elsewhere, runs stop when `delphi run` is stopped.")
     cancelled = workflow.lab.backend.cancel(workflow.lab.runner.prefix)
-    click.echo(f"Cancelled {len(cancelled)} job{'s' * (len(cancelled) != 1)}.")
+    click.echo(f"Cancelled {counted(len(cancelled), 'job')}.")
 
 
-def _workflow(file: Path | None, store: str | None, stale: Any = "warn", *, only_to_read: bool = False) -> Workflow:
+def _workflow(file: Path | None, store: str | None, stale: Any = "error", **options: Any) -> Workflow:
     # This process only checks classes and exports weights. Accelerators are for the workers.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    if not file and USUAL_FILE.exists():
-        click.echo(f"Note: this is the built-in ladder. To use {USUAL_FILE}, name it on the command line.", err=True)
-    return open_workflow(file, store, stale, only_to_read=only_to_read)
+    return open_workflow(ladder_file(file), store, stale, **options)

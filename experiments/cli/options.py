@@ -6,10 +6,10 @@ store = click.option("--store", help="A folder or URL. By default the file's, el
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 stale = click.option(
     "--stale",
-    type=click.Choice(["warn", "error", "rebuild", "accept"]),
-    default="warn",
+    type=click.Choice(["error", "rebuild", "accept", "warn"]),
+    default="error",
     show_default=True,
-    help="What to do with a finished step whose code or inputs have changed since.",
+    help="If a finished step's code or inputs have changed: stop, build it again, keep it for good, or keep it once.",
 )
 
 

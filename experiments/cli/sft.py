@@ -10,26 +10,26 @@ from pathlib import Path
 from typing import Any
 
 import click
-from marin_steps import StepRunner
 
 from experiments.cli import options
-from experiments.cli.ladder import USUAL_FILE
 from experiments.errors import LadderError
 from experiments.offline.docstring_chats import LOOKUP, docstring_chats_step
-from experiments.runs import Hardware, Lab
+from experiments.runs import Hardware, Lab, Run
+from experiments.runs.saved_model import SavedModel, adopt_by_content, find_model
+from experiments.runs.steps import own_model
 from experiments.sft.chat import Chat
-from experiments.sft.inputs import BaseModel, adopt_by_content, saved_base, trained_base
-from experiments.sft.latest import note_latest, read_latest
+from experiments.sft.latest import ChatModel, note_latest, read_latest
 from experiments.sft.rows import read_chats
-from experiments.sft.settings import Chooser
 from experiments.sft.study import FineTuning, SftOutcome
-from experiments.workflow.choosing import best_target, finished_run
-from experiments.workflow.file import read_ladder
-from experiments.workflow.opening import open_workflow
-from experiments.workflow.order import Workflow
+from experiments.workflow.choosing import as_far_as_trained, best_target, finished_run, finished_trials
+from experiments.workflow.opening import ladder_file, open_workflow
 from experiments.workflow.running import run_workflow
+from experiments.workflow.walk import Workflow
 
 _COUNT, _POSITIVE = click.IntRange(min=1), click.FloatRange(min=0, max=1e6, min_open=True)
+# The built-in chats are short, and all alike.
+_FOR_BUILT_IN_CHATS = {"seq_len": 640, "epochs": 0.6, "max_new_tokens": 128}
+_NO_EXPORT = "is of a class that transformers lacks, so it cannot be exported as a chat model"
 
 
 @click.command()
@@ -37,7 +37,8 @@ _COUNT, _POSITIVE = click.IntRange(min=1), click.FloatRange(min=0, max=1e6, min_
 @click.option("--model", help="A ladder file, a run's folder, a transformers folder or a Hub name.")
 @click.option("--run", "wanted", help="A ladder's run, as for `delphi export`. By default, its best largest target.")
 @click.option("--validation", multiple=True, help="Held-out chats. By default, 5% of CHATS and at most 500.")
-@click.option("--seq-len", type=click.IntRange(min=2), help="Tokens in a row. Longer conversations are dropped.")
+@click.option("--columns", multiple=True, metavar="MEANING=KEY", help="What a key of the chats means. May be repeated.")
+@click.option("--seq-len", type=click.IntRange(min=2), help="Tokens in a row. Longer conversations are left out.")
 @click.option("--batch-size", type=_COUNT, help="Rows in a step.")
 @click.option("--epochs", type=_POSITIVE)
 @click.option("--learning-rate", type=_POSITIVE)
@@ -52,6 +53,7 @@ def sft(
     model: str | None,
     wanted: str | None,
     validation: tuple[str, ...],
+    columns: tuple[str, ...],
     gpus: int,
     store: str | None,
     stale: Any,
@@ -60,28 +62,34 @@ def sft(
 ) -> None:
     """Fine-tune a model on CHATS, files or folders of conversations, and export it for transformers.
 
-    By default the model is the built-in ladder's, and the chats are tool calls made from installed docstrings.
+    By default the model is that of the working folder's LADDER.toml, or else the built-in ladder's, and the chats are
+    tool calls made from installed docstrings.
     """
     os.environ["JAX_PLATFORMS"] = "cpu"  # Accelerators are for the workers.
     trained = [adopt_by_content("chats/own", path) for path in chats] or [docstring_chats_step()]
     held_out = [adopt_by_content("chats/own", path) for path in validation]
     # A bad row should be named now, and not after a model was fetched or a ladder trained.
-    collections.deque(read_chats([*chats, *validation]), maxlen=0)
+    meanings = {meaning: key or None for meaning, _, key in sorted(column.partition("=") for column in columns)}
+    collections.deque(read_chats([*chats, *validation], meanings), maxlen=0)
+    base: Run | SavedModel
     if model and not options.is_ladder_file(model, wanted):
-        base = saved_base(model)
+        base, name = _saved_base(model)
     else:
-        if not model and USUAL_FILE.exists():
-            click.echo(f"Note: this is the built-in ladder. To use {USUAL_FILE}, give it as --model.", err=True)
-        workflow = open_workflow(model, store, stale)
-        base, store = _from_ladder(workflow, wanted, model or "the built-in ladder"), workflow.lab.runner.prefix
+        workflow = open_workflow(file := ladder_file(model), store, stale)
+        base, name = _trained_base(workflow, wanted, str(file or "the built-in ladder"))
+        store = workflow.lab.runner.prefix
 
     lab = Lab(store, Hardware(gpus=gpus), stale=stale, owner="delphi sft")
-    given = {key: value for key, value in chosen.items() if value is not None}
-    chooser = Chooser(given, base.params, has_own_chats=bool(chats))
-    outcome = lab.follow(FineTuning(lab, base, trained, held_out, chooser).rounds())
-    note_latest(lab.runner.prefix, outcome.model, None if chats else [LOOKUP])
-    text = "\n".join(_text(outcome, lab.runner.prefix))
-    click.echo(json.dumps(dataclasses.asdict(outcome), indent=2) if as_json else text)
+    given = ({} if chats else _FOR_BUILT_IN_CHATS) | {key: value for key, value in chosen.items() if value is not None}
+    limits = {key: int(given.pop(key)) for key in ("prompts", "max_new_tokens") if key in given}
+    tuning = FineTuning(lab, base, trained, held_out, given, meanings, **limits)
+    lab.say(f"Base model: {name}, of {tuning.base_params:,} parameters")
+    outcome, store = lab.follow(tuning.rounds()), lab.runner.prefix
+    keys = outcome.model.removeprefix(f"{store}/"), lab.runner.key(tuning.base_step)
+    note_latest(store, ChatModel(*keys, tools=None if chats else [LOOKUP]))
+    counts = {"params": tuning.base_params, "built": lab.built, "cached": lab.cached, "stale": len(lab.stale)}
+    whole = {"base": name, **counts, **dataclasses.asdict(outcome)}
+    click.echo(json.dumps(whole, indent=2) if as_json else "\n".join(_text(outcome, name, store)))
 
 
 @click.command()
@@ -95,16 +103,16 @@ def sft(
 def chat(
     model: str | None, system: str | None, tools: Path | None, gpu: bool, store: str | None, **sampling: Any
 ) -> None:
-    """Talk to MODEL, a folder that `delphi sft` exported. By default it is the latest in the store, or a ladder file's.
+    """Talk to MODEL, a folder that `delphi sft` exported, or a ladder file for its latest fine-tuning.
+
+    By default it is that of the working folder's LADDER.toml, or else the latest in the store.
 
     Each line is a message. After a tool call, the next line is the tool's result. Ctrl-D ends.
     """
     os.environ.setdefault("JAX_PLATFORMS", "cuda" if gpu else "cpu")
     offered = None
-    if model and options.is_ladder_file(model):
-        store, model = store or read_ladder(model).store, None
-    if model is None:
-        model, offered = read_latest(StepRunner(store).prefix)
+    if model is None or options.is_ladder_file(model):
+        model, offered = _latest(model if model or store else ladder_file(None), store)
     if tools:
         try:
             offered = json.loads(tools.read_bytes())
@@ -114,22 +122,43 @@ def chat(
     Chat(model, system, offered, **sampling).converse()
 
 
-def _from_ladder(workflow: Workflow, wanted: str | None, name: str) -> BaseModel:
+def _latest(file: str | Path | None, store: str | None) -> tuple[str, list[dict[str, Any]] | None]:
+    """The model's folder, and the tools that it was trained to expect."""
+    if file:
+        workflow = open_workflow(file, store)
+        lab = workflow.lab
+        bases = {lab.runner.key(trial.training) for trial in finished_trials(lab, as_far_as_trained(workflow))}
+    else:
+        lab, bases = Lab(store), None
+    latest = read_latest(lab.runner.prefix, bases)
+    return f"{lab.runner.prefix}/{latest.model}", latest.tools
+
+
+def _saved_base(location: str) -> tuple[SavedModel, str]:
+    """The model and its name."""
+    saved = find_model(location)
+    if saved.info.config is None:
+        raise LadderError(f"The model at {location} {_NO_EXPORT}.")
+    return saved, location if saved.info.is_finished else f"{location}, a run that has not finished"
+
+
+def _trained_base(workflow: Workflow, wanted: str | None, ladder: str) -> tuple[Run, str]:
     """A run that is named must be finished. Otherwise, what the store lacks of the ladder is built first."""
-    if wanted:
-        return trained_base(workflow.lab, finished_run(workflow, wanted), name)
-    if not workflow.ladder.targets:
+    if not wanted and not workflow.ladder.targets:
         raise LadderError("The ladder has no target to fine-tune. Add one, or name one of its runs with --run.")
-    run_workflow(workflow)
-    return trained_base(workflow.lab, best_target(workflow).trial, name)
+    trial = finished_run(workflow, wanted) if wanted else best_target(run_workflow(workflow).progress)
+    name = f"{trial.run.label}/{trial.run.name} of {ladder}"
+    if divergence := workflow.lab.result(trial.training).divergence:
+        raise LadderError(f"{name} left no model to fine-tune. {divergence}")
+    if own_model(trial.run):
+        raise LadderError(f"{name} {_NO_EXPORT}. Choose another with --run.")
+    return dataclasses.replace(trial.run, resources=workflow.lab.resources(trial.run)), name
 
 
-def _text(outcome: SftOutcome, store: str) -> Iterator[str]:
+def _text(outcome: SftOutcome, base: str, store: str) -> Iterator[str]:
     data, tuned, turns = outcome.data, outcome.tuned, outcome.turns
-    yield f"\nFine-tuned {outcome.base}."
+    yield f"\nFine-tuned {base}."
     yield f"Trained for {tuned.steps:,} steps on {data.conversations:,} conversations ({data.padding:.0%} padding)."
-    if tuned.fresh_ids:
-        yield f"Chat markers that the model had never learnt, and that were started anew: {len(tuned.fresh_ids)}."
     yield f"Loss on {data.held_out:,} held-out chats: {tuned.loss_before:.4f} before, {tuned.loss_after:.4f} after."
     share = turns.well_formed / max(1, turns.prompts)
     empty = f" Another {turns.empty} are empty." if turns.empty else ""

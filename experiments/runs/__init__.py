@@ -1,6 +1,5 @@
 """The kit under every study: a run as a value, and a lab that trains, scores and exports it. See docs/runs.md."""
 
-from experiments.runs.arm import Arm
 from experiments.runs.corpus import Corpus
 from experiments.runs.hardware import Hardware
 from experiments.runs.lab import Lab
@@ -14,13 +13,13 @@ from experiments.runs.run import Run
 from experiments.runs.scoring import Scoring
 from experiments.runs.sources import Source, Tokenizer
 from experiments.runs.steps import training_step
-from experiments.runs.training import Numerics
+from experiments.runs.train_settings import Numerics
 from experiments.runs.trial import Measured, Trial
+from experiments.runs.variant import Variant
 from experiments.runs.watching import Tracking
 
 __all__ = [
     "RECIPES",
-    "Arm",
     "Corpus",
     "Hardware",
     "Lab",
@@ -40,6 +39,7 @@ __all__ = [
     "Tokenizer",
     "Tracking",
     "Trial",
+    "Variant",
     "together",
     "training_step",
 ]

@@ -11,6 +11,7 @@ from marin_data import (
     LearntTokenizer,
     TextSource,
     TokenizeConfig,
+    TokenizedCache,
     fetch_dataset,
     learn_tokenizer,
     tokenize,
@@ -60,9 +61,17 @@ class Corpus:
         """The model's. It reads the tokenizer unless the settings give the size."""
         return self.settings.vocab_size or self.settings.own_size or vocabulary_size(self.tokenizer.path())
 
-    def size_step(self) -> ArtifactStep[int]:
-        """The size of a tokenizer from outside, kept so that a finished ladder needs neither its file nor a network."""
-        return ArtifactStep("vocabulary", "1", vocabulary_size, lambda ctx: ctx.artifact_path(self.tokenizer))
+    def vocab_size_step(self) -> ArtifactStep[int]:
+        """It is stored, so that a finished ladder needs neither the tokenizer's file nor a network."""
+        tokenizer = self.tokenizer
+        return ArtifactStep("vocabulary", "1", vocabulary_size, lambda ctx: ctx.artifact_path(tokenizer), quiet=True)
+
+    def token_count_step(self, source: str) -> ArtifactStep[int]:
+        """The source's training tokens. They are stored, so that a finished ladder does not need its caches."""
+        cache = self.caches[source]
+        return ArtifactStep(
+            f"token-counts/{source}", "1", count_tokens, lambda ctx: ctx.artifact_path(cache), quiet=True
+        )
 
     def _text(self, ctx: StepContext, name: str) -> TextSource:
         held_out = ctx.artifact_path(self.held_out[name]) if name in self.held_out else None
@@ -106,8 +115,12 @@ def build_cache(config: TokenizeConfig) -> None:
     tokenize(config, current_step().executor(), progress=current_step().progress)
 
 
+def count_tokens(cache: str) -> int:
+    return TokenizedCache(cache).num_tokens("train")
+
+
 def hub_config(source: Source, folder: str) -> HubDatasetConfig:
-    choice = source.model_dump(include={"subset", "split", "revision", "max_bytes"})
+    choice = source.model_dump(include={"subset", "split", "revision", "max_bytes", "files"})
     return HubDatasetConfig(str(source.hub), folder, **choice)
 
 

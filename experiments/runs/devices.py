@@ -7,7 +7,7 @@ from marin_steps import current_step
 _MOST_CPU_DEVICES = 4
 
 
-def claim_devices(cores: int) -> None:
+def claim_devices(cpu_devices: int) -> None:
     import jax
     from marin_train import initialize_distributed
 
@@ -15,6 +15,5 @@ def claim_devices(cores: int) -> None:
     if here.coordinator:
         initialize_distributed(here.coordinator, here.hosts, here.rank)
         return
-    # A ladder's matrices are too small for threads to share, so each core is made a device with rows of its own.
     with contextlib.suppress(RuntimeError):  # JAX has started in this process, and keeps its devices.
-        jax.config.update("jax_num_cpu_devices", min(cores, _MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(cpu_devices, _MOST_CPU_DEVICES))

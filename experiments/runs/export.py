@@ -2,20 +2,18 @@
 
 from marin_data import TextEncoder
 
-from experiments.errors import LadderError
+from experiments.errors import trainer_errors
 from experiments.files import local_copy
 from experiments.runs.run import Run
-from experiments.runs.scoring_steps import load_trained
+from experiments.runs.steps import own_model
+from experiments.runs.weights import Weights
 
 
 def export_run(run: Run, run_folder: str, folder: str) -> None:
-    from marin_train import TrainError, save_hf
+    from marin_train import save_hf
 
-    with local_copy(f"{run_folder}/tokenizer") as tokenizer:
+    weights = Weights(run_folder, is_run=True, own_model=own_model(run))
+    with local_copy(weights.tokenizer) as tokenizer, trainer_errors():
         # As in training, where this token ends each document and none begins it.
         eos_id = TextEncoder(tokenizer, run.data.corpus.settings.eos_token).eos_id
-        try:
-            model = load_trained(run_folder, run.model)
-            save_hf(model, folder, tokenizer=tokenizer, eos_id=eos_id, add_bos=False, context_length=run.seq_len)
-        except TrainError as error:
-            raise LadderError(str(error)) from error
+        save_hf(weights.load(), folder, tokenizer=tokenizer, eos_id=eos_id, add_bos=False, context_length=run.seq_len)

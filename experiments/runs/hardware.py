@@ -8,8 +8,9 @@ from marin_steps import LocalWorkers, Ray, Resources, StepError
 from marin_steps import Slurm as SlurmBackend
 from pydantic import AfterValidator, Field, model_validator
 
-from experiments.runs.parts import CountedShape, dimensions
+from experiments.runs.parts import CountedShape
 from experiments.runs.run import Run
+from experiments.runs.train_settings import dimensions
 from experiments.tables import Count, Positive, Table, Text, matching
 
 # What `delphi plan` assumes of one core or chip: about 40% of the peak of an H100 and of each TPU.

@@ -5,30 +5,36 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, Literal, TypeVar
 
-from marin_steps import ArtifactStep, Entry, Resources, StepError, StepRunner
+from marin_data import Leaks
+from marin_steps import ArtifactStep, Entry, Resources, StepRunner, step
 
 from experiments.errors import LadderError
 from experiments.runs.export import export_run
 from experiments.runs.hardware import Hardware
-from experiments.runs.results import RunResult
+from experiments.runs.leaks import leaks_step, require_enough_left
+from experiments.runs.migrated import UNCHECKED, read_migration
+from experiments.runs.mixture import Mixture
+from experiments.runs.results import RunResult, Scores
 from experiments.runs.rounds import Round, Rounds
 from experiments.runs.run import Run
 from experiments.runs.scoring import Scoring
-from experiments.runs.scoring_steps import scores_step, stored_scores_step, task_steps
+from experiments.runs.scoring_steps import Scorer
 from experiments.runs.staleness import stale_notes
-from experiments.runs.steps import same_training, training_step
+from experiments.runs.steps import base_weights, trained_weights, training_step
 from experiments.runs.trial import Measured, Trial
 from experiments.runs.trunks import Stretch, stretches
 from experiments.runs.watching import Tracking
+from experiments.wording import counted
 
 T = TypeVar("T")
-OnStale = Literal["warn", "error", "rebuild", "accept"]
+OnStale = Literal["error", "rebuild", "accept", "warn"]
 
 
 class Lab:
     """`store` is a folder or a URL: by default $MARIN_PREFIX, else ./marin-store. Workers start when a step must run.
 
-    `owner` names the script or file that uses the store, so that collecting another's garbage spares its steps.
+    `owner` names the script or file that uses the store, so that nobody else's garbage collection takes its steps. By
+    default it is the running script.
     """
 
     def __init__(
@@ -36,7 +42,7 @@ class Lab:
         store: str | None = None,
         hardware: Hardware | None = None,
         *,
-        stale: OnStale = "warn",
+        stale: OnStale = "error",
         tracking: Tracking | None = None,
         owner: str | None = None,
         backend: Any = None,
@@ -45,6 +51,7 @@ class Lab:
         self.backend = backend or self.hardware.backend()
         # The runner would warn in every round. `say_stale` does it once.
         self.runner = StepRunner(store, self.backend, "serve" if stale == "warn" else stale, owner=owner)
+        self.migrated = read_migration(self.runner.prefix)
         self.tracking = tracking and tracking.within(self.runner.prefix)
         self.trained: set[str] = set()
         """The fingerprints of the runs that took a training step."""
@@ -53,7 +60,7 @@ class Lab:
         self._served: set[str] = set()
         self._said: set[str] = set()
         self._trunks: dict[str, str] = {}
-        self._worked_out: dict[str, Any] = {}
+        self._assumed: dict[str, Any] = {}
 
     @property
     def built(self) -> int:
@@ -74,33 +81,65 @@ class Lab:
             self._run([trial.training])
         if divergence := self.result(trial.training).divergence:
             raise LadderError(f"{trial.run.name} left no model to export. {divergence}")
-        export_run(trial.run, trial.training.path(self.runner.prefix), folder)
+        export_run(trial.run, self.runner.path(trial.training), folder)
 
     def trial(self, run: Run, scoring: Scoring) -> Trial:
-        """The run's steps. A run that the store has under other validation is only scored again."""
+        """The steps that train and score the run."""
         resources = self.resources(run)
-        named = training_step(run, resources, scoring, trunks=self._trunks, tracking=self.tracking)
-        training = self.runner.equivalent(named, same_training) if run.is_delphis else named
-        if scored_itself := run.is_delphis and training == named and not scoring.max_bytes:
-            scores = stored_scores_step(run, training, training.path(self.runner.prefix))
-        else:
-            scores = scores_step(run, training, scoring, resources)
-        return Trial(run, training, scores, task_steps(run, training, scoring, resources), scored_itself)
+        training = training_step(run, resources, trunks=self._trunks, tracking=self.tracking)
+        scorer = Scorer(run, trained_weights(run, training), scoring, resources, run.folder_name)
+        return Trial(run, training, scorer.on_text(), {name: scorer.on_task(name) for name in scoring.tasks})
+
+    def scores_before(self, run: Run, scoring: Scoring) -> ArtifactStep[Scores]:
+        """The step that scores the model which the run starts from."""
+        base = base_weights(run, self.resources(run))
+        if base is None:
+            raise LadderError(f"{run.name} has no `init`, so there is nothing to score before it.")
+        return Scorer(run, base, scoring, self.resources(run), "base").on_text()
 
     def resources(self, run: Run) -> Resources:
         return run.resources or self.hardware.resources(run)
 
     def measuring(self, title: str, runs: Iterable[Run], scoring: Scoring) -> Rounds[list[Measured]]:
-        """`measure`, as one round of a study."""
-        if trials := [self.trial(run, scoring) for run in runs]:
-            yield Round(title, trials)
+        """`measure`, as rounds of a study."""
+        if not (runs := list(runs)):
+            return []
+        if scoring.left_out is None:
+            leaks = yield from self.finding_leaks([run.data for run in runs], scoring)
+            if leaks is None:
+                self.say_once(f"Warning: {UNCHECKED}")
+            scoring = scoring.without(leaks or {})
+        trials = [self.trial(run, scoring) for run in runs]
+        yield Round(title, trials)
         return [self._read(trial) for trial in trials]
 
-    def deciding(self, title: str, name: str, decide: Callable[[Any], T], config: Any) -> Rounds[T]:
-        """`decide(config)`, as one round. It is stored, so that no later change to a fit chooses other runs unasked."""
-        step = ArtifactStep(name, "1", decide, lambda ctx: config)
-        yield Round(title, steps=[step], is_arithmetic=True)
-        return self.result(step)
+    def finding_leaks(
+        self, mixtures: Sequence[Mixture], scoring: Scoring, looks: bool = True
+    ) -> Rounds[dict[str, Leaks] | None]:
+        """What the mixtures train on of each scored source and task. It raises if too little else remains.
+
+        It gives None for a migrated store whose runs cannot be scored again.
+        """
+        scored = [mixtures[0].corpus.caches[name] for name in scoring.sources]
+        if any(self.runner.key(cache) in self.migrated.unchecked_caches for cache in scored):
+            return None
+        leaks = leaks_step(mixtures, scoring, looks)
+        yield Round("Look for scored text in the training text", steps=[leaks])
+        require_enough_left(found := self.result(leaks))
+        return found
+
+    def deciding(self, title: str, name: str, decide: Callable[..., T], /, *args: Any, **kwargs: Any) -> Rounds[T]:
+        """`decide(*args, **kwargs)`, as one round. It is stored, so no later release chooses other runs unasked."""
+        return (yield from self.computing(title, step(decide, name=name, quiet=True)(*args, **kwargs)))
+
+    def fitting(self, title: str, name: str, fit: Callable[..., T], /, **kwargs: Any) -> Rounds[T]:
+        """Like `deciding`, for what chooses no run. It is worked out again whenever its code changes."""
+        return (yield from self.computing(title, step(fit, name=name, quiet=True, cheap=True)(**kwargs)))
+
+    def computing(self, title: str, arithmetic: ArtifactStep[T]) -> Rounds[T]:
+        """The result of a step that only computes on other results."""
+        yield Round(title, arithmetic=[arithmetic])
+        return self.result(arithmetic)
 
     def follow(self, rounds: Rounds[T]) -> T:
         """Builds each round of a study, and gives what the study returns."""
@@ -123,9 +162,13 @@ class Lab:
     def build(self, round_: Round) -> None:
         """Call it inside `working`."""
         runs = {trial.training: trial.run for trial in round_.trials}
-        cost = f": {len(runs)} run{'s' * (len(runs) > 1)}, {sum(run.flops for run in runs.values()):.2g} FLOPs"
-        self.say(round_.title + cost * bool(runs))
-        self._grow_trunks(self.stretches(self.untrained(round_.trials)))
+        untrained = self.untrained(round_.trials)
+        if runs:
+            flops = sum(run.flops for run in runs.values())
+            self.say(f"{round_.title}: {counted(len(runs), 'run')}, {flops:.2g} FLOPs")
+        elif not all(map(self.is_finished, round_.steps)):
+            self.say(round_.title)
+        self._grow_trunks(self.stretches(untrained))
         built = self._run(round_.wanted)
         self.trained |= {s.fingerprint() for s in runs if s.fingerprint() in built and self.result(s).took_a_step}
 
@@ -141,25 +184,26 @@ class Lab:
         return [trial for trial in trials if not self.is_finished(trial.training)]
 
     def result(self, step: ArtifactStep[T]) -> T:
-        worked_out: T | None = self._worked_out.get(step.fingerprint())
-        return self.runner.result(step) if worked_out is None else worked_out
+        assumed: T | None = self._assumed.get(step.fingerprint())
+        return self.runner.result(step) if assumed is None else assumed
 
     def assume(self, step: ArtifactStep[T], result: T) -> None:
         """For a plan, which writes nothing: `result` gives this from now on."""
-        self._worked_out[step.fingerprint()] = result
+        self._assumed[step.fingerprint()] = result
 
     def is_finished(self, step: ArtifactStep[Any]) -> bool:
-        try:
-            self.runner.result(step)
-        except StepError:
-            return False
-        return True
+        return self.runner.has(step)
 
     def say_stale(self) -> None:
         news = [entry for fingerprint, entry in self.stale.items() if fingerprint not in self._said]
         self._said.update(self.stale)
         for note in stale_notes(news):
             self.say(f"Warning: {note}")
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
 
     def say(self, text: str) -> None:
         print(text, file=sys.stderr, flush=True)
@@ -171,10 +215,10 @@ class Lab:
                 (stretch.step, stretch.trunk) for stretch in planned if stretch.trunk and stretch.depth == depth
             ]
             self._run([trunk for _, trunk in branches])
-            for step, trunk in branches:
-                # A branch's record does not name its trunk, so a doubtful one must not reach it.
+            for branch, trunk in branches:
+                # Never resume from a stale or diverged shared checkpoint: the run's record would not show it.
                 if trunk.fingerprint() not in self.stale and not self.result(trunk).divergence:
-                    self._trunks[step.fingerprint()] = trunk.path(self.runner.prefix)
+                    self._trunks[branch.fingerprint()] = self.runner.path(trunk)
 
     def _run(self, steps: Iterable[ArtifactStep[Any]]) -> set[str]:
         summary = self.runner.run([step.lower() for step in steps])
@@ -186,5 +230,5 @@ class Lab:
 
     def _read(self, trial: Trial) -> Measured:
         tasks = {name: score for name, step in trial.tasks.items() if (score := self.result(step).score)}
-        folder = trial.training.path(self.runner.prefix)
+        folder = self.runner.path(trial.training)
         return Measured(trial, folder, self.result(trial.training), self.result(trial.scores), tasks)

@@ -1,6 +1,6 @@
 """The data of a run: which sources it reads, in what shares, and when the shares change."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -40,7 +40,7 @@ class Mixture:
     unique_tokens: Mapping[str, int] = field(default_factory=dict, hash=False)
     """Read only this much of each source named, in place of the source's own limit."""
     seed: int | None = None
-    """Of the order of the rows. By default it is derived from the first weights."""
+    """Fixes the order of the rows for every run. By default it follows from the first weights and the run's seed."""
 
     def __post_init__(self) -> None:
         for names in (self.weights, self.unique_tokens, *self.stages.values()):
@@ -75,13 +75,7 @@ class Mixture:
             raise LadderError(f"A run of {steps} steps is too short for stages at {sorted(self.stages)} of it.")
         return starts
 
-    def config(
-        self,
-        ctx: StepContext,
-        later: Mapping[int, Weights],
-        validation: Iterable[str] = (),
-        held_out: Iterable[str] = (),
-    ) -> LmDataConfig:
+    def config(self, ctx: StepContext, later: Mapping[int, Weights], run_seed: int) -> LmDataConfig:
         """marin-data's mixture, with the `later` weights from each row number on."""
         corpus = self.corpus
 
@@ -90,12 +84,17 @@ class Mixture:
 
         read = {name for weights in (self.weights, *later.values()) for name, weight in weights.items() if weight}
         limits = {name: self.unique_tokens.get(name, corpus.sources[name].unique_tokens) for name in read}
-        return mixture(
+        config = mixture(
             ctx,
             train=by_cache(self.weights),
-            validation=[corpus.caches[name] for name in validation],
-            held_out=[corpus.caches[name] for name in held_out],
             schedule={row: by_cache(weights) for row, weights in later.items()},
             unique_tokens={corpus.caches[name]: limit for name, limit in limits.items() if limit},
             seed=self.seed,
         )
+        return config.reordered(run_seed) if self.seed is None else config
+
+    def cache_path(self, ctx: StepContext, source: str) -> str:
+        return ctx.artifact_path(self.corpus.caches[source])
+
+    def vocabulary_change(self, ctx: StepContext) -> None:
+        """Text is read with the base model's own tokenizer."""

@@ -1,6 +1,6 @@
 """A model, an optimizer or a schedule by name, made for each run from the recipe's numbers.
 
-Delphi's own need none of this, and so a ladder that uses them never waits for JAX to be imported.
+The default decoder and AdamH need none of this, so a ladder that uses them does not wait for JAX to be imported.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ from marin_steps import StepError, import_file
 from pydantic import PlainValidator, ValidationInfo
 
 from experiments.errors import LadderError, suggestion
+from experiments.runs.train_settings import dimensions
 from experiments.tables import beside_the_file
 
 _BUILT_IN = {
@@ -72,10 +73,6 @@ class CountedShape(ModelShape):
         return self.counted_flops
 
 
-def dimensions(shape: Any) -> dict[str, int]:
-    return {each.name: getattr(shape, each.name) for each in dataclasses.fields(ModelShape)}
-
-
 def make_model(part: Part, shape: ModelShape, rope_theta: float) -> Any:
     from marin_train import Rope
 
@@ -96,10 +93,10 @@ def make_schedule(part: Part, rates: OptimizerSettings) -> Any:
 
 
 def make_optimizer(part: Part, rates: OptimizerSettings, width: int, schedule: Any) -> Any:
-    """AdamH's rate is the share of its norm by which a matrix moves in a step, as Muon's is for a new matrix.
+    """Every optimizer gets the rate that moves a newly initialised matrix as far as AdamH's rate does.
 
-    Plain Adam gets the rate that moves a new matrix as far, whose entries are about 1/sqrt(width). So every optimizer's
-    rates follow the batch and the tokens as the recipe's do, and plain Adam's also fall with the width.
+    AdamH and Muon move a matrix by `learning_rate` times its norm. Plain Adam moves each entry by about 0.3 times its
+    rate, and the entries are about 1/sqrt(width), so its rate is AdamH's divided by 0.3 sqrt(width).
     """
     import marin_train
 
@@ -125,7 +122,7 @@ def _taken_by(optimizer: type) -> set[str]:
     import marin_train
 
     is_built_in = issubclass(optimizer, tuple(getattr(marin_train, name) for name in _BUILT_IN["optimizer"].values()))
-    # Another algorithm's beta2 is not Adam's.
+    # In a user's optimizer, a field such as beta2 may mean something else than it does in Adam.
     offered = _fields(OptimizerSettings).keys() if is_built_in else {"learning_rate", "adam_lr"}
     return (_fields(optimizer).keys() & offered) - ({"adam_lr"} if issubclass(optimizer, marin_train.Muon) else set())
 

@@ -3,29 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from marin_scaling import CandidateConfig, CompletedAdamH, ModelShape, ScalingFit
 
-from experiments.errors import LadderError
+from experiments.errors import trainer_errors
 from experiments.runs.mixture import Mixture
-from experiments.runs.parts import (
-    CountedShape,
-    Part,
-    dimensions,
-    make_model,
-    make_optimizer,
-    make_schedule,
-    model_class,
-)
-from experiments.runs.run import Run, own_code
-from experiments.runs.training import Numerics
+from experiments.runs.parts import CountedShape, Part, make_model, make_optimizer, make_schedule, model_class
+from experiments.runs.run import Run
+from experiments.runs.train_settings import Numerics, dimensions, own_code
 
 
 @dataclass(frozen=True)
 class Multiples:
-    """Of what the recipe would give a run."""
+    """Factors for the rates and the batch size that the recipe would give a run."""
 
     learning_rate: float = 1.0
     adam_lr: float = 1.0
@@ -39,7 +31,7 @@ class Recounted(CompletedAdamH):
     seq_len: int
     make: Callable[[ModelShape], Any] = field(metadata={"fingerprint": "never"})
     model: tuple[Any, ...]
-    """What tells this `make` from another."""
+    """The class's name, fields and code digest, which stand for `make` in a fingerprint."""
 
     def shape(self, hidden_dim: int) -> ModelShape:
         model = self.make(shape := super().shape(hidden_dim))
@@ -61,7 +53,7 @@ class Recipe:
 
     @cached_property
     def rules(self) -> CompletedAdamH:
-        """`heuristic`, counting this recipe's model."""
+        """`heuristic`, with the parameters and FLOPs of this recipe's model."""
         if self.model is None:
             return self.heuristic
         settings = {each.name: getattr(self.heuristic, each.name) for each in fields(self.heuristic)}
@@ -84,6 +76,10 @@ class Recipe:
         """A model of a chosen size, however far that is from the optimum."""
         flops = tokens * self.rules.shape(width).flops_per_token(self.seq_len)
         return self.rules.candidate(width, flops, self.seq_len, batch_size)
+
+    @property
+    def optimizer_name(self) -> str:
+        return (self.optimizer and self.optimizer.name) or "adamh"
 
     @property
     def widths(self) -> list[int]:
@@ -124,19 +120,24 @@ class Recipe:
         return self.tuned(candidate) if self.tuned else Multiples()
 
     def check(self) -> None:
-        """Raises if a class that the recipe names lacks something, and says what. It compiles nothing."""
+        """Raises if a class that the recipe names cannot be trained, and says why."""
         if not (self.model or self.optimizer or self.schedule):
             return
-        from marin_train import TrainError, check_model, check_optimizer, check_schedule
+        from marin_train import check_optimizer, check_schedule
 
         shape, rates = self.heuristic.shape(self.widths[0]), self.heuristic.optimizer(1, 1e6)
-        key = "model"
-        try:
-            if self.model:
-                check_model(make_model(self.model, shape, self.numerics.rope_theta))
-            key = "schedule"
+        if self.model:
+            with trainer_errors("model: "):
+                _check_model(make_model(self.model, shape, self.numerics.rope_theta))
+        with trainer_errors("schedule: "):
             check_schedule(schedule := make_schedule(self.schedule or Part(), rates))
-            key = "optimizer"
+        with trainer_errors("optimizer: "):
             check_optimizer(make_optimizer(self.optimizer or Part(), rates, shape.hidden_dim, schedule))
-        except TrainError as error:
-            raise LadderError(f"{key}: {error}") from error
+
+
+@cache
+def _check_model(model: Any) -> None:
+    """Once for all the variants that share the model, since the check runs it."""
+    from marin_train import check_model
+
+    check_model(model)

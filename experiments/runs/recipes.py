@@ -9,7 +9,7 @@ from pydantic import Field
 from experiments.errors import LadderError, suggestion
 from experiments.runs.parts import PartKey
 from experiments.runs.recipe import Recipe
-from experiments.runs.training import Numerics
+from experiments.runs.train_settings import Numerics
 from experiments.tables import Positive, Table, Whole
 
 # Tuned on the default ladder's sweep runs. docs/ladders.md says how.

@@ -2,12 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
-
-from marin_scaling import CandidateConfig
 
 from experiments.files import read_bytes
 
@@ -32,10 +29,7 @@ class Scores:
 
     @classmethod
     def of(cls, evaluation: Any) -> Self:
-        sources = {
-            name.removeprefix(_CACHES): Score(score.loss, score.bits_per_byte)
-            for name, score in evaluation.sources.items()
-        }
+        sources = {name: Score(score.loss, score.bits_per_byte) for name, score in evaluation.sources.items()}
         return cls(evaluation.loss, evaluation.bits_per_byte, sources)
 
 
@@ -54,16 +48,13 @@ class SourceUse:
 
 @dataclass(frozen=True)
 class RunResult:
-    candidate: CandidateConfig | None
-    scores: dict[str, float]
-    """The means "loss" and "bits_per_byte" on the validation sources that its config names, if any, or else NaN."""
     divergence: str | None
+    """What showed that the run diverged, if it did."""
     curve: tuple[tuple[int, float], ...]
     """Tokens so far, and the mean training loss since the point before."""
     sources: tuple[SourceUse, ...]
     rows_identity: str
     """Equal for two runs only if they read the same batches."""
-    source_scores: dict[str, Score] = field(default_factory=dict, metadata={"fingerprint": "unless_default"})
     took_a_step: bool = field(default=True, metadata={"fingerprint": "never"})
     """False where it only found its last checkpoint."""
 
@@ -74,29 +65,12 @@ class RunResult:
 
 def loss_curve(run_folder: str) -> tuple[tuple[int, float], ...]:
     # The log, unlike the callback, also has the steps from before an interruption.
+    records = map(json.loads, read_bytes(f"{run_folder}/metrics.jsonl").splitlines())
     points = [
         (record["throughput/total_tokens"], record["train/loss"])
-        for record in _logged(run_folder)
+        for record in records
         if record.get("train/loss") is not None
     ]
     size = max(1, math.ceil(len(points) / _CURVE_POINTS))
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return tuple((group[-1][0], fmean(loss for _, loss in group)) for group in groups)
-
-
-def logged_scores(run_folder: str, result: RunResult) -> dict[str, Score]:
-    """Each source's score, for a result that holds only their means. Empty unless the log bears those means out."""
-    try:
-        *_, last = _logged(run_folder)
-        names = [key.removesuffix("/bpb") for key in last if key.startswith(f"eval/{_CACHES}") and key.endswith("/bpb")]
-        scores = {
-            name.removeprefix(f"eval/{_CACHES}"): Score(last[f"{name}/loss"], last[f"{name}/bpb"]) for name in names
-        }
-        means = {metric: fmean(getattr(score, metric) for score in scores.values()) for metric in result.scores}
-    except (OSError, ValueError, KeyError, TypeError):  # The log is volatile, so it may be gone or damaged.
-        return {}
-    return scores if all(math.isclose(means[metric], result.scores[metric]) for metric in means) else {}
-
-
-def _logged(run_folder: str) -> Iterator[dict[str, Any]]:
-    return map(json.loads, read_bytes(f"{run_folder}/metrics.jsonl").splitlines())

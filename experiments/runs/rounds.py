@@ -16,14 +16,16 @@ class Round:
     title: str
     trials: Sequence[Trial] = ()
     steps: Sequence[ArtifactStep[Any]] = ()
-    """Any that train nothing."""
-    is_arithmetic: bool = False
-    """Its steps only compute on results, so a plan may work them out without writing them."""
+    """Steps that train nothing."""
+    arithmetic: Sequence[ArtifactStep[Any]] = ()
+    """Steps that only compute on what is stored, so that a plan may work them out without writing them."""
 
     @property
     def wanted(self) -> list[ArtifactStep[Any]]:
-        """A run is asked for through its scores, so weights that were deleted are not trained again."""
-        return [*self.steps, *(step for trial in self.trials for step in trial.scoring_steps)]
+        """Of a run, only the results are wanted, so weights that were deleted are not trained again."""
+        trainings = [trial.training.result_only() for trial in self.trials]
+        scores = [step for trial in self.trials for step in trial.scoring_steps]
+        return [*self.steps, *self.arithmetic, *trainings, *scores]
 
 
 Rounds: TypeAlias = Generator[Round, None, T]
@@ -46,6 +48,6 @@ def together(studies: Iterable[Rounds[T]]) -> Rounds[list[T]]:
                 "; ".join(dict.fromkeys(each.title for each in rounds)),
                 [trial for each in rounds for trial in each.trials],
                 [step for each in rounds for step in each.steps],
-                all(each.is_arithmetic for each in rounds),
+                [step for each in rounds for step in each.arithmetic],
             )
     return [results[index] for index in sorted(results)]

@@ -1,28 +1,56 @@
-"""A run as a value, and the step that trains it."""
+"""A run as a value."""
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
-from marin_scaling import CandidateConfig, ModelShape, OptimizerSettings
-from marin_steps import Resources, code_identity
+from marin_data import LmDataConfig
+from marin_scaling import ModelShape
+from marin_steps import Resources, StepContext
 
 from experiments.errors import LadderError
-from experiments.runs.mixture import Mixture
-from experiments.runs.training import Design, Numerics
+from experiments.runs.saved_model import SavedModel, find_model
+from experiments.runs.train_settings import (
+    Numerics,
+    TrainSettings,
+    canonical_model,
+    canonical_optimizer,
+    model_config,
+    own_code,
+)
+from experiments.runs.weights import VocabularyChange
 
-_OUR_PACKAGES = ("marin_train", "marin_scaling", "experiments.runs")
+if TYPE_CHECKING:
+    from marin_train import TrainConfig
+
+
+class Data(Protocol):
+    """What a run reads: a `Mixture` of text, or the packed chats of a fine-tuning."""
+
+    def stage_steps(self, steps: int) -> Mapping[int, Mapping[str, float]]:
+        """The first step and the weights of each later stage, in a run of `steps`."""
+
+    def config(self, ctx: StepContext, later: Mapping[int, Mapping[str, float]], run_seed: int) -> LmDataConfig:
+        """marin-data's mixture, with the `later` weights from each row number on."""
+
+    def cache_path(self, ctx: StepContext, source: str) -> str: ...
+
+    def vocabulary_change(self, ctx: StepContext) -> VocabularyChange | None:
+        """What a base model needs before it can read these rows."""
 
 
 @dataclass(frozen=True)
 class Run:
     """All that decides a trained model. Making one trains nothing: a `Lab` does that, once."""
 
-    data: Mixture
+    data: Any
+    """A `Mixture`, or other `Data`."""
     model: Any
-    """marin-train's `ModelConfig` or a class of your own. A recipe's `ModelShape` stands for Delphi's decoder."""
+    """marin-train's `ModelConfig`, a class of your own, or a recipe's `ModelShape`. With `init` it may be None."""
     optimizer: Any
-    """One of marin-train's or your own. A recipe's `OptimizerSettings` stand for AdamH."""
+    """One of marin-train's, one of your own, or a recipe's `OptimizerSettings`, which mean AdamH."""
     tokens: float
     """Rounded to whole steps."""
     _: KW_ONLY
@@ -31,13 +59,15 @@ class Run:
     schedule: Any = None
     """In place of the optimizer's."""
     seed: int = 0
-    """Of the initial weights."""
+    """Of the initial weights and of the order of the rows."""
     z_loss: float | None = None
     numerics: Numerics = field(default_factory=Numerics)
+    init: Any = None
+    """The model to start from: another `Run`, a run's folder, a transformers folder or a Hub name."""
     budget: float | None = None
-    """The IsoFLOP budget that it was made to spend."""
+    """The IsoFLOP budget that it was made to spend. Like the fields below, it is in no fingerprint."""
     label: str = field(default="run", compare=False)
-    """Whose run it is, in displays and tables. Like `role` and `resources`, it is in no fingerprint."""
+    """Whose run it is, in displays and tables."""
     role: str = field(default="", compare=False)
     resources: Resources | None = field(default=None, compare=False)
     """In place of what the lab's hardware gives each run."""
@@ -45,8 +75,12 @@ class Run:
     def __post_init__(self) -> None:
         if min(self.tokens, self.batch_size, self.seq_len) <= 0:
             raise LadderError("A run's tokens, batch_size and seq_len must all be above zero.")
-        rows = self.batch_size * max(1, round(self.tokens / (self.batch_size * self.seq_len)))
-        object.__setattr__(self, "tokens", rows * self.seq_len)
+        steps = max(1, round(self.tokens / (self.batch_size * self.seq_len)))
+        object.__setattr__(self, "tokens", steps * self.batch_size * self.seq_len)
+        if self.init is not None:
+            self._take_the_bases_model()
+        elif self.model is None:
+            raise LadderError("A run needs a model, or an `init` to take it from.")
 
     @property
     def steps(self) -> int:
@@ -76,28 +110,49 @@ class Run:
 
     @property
     def name(self) -> str:
-        """It says neither which mixture nor which role, so a run that changes its role is reused."""
+        """What people call it, in tables and in `--run`."""
         return f"{compact(self.budget or self.flops)}-d{self.width}-s{self.seed}"
 
     @property
-    def is_delphis(self) -> bool:
-        """Whether a recipe's plain numbers say all of it."""
-        is_plain = isinstance(self.model, ModelShape) and isinstance(self.optimizer, OptimizerSettings)
-        return is_plain and self.schedule is None and self.z_loss is None
+    def folder_name(self) -> str:
+        return folder_name(None if self.init else self.width, int(self.tokens), self.seed)
 
-    @property
-    def design(self) -> CandidateConfig | Design:
-        """The model and its training, as the training step's config holds them."""
-        numbers = self.model, self.optimizer, self.batch_size, self.steps, self.seq_len
-        if self.is_delphis:
-            return CandidateConfig(*numbers)
-        parts = self.model, self.optimizer, self.schedule or getattr(self.optimizer, "schedule", None)
-        return Design(*numbers, self.schedule, self.z_loss, own_code(type(part) for part in parts if part is not None))
+    @cached_property
+    def settings(self) -> TrainSettings:
+        model, rope_theta = (None, None) if self.init else canonical_model(self.model, self.numerics.rope_theta)
+        optimizer, z_loss = canonical_optimizer(self.optimizer, self.schedule, self.z_loss)
+        parts = model, optimizer, getattr(optimizer, "schedule", None)
+        return TrainSettings(
+            model=model,
+            rope_theta=rope_theta,
+            optimizer=optimizer,
+            z_loss=z_loss,
+            batch_size=self.batch_size,
+            steps=self.steps,
+            seq_len=self.seq_len,
+            seed=self.seed,
+            compute_dtype=self.numerics.compute_dtype,
+            own_code=own_code(type(part) for part in parts if part is not None),
+        )
+
+    def train_config(self) -> "TrainConfig":
+        return self.settings.train_config(model_config(self.model, self.numerics.rope_theta))
+
+    def _take_the_bases_model(self) -> None:
+        base = find_model(os.fspath(self.init)) if isinstance(self.init, str | os.PathLike) else self.init
+        if not isinstance(base, Run | SavedModel):
+            raise LadderError(f"A run's `init` is a Run, a folder or a Hub name, and not {base!r}.")
+        rope_theta = base.numerics.rope_theta if isinstance(base, Run) else self.numerics.rope_theta
+        if self.model and canonical_model(self.model, rope_theta) != canonical_model(base.model, rope_theta):
+            raise LadderError(f"`init` brings its own model, {base.model}. Give None as the run's model.")
+        object.__setattr__(self, "init", base)
+        object.__setattr__(self, "model", base.model)
+        object.__setattr__(self, "numerics", replace(self.numerics, rope_theta=rope_theta))
 
 
-def own_code(kinds: Iterable[type]) -> tuple[str, ...]:
-    """A digest of each class that the user wrote."""
-    return tuple(code_identity(kind, _OUR_PACKAGES) for kind in kinds if not kind.__module__.startswith(_OUR_PACKAGES))
+def folder_name(width: int | None, tokens: int, seed: int) -> str:
+    """A run's name in the store. It is fingerprinted, so it says nothing of the budget or study that asked for it."""
+    return f"{f'd{width}' if width else 'init'}-t{tokens}-s{seed}"
 
 
 def compact(flops: float) -> str:

@@ -1,8 +1,10 @@
 """What a run is scored on."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Literal, Self
+
+from marin_data import Leaks
 
 from experiments.errors import LadderError
 from experiments.tasks import Task
@@ -23,6 +25,11 @@ class Scoring:
     tasks: Mapping[str, Task] = field(default_factory=dict, hash=False)
     metric: Literal["bits_per_byte", "loss"] = "bits_per_byte"
     """The one that studies go by. Both are always measured."""
+    left_out: Mapping[str, tuple[int, ...]] | None = field(default=None, hash=False)
+    """The documents of each source, and the items of each "tasks/NAME", that are not scored.
+
+    By default a `Lab` leaves out those that stand in the training text. An empty mapping scores all.
+    """
 
     def __post_init__(self) -> None:
         if isinstance(self.sources, str) or not self.sources:
@@ -33,3 +40,6 @@ class Scoring:
     @property
     def held_out(self) -> tuple[str, ...]:
         return tuple(name for name in self.sources if name not in self.whole)
+
+    def without(self, leaks: Mapping[str, Leaks]) -> Self:
+        return replace(self, left_out={name: found.left_out for name, found in leaks.items()})

@@ -1,67 +1,44 @@
-"""The steps that score a finished run, on held-out text and on tasks."""
+"""The steps that score a stored model, on held-out text and on tasks. Their configs are in stored fingerprints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from marin_data import validation_set
-from marin_scaling import ModelShape
 from marin_steps import ArtifactStep, Resources, StepContext
 
 from experiments.files import local_copy
 from experiments.runs.devices import claim_devices
-from experiments.runs.results import RunResult, Scores, logged_scores
+from experiments.runs.leaks import TASKS, leaks_step
+from experiments.runs.results import Scores
 from experiments.runs.run import Run
 from experiments.runs.scoring import Scoring
-from experiments.runs.training import Numerics
-from experiments.tasks import PinnedTask, Task, TaskScore, read_task, score_task
-
-_EXECUTION = {"fingerprint": "never"}
+from experiments.runs.steps import cpu_devices
+from experiments.runs.train_settings import ComputeDtype
+from experiments.runs.weights import EXECUTION, Weights
+from experiments.tasks import PinnedTask, TaskScore, read_task, score_task
 
 
 @dataclass(frozen=True)
-class Trained:
-    """A run as a later step finds it."""
-
-    folder: str
-    divergence: str | None
+class ScoreText:
+    weights: Weights
     seq_len: int
-    numerics: Numerics
-    model: Any = field(metadata=_EXECUTION)
-    """The run's own fingerprint covers it. A checkpoint cannot supply a user's class."""
-    cores: int = field(metadata=_EXECUTION)
-
-    def load(self) -> Any:
-        claim_devices(self.cores)
-        return load_trained(self.folder, self.model)
-
-
-def load_trained(folder: str, model: Any) -> Any:
-    """The weights that the run ended with, and never those of an earlier checkpoint."""
-    from marin_train import load_model
-
-    config = None if isinstance(model, ModelShape) else model
-    return load_model(folder, config=config, finished=True, sharded=True, accept_edits=True)
-
-
-@dataclass(frozen=True)
-class ScoresConfig:
-    run: Trained
+    compute_dtype: ComputeDtype
     caches: dict[str, str]
     held_out: tuple[str, ...]
     rows: int | None
     max_bytes: int | None
+    left_out: dict[str, tuple[int, ...]]
+    cpu_devices: int = field(default=1, metadata=EXECUTION)
 
 
 @dataclass(frozen=True)
-class StoredScores:
-    result: RunResult
-    folder: str = field(metadata=_EXECUTION)
-
-
-@dataclass(frozen=True)
-class TaskConfig:
-    run: Trained
+class ScoreTask:
+    weights: Weights
+    seq_len: int
     task: PinnedTask
+    left_out: tuple[int, ...]
+    cpu_devices: int = field(default=1, metadata=EXECUTION)
 
 
 @dataclass(frozen=True)
@@ -70,67 +47,83 @@ class TaskResult:
     """None for a run that diverged."""
 
 
-def scores_step(
-    run: Run, training: ArtifactStep[RunResult], scoring: Scoring, resources: Resources
-) -> ArtifactStep[Scores]:
-    def build_config(ctx: StepContext) -> ScoresConfig:
-        caches = {name: ctx.artifact_path(run.data.corpus.caches[name]) for name in scoring.sources}
-        rows = None if scoring.max_bytes else scoring.rows
-        return ScoresConfig(_trained(ctx, run, training, resources), caches, scoring.held_out, rows, scoring.max_bytes)
+class Scorer:
+    """Makes the steps that score `weights`, which are the run's own or those that it starts from."""
 
-    return ArtifactStep(f"scores/{run.name}", "1", score_run, build_config, **_placement(run, resources))
+    def __init__(
+        self, run: Run, weights: Callable[[StepContext], Weights], scoring: Scoring, resources: Resources, name: str
+    ) -> None:
+        self._run, self._weights, self._scoring, self._resources, self._name = run, weights, scoring, resources, name
+        self._devices = cpu_devices(run, resources)
+        self._leaks = leaks_step([run.data], scoring) if scoring.left_out is None else None
+
+    def on_text(self) -> ArtifactStep[Scores]:
+        run, scoring = self._run, self._scoring
+
+        def build_config(ctx: StepContext) -> ScoreText:
+            return ScoreText(
+                self._weights(ctx),
+                run.seq_len,
+                run.numerics.compute_dtype,
+                {name: run.data.cache_path(ctx, name) for name in scoring.sources},
+                scoring.held_out,
+                None if scoring.max_bytes else scoring.rows,
+                scoring.max_bytes,
+                {name: left_out for name in scoring.sources if _is_any(left_out := self._left_out(ctx, name))},
+                self._devices,
+            )
+
+        return self._step(f"scores/{self._name}", score_text, build_config)
+
+    def on_task(self, name: str) -> ArtifactStep[TaskResult]:
+        def build_config(ctx: StepContext) -> ScoreTask:
+            task, left_out = self._scoring.tasks[name].pinned, self._left_out(ctx, TASKS + name)
+            return ScoreTask(self._weights(ctx), self._run.seq_len, task, left_out, self._devices)
+
+        return self._step(f"task-scores/{name}/{self._name}", score_on_task, build_config)
+
+    def _left_out(self, ctx: StepContext, name: str) -> tuple[int, ...]:
+        if self._leaks:
+            return ctx.resolved(self._leaks)[name].left_out
+        return (self._scoring.left_out or {}).get(name, ())
+
+    def _step(self, name: str, score: Callable[[Any], Any], build_config: Any) -> ArtifactStep[Any]:
+        affinity = self._run.model, self._run.batch_size
+        return ArtifactStep(
+            name, "1", score, build_config, resources=self._resources, cost=0.3, affinity=affinity, quiet=True
+        )
 
 
-def stored_scores_step(run: Run, training: ArtifactStep[RunResult], folder: str) -> ArtifactStep[Scores]:
-    """For a run that was scored on the same sources as it ended. It needs neither the weights nor their hardware."""
-    return ArtifactStep(
-        f"scores/{run.name}", "1", take_stored_scores, lambda ctx: StoredScores(ctx.resolved(training), folder), cost=0
-    )
+def _is_any(left_out: tuple[int, ...]) -> bool:
+    """A result that is still to come may hold some."""
+    return not isinstance(left_out, tuple) or bool(left_out)
 
 
-def task_steps(
-    run: Run, training: ArtifactStep[RunResult], scoring: Scoring, resources: Resources
-) -> dict[str, ArtifactStep[TaskResult]]:
-    def step(name: str, task: Task) -> ArtifactStep[TaskResult]:
-        def build_config(ctx: StepContext) -> TaskConfig:
-            return TaskConfig(_trained(ctx, run, training, resources), task.pinned)
-
-        return ArtifactStep(f"task-scores/{name}/{run.name}", "1", score_on_task, build_config, **placement)
-
-    placement = _placement(run, resources)
-    return {name: step(name, task) for name, task in scoring.tasks.items()}
-
-
-def score_run(config: ScoresConfig) -> Scores:
-    if config.run.divergence:
+def score_text(config: ScoreText) -> Scores:
+    if config.weights.divergence:
         return Scores()
-    model = config.run.load()
+    claim_devices(config.cpu_devices)
     from marin_train import evaluate
 
-    limits = {"max_rows": config.rows, "max_bytes": config.max_bytes}
     validation = {
-        name: validation_set(path, config.run.seq_len, held_out=name in config.held_out, **limits)
+        name: validation_set(
+            path,
+            config.seq_len,
+            held_out=name in config.held_out,
+            max_rows=config.rows,
+            max_bytes=config.max_bytes,
+            leave_out=config.left_out.get(name, ()),
+        )
         for name, path in config.caches.items()
     }
-    return Scores.of(evaluate(model, validation, compute_dtype=config.run.numerics.compute_dtype))
+    return Scores.of(evaluate(config.weights.load(), validation, compute_dtype=config.compute_dtype))
 
 
-def take_stored_scores(config: StoredScores) -> Scores:
-    result = config.result
-    return Scores(**result.scores, sources=result.source_scores or logged_scores(config.folder, result))
-
-
-def score_on_task(config: TaskConfig) -> TaskResult:
-    if config.run.divergence:
+def score_on_task(config: ScoreTask) -> TaskResult:
+    if config.weights.divergence:
         return TaskResult(None)
-    with local_copy(f"{config.run.folder}/tokenizer") as tokenizer:
-        return TaskResult(score_task(config.run.load(), tokenizer, read_task(config.task), config.run.seq_len))
-
-
-def _trained(ctx: StepContext, run: Run, training: ArtifactStep[RunResult], resources: Resources) -> Trained:
-    divergence = ctx.resolved(training).divergence
-    return Trained(ctx.artifact_path(training), divergence, run.seq_len, run.numerics, run.model, resources.cpus)
-
-
-def _placement(run: Run, resources: Resources) -> dict[str, Any]:
-    return {"resources": resources, "cost": 0.3, "affinity": (run.model, run.batch_size)}
+    claim_devices(config.cpu_devices)
+    left_out = set(config.left_out)
+    items = [item for index, item in enumerate(read_task(config.task)) if index not in left_out]
+    with local_copy(config.weights.tokenizer) as tokenizer:
+        return TaskResult(score_task(config.weights.load(), tokenizer, items, config.seq_len))

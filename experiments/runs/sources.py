@@ -1,4 +1,4 @@
-"""Where text, tokenizers and tasks come from. Each class is one table of a ladder file, with the same keys."""
+"""Where text and tokenizers come from. Each class is one table of a ladder file, with the same keys."""
 
 import glob
 from typing import Annotated, Literal, Self
@@ -7,8 +7,7 @@ from marin_data import TextSource
 from pydantic import Field, model_validator
 
 from experiments.offline import byte_tokenizer
-from experiments.tables import Count, Location, Positive, Seed, Share, Table, Text, Version, Weight, Whole, matching
-from experiments.tasks import Task
+from experiments.tables import Count, Location, Positive, Share, Table, Text, Version, Weight, matching
 
 HubName = Annotated[str, matching(r"[\w.-]+/[\w.-]+", "expected a Hub name like OWNER/NAME")]
 _HOW_TO_READ = {"text_key", "format", "template", "separator", "skip_bad_records", "validation_share"}
@@ -45,6 +44,7 @@ class Source(Table):
     def text(self, location: str, held_out: str | None) -> TextSource:
         """Which documents these are, given where the source's files lie."""
         within = f"{self.installed.partition('/')[2]}.jsonl" if self.installed else self.files
+        within = None if self.hub else within  # Only those files were fetched.
         return TextSource(
             [f"{glob.escape(location)}/{within}" if within else location],
             validation_paths=[held_out] if held_out else [],
@@ -60,8 +60,6 @@ class Source(Table):
             raise ValueError(f"the package of an installed source decides `{keys[0]}`, so remove that key")
         if not self.hub and (keys := sorted(given & _OF_A_HUB_SOURCE)):
             raise ValueError(f"`{keys[0]}` is for a `hub` data set. `files` and `unique_tokens` narrow other sources")
-        if self.hub and self.files:
-            raise ValueError("`subset` and `split` choose the files of a `hub` data set, so remove `files`")
         if self.validation_path and self.validation_share:
             raise ValueError("give `validation_path` or `validation_share`, not both")
         return self
@@ -89,15 +87,3 @@ class Tokenizer(Table):
         if self.own_size and self.vocab_size and self.vocab_size < self.own_size:
             raise ValueError(f"`vocab_size` must be at least the tokenizer's {self.own_size}")
         return self
-
-
-class TaskFile(Table):
-    path: Location
-    shots: Annotated[Whole, Field(ge=0)] = 0
-    examples: Location | None = None
-    limit: Count | None = None
-    seed: Seed = 0
-    cloze: bool = False
-
-    def task(self) -> Task:
-        return Task(**self.model_dump())

@@ -1,4 +1,4 @@
-"""A run with the steps that train and score it, and then with what they found."""
+"""A run with the steps that train and score it, and the same with their results."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,8 +20,6 @@ class Trial:
     training: ArtifactStep[RunResult]
     scores: ArtifactStep[Scores]
     tasks: Mapping[str, ArtifactStep[TaskResult]]
-    scored_itself: bool
-    """The training step's own result holds these very scores."""
 
     @property
     def scoring_steps(self) -> list[ArtifactStep[Any]]:
@@ -52,7 +50,7 @@ class Measured:
             run.params,
             run.label,
             run.budget,
-            self.trial.training.name,
+            f"runs/{run.name}",
             seed=run.seed,
             unique_tokens=self.result.unique_tokens,
             tasks=tuple(

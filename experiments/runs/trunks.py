@@ -1,6 +1,7 @@
 """Which runs begin alike. Runs that differ only after some step share a trunk up to it, which is trained once."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from marin_steps import ArtifactStep
@@ -8,6 +9,9 @@ from marin_steps import ArtifactStep
 from experiments.runs.results import RunResult
 from experiments.runs.run import Run
 from experiments.runs.trial import Trial
+
+TrunkOf = Callable[[Run, int], ArtifactStep[RunResult]]
+"""The step that trains a run up to a given step."""
 
 
 @dataclass(frozen=True)
@@ -31,19 +35,43 @@ class Stretch:
         return self.run.flops * (self.stop - self.start) / self.run.steps
 
 
-def stretches(trials: Iterable[Trial], trunk_of: Callable[[Run, int], ArtifactStep[RunResult]]) -> list[Stretch]:
-    """The trials cut wherever one of them changes its weights. Each trunk comes before what grows from it.
+def stretches(trials: Iterable[Trial], trunk_of: TrunkOf) -> list[Stretch]:
+    """The trials, cut wherever one of them changes its mixture. Each trunk comes before what grows from it.
 
     A lone run with stages is cut too, so that the next question about its last stage costs only that stage.
     """
     runs = {trial.training: trial.run for trial in trials}
-    cuts = {(trunk_of(run, stop), stop) for run in runs.values() for stop in run.data.stage_steps(run.steps)}
-    stops = sorted({stop for _, stop in cuts})
-    found: dict[ArtifactStep[RunResult], Stretch] = {}
+    if not any(run.data.stage_steps(run.steps) for run in runs.values()):
+        return [Stretch(run, training, None, 0, run.steps, 0) for training, run in runs.items()]
+    by_first_step: dict[ArtifactStep[RunResult], dict[ArtifactStep[RunResult], Run]] = defaultdict(dict)
     for training, run in runs.items():
-        shared = [cut for stop in stops if stop < run.steps and (cut := (trunk_of(run, stop), stop)) in cuts]
-        trunk, start = None, 0
-        for depth, (step, stop) in enumerate([*shared, (training, run.steps)]):
-            found.setdefault(step, Stretch(run, step, trunk, start, stop, depth))
-            trunk, start = step, stop
+        by_first_step[trunk_of(run, 1)][training] = run
+    found: dict[ArtifactStep[RunResult], Stretch] = {}
+    for family in by_first_step.values():
+        for stretch in _cut(family, trunk_of):
+            found.setdefault(stretch.step, stretch)
     return list(found.values())
+
+
+def _cut(family: dict[ArtifactStep[RunResult], Run], trunk_of: TrunkOf) -> Iterator[Stretch]:
+    """The runs of a family differ only in their later stages."""
+    trunks = {
+        (stop, _stages_before(run, stop)): trunk_of(run, stop)
+        for run in family.values()
+        for stop in run.data.stage_steps(run.steps)
+    }
+    stops = sorted({stop for stop, _ in trunks})
+    for training, run in family.items():
+        shared = [(trunk, stop) for stop in stops if (trunk := trunks.get((stop, _stages_before(run, stop))))]
+        below, start = None, 0
+        for depth, (step, stop) in enumerate([*shared, (training, run.steps)]):
+            yield Stretch(run, step, below, start, stop, depth)
+            below, start = step, stop
+
+
+def _stages_before(run: Run, stop: int) -> Hashable:
+    return tuple(
+        (start, frozenset((name, weight / sum(weights.values())) for name, weight in weights.items() if weight))
+        for start, weights in run.data.stage_steps(run.steps).items()
+        if start < stop
+    )

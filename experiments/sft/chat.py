@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import click
-from marin_sft import ChatEncoder, ChatError
+from marin_sft import ChatEncoder, NotAChatTokenizer
 
-from experiments.errors import LadderError
+from experiments.errors import LadderError, trainer_errors
 from experiments.files import local_copy
-from experiments.saved_model import find_model
+from experiments.runs.saved_model import find_model
 
 
 class Chat:
@@ -28,12 +28,13 @@ class Chat:
         untaught = LadderError(f"{location} does not know Delphi's chat format. Teach it: {remedy}")
         if saved.is_run:
             raise untaught
-        with local_copy(saved.tokenizer) as folder:
+        with local_copy(saved.folder) as folder:
             try:
                 self._encoder = ChatEncoder(folder)
-            except ChatError as error:
-                raise (untaught if "not a chat tokenizer" in str(error) else error) from None
-        self._model = saved.load()
+            except NotAChatTokenizer:
+                raise untaught from None
+        with trainer_errors():
+            self._model = saved.finished_weights().load()
         self._messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         self._tools, self._temperature, self._max_new_tokens = tools, temperature, max_new_tokens
 

@@ -5,13 +5,14 @@ import json
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from marin_data import store_rows
 from marin_sft import (
     ChatEncoder,
     Conversation,
     Example,
+    PackedRows,
     PreparedTokenizer,
     pack,
     prepare_tokenizer,
@@ -24,6 +25,8 @@ from experiments.files import copy_folder, local_copy, open_file
 HELD_OUT_FILE = "held-out.jsonl"
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 500
+Columns = dict[str, str | None]
+"""What the keys of a chat file mean, as marin-sft takes it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class RowsConfig:
     tokenizer: str
     seq_len: int
     folder: str
+    columns: Columns = field(default_factory=dict, metadata={"fingerprint": "unless_default"})
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,35 @@ class RowCounts:
     padding: float
     longest: int = 0
     """The tokens of the longest conversation, dropped or not. 0 where it was not counted."""
+
+    @property
+    def total(self) -> int:
+        return self.conversations + self.held_out + self.too_long + self.unsupervised
+
+
+@dataclass(frozen=True)
+class _Chat:
+    conversation: Conversation
+    example: Example
+    text: bytes
+
+    def fits(self, seq_len: int) -> bool:
+        return len(self.example.tokens) <= seq_len and bool(self.example.loss_weight.any())
+
+
+@dataclass(frozen=True)
+class EncodedChats:
+    chats: list[_Chat]
+    validation: list[_Chat]
+    pad_id: int
+
+
+@dataclass(frozen=True)
+class PackedChats:
+    train: PackedRows
+    scored: PackedRows
+    held_out: list[Conversation]
+    counts: RowCounts
 
 
 def prepare(config: TokenizerConfig) -> PreparedTokenizer:
@@ -67,24 +100,32 @@ def load_encoder(folder: str) -> ChatEncoder:
 
 def encode_and_pack(config: RowsConfig) -> RowCounts:
     """Writes a marin-data cache of whole rows, and the held-out conversations beside it."""
-    encoder = load_encoder(config.tokenizer)
-
-    def encoded(locations: Iterable[str]) -> list[_Chat]:
-        return [_Chat.of(conversation, encoder, config.seq_len) for conversation in read_chats(locations)]
-
-    chats, held_out = encoded(config.chats), encoded(config.validation)
-    _require_some(chats, "chats", config.seq_len)
-    if held_out:
-        _require_some(held_out, "--validation chats", config.seq_len)
-    train, held_out = _split(chats, held_out)
-    rows, scored = (
-        pack([c.example for c in part], config.seq_len, pad_id=encoder.pad_id) for part in (train, held_out)
-    )
-    store_rows([rows], f"{config.folder}/cache", config.tokenizer, validation=[scored])
+    packed = pack_chats(encode_chats(config.chats, config.validation, config.tokenizer, config.columns), config.seq_len)
+    store_rows([packed.train], f"{config.folder}/cache", config.tokenizer, validation=[packed.scored])
     with open_file(f"{config.folder}/{HELD_OUT_FILE}", "wt") as file:
-        for conversation in (chat.conversation for chat in held_out):
+        for conversation in packed.held_out:
             print(json.dumps({"messages": conversation.messages, "tools": conversation.tools}), file=file)
-    return RowCounts(
+    return packed.counts
+
+
+def encode_chats(chats: Iterable[str], validation: Iterable[str], tokenizer: str, columns: Columns) -> EncodedChats:
+    encoder = load_encoder(tokenizer)
+
+    def encoded(chat: Conversation) -> _Chat:
+        text = json.dumps([chat.messages, chat.tools], sort_keys=True).encode()
+        return _Chat(chat, encoder.encode(chat.messages, chat.tools), text)
+
+    own, held_out = ([encoded(chat) for chat in read_chats(files, columns)] for files in (chats, validation))
+    return EncodedChats(own, held_out, encoder.pad_id)
+
+
+def pack_chats(encoded: EncodedChats, seq_len: int) -> PackedChats:
+    _require_some(encoded.chats, "chats", seq_len)
+    if encoded.validation:
+        _require_some(encoded.validation, "--validation chats", seq_len)
+    train, held_out = _split(encoded.chats, encoded.validation, seq_len)
+    rows, scored = (pack([chat.example for chat in part], seq_len, pad_id=encoded.pad_id) for part in (train, held_out))
+    counts = RowCounts(
         conversations=len(train) - rows.dropped,
         held_out=len(held_out) - scored.dropped,
         too_long=rows.too_long + scored.too_long,
@@ -93,25 +134,13 @@ def encode_and_pack(config: RowsConfig) -> RowCounts:
         padding=rows.padding,
         longest=max(_lengths([*train, *held_out])),
     )
+    return PackedChats(rows, scored, [chat.conversation for chat in held_out], counts)
 
 
-def read_chats(locations: Iterable[str]) -> Iterator[Conversation]:
+def read_chats(locations: Iterable[str], columns: Columns) -> Iterator[Conversation]:
     with contextlib.ExitStack() as copies:
-        yield from read_conversations(copies.enter_context(local_copy(location)) for location in locations)
-
-
-@dataclass(frozen=True)
-class _Chat:
-    conversation: Conversation
-    example: Example
-    text: bytes
-    is_usable: bool
-
-    @classmethod
-    def of(cls, conversation: Conversation, encoder: ChatEncoder, seq_len: int) -> "_Chat":
-        example = encoder.encode(conversation.messages, conversation.tools)
-        text = json.dumps([conversation.messages, conversation.tools], sort_keys=True).encode()
-        return cls(conversation, example, text, len(example.tokens) <= seq_len and bool(example.loss_weight.any()))
+        paths = [copies.enter_context(local_copy(location)) for location in locations]
+        yield from read_conversations(paths, columns=columns)
 
 
 def _lengths(chats: list[_Chat]) -> list[int]:
@@ -128,15 +157,15 @@ def _require_some(chats: list[_Chat], what: str, seq_len: int) -> None:
         )
 
 
-def _split(chats: list[_Chat], given: list[_Chat]) -> tuple[list[_Chat], list[_Chat]]:
-    """No copy of a held-out chat is trained on. A draw that leaves a side nothing is repeated among the usable."""
-    usable = [chat for chat in chats if chat.is_usable]
+def _split(chats: list[_Chat], given: list[_Chat], seq_len: int) -> tuple[list[_Chat], list[_Chat]]:
+    """No copy of a held-out chat is trained on. If either side gets no chat that fits, only those are drawn from."""
+    usable = [chat for chat in chats if chat.fits(seq_len)]
     for pool in chats, usable:
         held_out = given or _lowest_hashes(pool)
         reserved = {chat.text for chat in held_out}
-        if any(chat.is_usable for chat in held_out) and any(chat.text not in reserved for chat in usable):
+        if any(chat.fits(seq_len) for chat in held_out) and any(chat.text not in reserved for chat in usable):
             return [chat for chat in chats if chat.text not in reserved], held_out
-    remedy = "Give more chats" + ", or raise --seq-len" * (len(usable) < len(_lengths(chats)))
+    remedy = "Give more chats, or raise --seq-len" if len(usable) < len(_lengths(chats)) else "Give more chats"
     raise LadderError(
         f"Of {len(chats):,} chats, {len(usable):,} can be used, and holding out leaves none to train on. {remedy}."
     )

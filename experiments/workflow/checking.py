@@ -3,20 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from marin_scaling import CandidateConfig
 from marin_steps import ArtifactStep, Resources, StepContext
 
-from experiments.runs import Numerics, Run
+from experiments.runs import Run
 from experiments.runs.devices import claim_devices
 from experiments.runs.hardware import kind_of
-from experiments.runs.training import Design, train_config
-from experiments.workflow.order import Workflow
+from experiments.runs.train_settings import TrainSettings
+from experiments.workflow.walk import Progress, Workflow
 
 
 @dataclass(frozen=True)
 class CheckConfig:
-    design: CandidateConfig | Design
-    numerics: Numerics
+    settings: TrainSettings
+    width: int
     hardware: str
     cores: int
     folder: str
@@ -37,7 +36,8 @@ def check_steps(workflow: Workflow) -> list[ArtifactStep[Checked]]:
         wants = lab.resources(run)
         return -wants.hosts * (wants.tpu_chips or wants.gpus or wants.cpus), run.flops
 
-    for run in sorted((run for _, run in workflow.expected_runs(workflow.makers.make())), key=order):
+    expected = Progress(workflow.start, tuple(workflow.studies)).expected()
+    for run in sorted((run for each in expected for _, run in each.runs), key=order):
         chosen[kind_of(lab.resources(run)), lab.resources(run).hosts > 1] = run
     return [_check_step(run, lab.resources(run)) for run in chosen.values()]
 
@@ -61,8 +61,7 @@ def check(config: CheckConfig) -> Checked:
     claim_devices(config.cores)
     from marin_train import check_hardware
 
-    design = config.design
-    report = check_hardware(train_config(design, 0, config.numerics), design.seq_len, config.folder)
+    report = check_hardware(config.settings.train_config(), config.settings.seq_len, config.folder)
 
     def lines() -> Iterator[str]:
         yield f"{config.hardware}: {report.devices} x {report.device_kind} on {report.hosts} host(s)"
@@ -75,7 +74,7 @@ def check(config: CheckConfig) -> Checked:
         if report.tokens_per_second:
             mfu = f"{report.mfu:.1f}% MFU" if report.mfu else "no MFU, since its peak is not known"
             yield (
-                f"  Width {design.model_config.hidden_dim}: {report.tokens_per_second:,.0f} tokens/s, "
+                f"  Width {config.width}: {report.tokens_per_second:,.0f} tokens/s, "
                 f"{report.flops_per_device:.3g} FLOP/s on each device, {mfu}"
             )
         if report.store_seconds is not None:
@@ -87,6 +86,6 @@ def check(config: CheckConfig) -> Checked:
 
 def _check_step(run: Run, resources: Resources) -> ArtifactStep[Checked]:
     def build_config(ctx: StepContext) -> CheckConfig:
-        return CheckConfig(run.design, run.numerics, str(resources), resources.cpus, ctx.output_path)
+        return CheckConfig(run.settings, run.width, str(resources), resources.cpus, ctx.output_path)
 
     return ArtifactStep(f"checks/{kind_of(resources)}", "1", check, build_config, resources=resources)

@@ -4,37 +4,40 @@ import math
 from collections.abc import Sequence
 
 from experiments.errors import LadderError, suggestion
-from experiments.runs import Measured, Trial
-from experiments.workflow.order import Workflow
-from experiments.workflow.recall import recall
+from experiments.runs import Lab, Trial
+from experiments.studies.ladder.result import TargetResult
+from experiments.studies.ladder.study import LadderResult
+from experiments.workflow.walk import Progress, Workflow, recall, walk
 
 _SHORTEST_FINGERPRINT = 6
 
 
-def best_target(workflow: Workflow, label: str | None = None) -> Measured:
-    """The largest target's first seed, of the arm named or else of the one that scored best. The workflow has run."""
-    if not workflow.ladder.targets:
+def best_target(progress: Progress, label: str | None = None) -> Trial:
+    """The largest target's first seed, of the variant named or else of the one that scored best."""
+    if not progress.state.scope.targets:
         raise LadderError("The ladder has no target. Add one, or name one of its runs.")
-    aims = [study.aims[-1] for study in workflow.studies if study.aims and label in (None, study.arm.name)]
-    if not aims or not all(aim.measured for aim in aims):
+    result = progress.state.result(LadderResult)
+    ladders = [each for each in result.ladders if each.targets and label in (None, each.name)] if result else []
+    targets = [ladder.targets[-1] for ladder in ladders]
+    if not targets or not all(target.measured for target in targets):
         raise LadderError("The ladder's targets are not trained yet. `delphi run` trains them.")
 
-    def loss(measured: Measured) -> float:
-        return math.inf if measured.result.divergence else getattr(measured.scores, workflow.ladder.metric)
+    def rank(target: TargetResult) -> tuple[int, float]:
+        return len(target.measured) - len(target.finished), target.observed or math.inf
 
-    firsts = [next((each for each in aim.measured if not each.result.divergence), aim.measured[0]) for aim in aims]
-    return min(firsts, key=loss)
+    best = min(targets, key=rank)
+    return (best.finished or best.measured)[0].trial
 
 
 def finished_run(workflow: Workflow, wanted: str | None) -> Trial:
-    """By NAME, LABEL/NAME or the start of a fingerprint, as in runs.csv. A LABEL alone is that arm's largest target."""
-    lab, recalled = workflow.lab, recall(workflow)
-    if wanted is None or wanted in (arm.name for arm in workflow.arms):
-        return best_target(workflow, wanted).trial
-    trials = [trial for round_ in recalled.rounds for trial in round_.trials if lab.is_finished(trial.training)]
+    """By NAME, LABEL/NAME or the start of a fingerprint, as in runs.csv. A LABEL alone means its largest target."""
+    lab, progress = workflow.lab, as_far_as_trained(workflow)
+    if wanted is None or wanted in (variant.name for variant in progress.state.variants):
+        return best_target(progress, wanted)
+    trials = finished_trials(lab, progress)
     if not trials:
         raise LadderError("The ladder has no finished run. `delphi run` trains them.")
-    matches = list({trial.training: trial for trial in trials if _answers_to(trial, wanted)}.values())
+    matches = list({trial.training: trial for trial in trials if _answers_to(lab, trial, wanted)}.values())
     if not matches:
         names = [f"{trial.run.label}/{trial.run.name}" for trial in trials]
         raise LadderError(f"--run: the ladder has no finished run {wanted!r}. {suggestion(wanted, names)}")
@@ -43,10 +46,37 @@ def finished_run(workflow: Workflow, wanted: str | None) -> Trial:
     return matches[0]
 
 
-def _answers_to(trial: Trial, wanted: str) -> bool:
+def finished_trials(lab: Lab, progress: Progress) -> list[Trial]:
+    return [trial for trial in (*progress.trials, *progress.expected_trials(lab)) if lab.is_finished(trial.training)]
+
+
+def as_far_as_trained(workflow: Workflow) -> Progress:
+    """Like `recall`, but finished runs are scored again where that is all that the ladder lacks."""
+    lab, progress = workflow.lab, recall(workflow)
+    if not progress.remaining or not finished_trials(lab, progress):
+        return progress
+
+    def finish(progress: Progress) -> bool:
+        round_ = progress.rounds[-1]
+        if any(e.state == "build" and e.name.startswith("runs/") for e in lab.runner.plan(round_.wanted)):
+            return False
+        lab.build(round_)
+        return True
+
+    with lab.working():
+        return walk(workflow, finish)
+
+
+def _answers_to(lab: Lab, trial: Trial, wanted: str) -> bool:
     run = trial.run
-    by_fingerprint = len(wanted) >= _SHORTEST_FINGERPRINT and trial.training.fingerprint().startswith(wanted.lower())
-    return by_fingerprint or wanted in (run.name, f"runs/{run.name}", f"{run.label}/{run.name}")
+    if wanted in (run.name, f"runs/{run.name}", f"{run.label}/{run.name}", trial.training.name):
+        return True
+    key = lab.runner.key(trial.training)
+    fingerprints = [
+        trial.training.fingerprint(),
+        *(old for old, own in lab.migrated.fingerprints.items() if own == key),
+    ]
+    return len(wanted) >= _SHORTEST_FINGERPRINT and any(each.startswith(wanted.lower()) for each in fingerprints)
 
 
 def _listing(trials: Sequence[Trial]) -> str:

@@ -1,47 +1,44 @@
 """What can be known to fail before anything is trained. `delphi plan` and `delphi run` both say it."""
 
 import os
-import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from marin_data import DataError, TextEncoder, TextFiles, check_dataset, check_text
+from marin_data import DataError, NoEosError, TextEncoder, TextFiles, check_dataset, check_text
 
-from experiments.errors import LadderError
+from experiments.errors import LadderError, trainer_errors
 from experiments.files import is_url
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 from experiments.runs import Corpus, Part, Run, Source
 from experiments.runs.corpus import hub_config
 from experiments.runs.parts import untaken_settings
-from experiments.runs.training import train_config
-from experiments.studies.ladder.sweep import check_span
+from experiments.studies.study import State
 from experiments.tasks import read_task, too_long
-from experiments.workflow.order import Workflow
+from experiments.workflow.variants import variant_tables
+from experiments.workflow.walk import Workflow
 
 # Such a file has no more tokens than bytes.
 _PLAIN_SUFFIXES = (".jsonl", ".json", ".txt", ".md", ".csv", ".tsv")
-# A ladder always ends its documents.
-_NO_EOS_ADVICE = r",? or (set )?add_eos=False[^.]*"
 
 
-def preflight(workflow: Workflow, runs: Iterable[Run]) -> list[str]:
+def preflight(workflow: Workflow, state: State, runs: Iterable[Run]) -> list[str]:
     """Raises what would stop `runs`, and gives notes on what would not. Missing files and hardware are the runner's."""
     ladder, lab = workflow.ladder, workflow.lab
     _check_store_is_apart(workflow)
-    if not any(study.sweep for study in workflow.studies):
-        check_span(workflow.budgets)
     notes = [*(ladder.tracking.lacking() if ladder.tracking else ()), *_idle_overrides(workflow)]
 
-    corpora = list(workflow.makers.corpora.values())
+    corpora = workflow.corpora
     waiting = {name for corpus in corpora for name, cache in corpus.caches.items() if not lab.is_finished(cache)}
     listings = {name: _look_at(workflow, name, source) for name, source in ladder.sources.items() if name in waiting}
     for name, listing in listings.items():
         notes += [f"sources.{name}: {warning}" for warning in listing.warnings] if listing else []
-    if not workflow.censuses:
+    if not state.source_tokens:
         bounds = {name: _most_tokens(source, listings.get(name)) for name, source in ladder.sources.items()}
-        workflow.check_limits({corpus: {name: most for name, most in bounds.items() if most} for corpus in corpora})
+        known = {name: most for name, most in bounds.items() if most}
+        workflow.check(replace(state, source_tokens=dict.fromkeys(corpora, known)))
 
     for corpus in corpora:
         with _tokenizer_of(workflow, corpus) as tokenizer:
@@ -56,12 +53,12 @@ def missing_inputs(workflow: Workflow) -> list[str]:
     """The files and folders that the ladder names, and that are not on this machine. URLs are not looked up."""
     table = workflow.ladder.sweep.table
     paths = [path for source in workflow.ladder.sources.values() for path in (source.path, source.validation_path)]
-    paths += [*(tokenizer.path for tokenizer in workflow.makers.corpora), table.path if table else None]
+    paths += [*(corpus.settings.path for corpus in workflow.corpora), table.path if table else None]
     return [path for path in paths if path and not is_url(path) and not os.path.exists(path)]
 
 
 def _idle_overrides(workflow: Workflow) -> Iterator[str]:
-    for name, variant in workflow.makers.variants.items():
+    for name, variant in variant_tables(workflow.ladder).items():
         choice = variant.laid_over(workflow.ladder.recipe)
         if not (choice.overrides and (choice.optimizer or choice.schedule)):
             continue
@@ -90,7 +87,7 @@ def _check_store_is_apart(workflow: Workflow) -> None:
 def _look_at(workflow: Workflow, name: str, source: Source) -> TextFiles | None:
     """Lists a source's files and reads its first records."""
     try:
-        if source.hub and not workflow.lab.is_finished(workflow.arms[0].data.corpus.texts[name]):
+        if source.hub and not workflow.lab.is_finished(workflow.corpora[0].texts[name]):
             check_dataset(hub_config(source, workflow.lab.runner.prefix))
         if _is_here(source.path) and (source.validation_path is None or _is_here(source.validation_path)):
             return check_text(source.text(str(source.path), source.validation_path))
@@ -111,21 +108,23 @@ def _tokenizer_of(workflow: Workflow, corpus: Corpus) -> Iterator[str | None]:
     """Where it can be read now, if anywhere."""
     settings, lab = corpus.settings, workflow.lab
     if _is_here(settings.path) or (settings.own_size and lab.is_finished(corpus.tokenizer)):
-        yield corpus.tokenizer.path(lab.runner.prefix)
+        yield lab.runner.path(corpus.tokenizer)
     elif settings.own_size and not settings.train:
         with tempfile.TemporaryDirectory() as scratch:
             write_byte_tokenizer(ByteTokenizer(scratch))
             yield scratch
     else:
         finished = (cache for cache in corpus.caches.values() if lab.is_finished(cache))
-        yield next((f"{cache.path(lab.runner.prefix)}/tokenizer" for cache in finished), None)
+        yield next((f"{lab.runner.path(cache)}/tokenizer" for cache in finished), None)
 
 
 def _check_tokenizer(corpus: Corpus, location: str) -> None:
     try:
         encoder = TextEncoder(location, corpus.settings.eos_token)
+    except NoEosError as error:  # Its advice is to do without, but a ladder always ends its documents.
+        raise LadderError(f"tokenizer.eos_token: {error.finding}") from error
     except DataError as error:
-        raise LadderError(f"tokenizer: {re.sub(_NO_EOS_ADVICE, '', str(error))}") from error
+        raise LadderError(f"tokenizer: {error}") from error
     if encoder.eos_id is None:
         raise LadderError("tokenizer.eos_token: the tokenizer names no token that ends a text, so name one of its own.")
     if (size := encoder.vocab_size) > (declared := corpus.settings.vocab_size or size):
@@ -133,8 +132,9 @@ def _check_tokenizer(corpus: Corpus, location: str) -> None:
 
 
 def _task_notes(workflow: Workflow, corpus: Corpus, tokenizer: str) -> Iterator[str]:
-    for seq_len in sorted({arm.recipe.seq_len for arm in workflow.arms if arm.data.corpus is corpus}):
-        for name, task in workflow.arms[0].scoring.tasks.items():
+    variants = workflow.start.variants
+    for seq_len in sorted({variant.recipe.seq_len for variant in variants if variant.data.corpus is corpus}):
+        for name, task in variants[0].scoring.tasks.items():
             lengths = too_long(tokenizer, items := read_task(task), seq_len)
             if lengths.left_out == len(items):
                 raise LadderError(f"tasks.{name}: no answer fits in a row of {seq_len} tokens. Raise recipe.seq_len.")
@@ -148,12 +148,11 @@ def _mesh_notes(workflow: Workflow, runs: Iterable[Run]) -> Iterator[str]:
         wants = workflow.lab.resources(run)
         if (devices := wants.hosts * int(wants.tpu_chips or wants.gpus or 1)) <= 1:
             continue
-        from marin_train import TrainError, check_mesh
+        from marin_train import check_mesh
 
-        try:
-            used = check_mesh(train_config(run.design, run.seed, run.numerics), run.seq_len, devices, wants.hosts)
-        except TrainError as error:
-            raise LadderError(f"runs/{run.name} cannot train on {wants}. {error}") from error
-        idle += [f"{run.name} ({used} of {devices})"] * (used < devices)
+        with trainer_errors(f"runs/{run.name} cannot train on {wants}. "):
+            used = check_mesh(run.train_config(), run.seq_len, devices, wants.hosts)
+        if used < devices:
+            idle.append(f"{run.name} ({used} of {devices})")
     if idle:
         yield f"Some runs are too small to use all their devices: {', '.join(dict.fromkeys(idle))}."

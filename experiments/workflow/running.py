@@ -1,101 +1,108 @@
 """Running a ladder file: each round in turn, with what would fail later refused first, and then the report."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from experiments.runs import Round, Rounds
-from experiments.runs.census import CENSUS
-from experiments.workflow.display.findings import findings_text
-from experiments.workflow.order import Until, Workflow
-from experiments.workflow.outcome import Findings, findings_of
+from experiments.runs import Round
+from experiments.studies.sections import AnySection, Section
 from experiments.workflow.preflight import preflight
-from experiments.workflow.report.contents import report_step
-from experiments.workflow.report.page import REPORT_FILE, RUNS_FILE
-
-_ROLES_UNTIL = {"search": {"proxy"}, "tune": {"proxy", "tuning"}, "forecast": {"proxy", "tuning", "sweep"}}
+from experiments.workflow.report import REPORT_FILE, RUNS_FILE, report_step, sections_of
+from experiments.workflow.settings import STUDIES
+from experiments.workflow.terminal import sections_text
+from experiments.workflow.walk import Progress, Workflow, walk
 
 
 @dataclass(frozen=True)
 class Outcome:
-    report: str
-    runs_csv: str
-    built: int
-    cached: int
-    trained: int
-    """Runs that took a training step."""
-    stale: int
-    findings: Findings
+    workflow: Workflow
+    progress: Progress
+    folder: str
+    """The report's."""
 
     def as_json(self) -> dict[str, Any]:
-        """Everything, and at the top level the baseline's budgets and its largest target."""
-        whole = asdict(self)
-        whole |= whole.pop("findings")
-        baseline = whole["mixtures"].get(whole["baseline"], {})
-        whole |= {"budgets": baseline.get("budgets", []), "target": (baseline.get("targets") or [None])[-1]}
-        for name, arm in whole["mixtures"].items():  # Without a sweep, the largest target gives the verdict.
-            if arm["targets"] and (found := arm["targets"][-1]["against_baseline"]):
-                whole["variants"].setdefault(
-                    name, dict.fromkeys(["multiplier", "low", "high"]) | {"verdict": found["verdict"]}
-                )
-        if search := whole["search"]:
-            search |= search.pop("found")
+        lab, state = self.workflow.lab, self.progress.state
+        whole: dict[str, Any] = {
+            "report": f"{self.folder}/{REPORT_FILE}",
+            "runs_csv": f"{self.folder}/{RUNS_FILE}",
+            "built": lab.built,
+            "cached": lab.cached,
+            "trained": len(lab.trained),
+            "stale": len(lab.stale),
+            "metric": self.workflow.ladder.metric,
+            "baseline": state.variants[0].name,
+            "warnings": [],
+        }
+        for keys in *(study.json_if_not_asked for study in STUDIES), *(r.as_json() for r in state.results.values()):
+            whole |= {**keys, "warnings": [*whole["warnings"], *keys.get("warnings", [])]}
         finite: dict[str, Any] = _without_nan(whole)
         return finite
 
     def lines(self) -> Iterator[str]:
-        yield from findings_text(self.findings)
-        yield f"{self.built} steps built, {self.cached} cached" + f", {self.stale} stale" * bool(self.stale) + "."
-        yield f"Runs: {self.runs_csv}"
-        yield f"Report: {self.report}"
+        lab = self.workflow.lab
+        yield from sections_text(sections_of(self.workflow, self.progress))
+        stale = f", {len(lab.stale)} stale" if lab.stale else ""
+        yield f"{lab.built} steps built, {lab.cached} cached{stale}."
+        yield f"Runs: {self.folder}/{RUNS_FILE}"
+        yield f"Report: {self.folder}/{REPORT_FILE}"
 
 
-def run_workflow(workflow: Workflow, until: Until | None = None) -> Outcome:
+def run_workflow(workflow: Workflow) -> Outcome:
     lab = workflow.lab
-    lab.follow(_checked_first(workflow, _rounds(workflow, until), until))
-    folder = report_step(workflow).path(lab.runner.prefix)
-    files = f"{folder}/{REPORT_FILE}", f"{folder}/{RUNS_FILE}"
-    return Outcome(*files, lab.built, lab.cached, len(lab.trained), len(lab.stale), findings_of(workflow))
+    with lab.working():
+        progress = walk(workflow, _Builder(workflow))
+        report = report_step(workflow, progress)
+        lab.build(Round("Write the report", steps=[report]))
+    return Outcome(workflow, progress, lab.runner.path(report))
 
 
-def _rounds(workflow: Workflow, until: Until | None) -> Rounds[None]:
-    lab = workflow.lab
-    yield from workflow.up_to_the_forecast(until)
-    for round_ in () if until else workflow.the_targets():
-        if lab.untrained(round_.trials):
-            lab.say("\n".join(["", *findings_text(findings_of(workflow))]))
-        yield round_
-    yield Round("Report", steps=[report_step(workflow)])
-
-
-def _checked_first(workflow: Workflow, rounds: Rounds[None], until: Until | None) -> Rounds[None]:
+class _Builder:
     """A finished ladder needs neither its text nor its hardware, so they are checked only once there is work to do."""
-    lab, is_checked, said = workflow.lab, False, 0
-    for round_ in rounds:
-        trains = bool(lab.untrained(round_.trials))
-        counts = any(step.name == CENSUS and not lab.is_finished(step) for step in round_.steps)
-        if not is_checked and (trains or (counts and not workflow.is_tokenized())):
-            _check(workflow, round_, until)
-            is_checked = True
-        if trains:
-            lab.say_stale()
-            for note in workflow.overlaps[said:]:
-                lab.say(f"Warning: {note}")
-            said = len(workflow.overlaps)
-        yield round_
 
+    def __init__(self, workflow: Workflow) -> None:
+        self._workflow, self._lab = workflow, workflow.lab
+        self._has_built = self._has_checked = False
+        self._shown: list[AnySection] = []
 
-def _check(workflow: Workflow, round_: Round, until: Until | None) -> None:
-    """The runner checks each round as it comes, but a target's turn may come only after days of sweeping."""
-    lab, trials = workflow.lab, list(round_.trials)
-    if not any(trial.run.role == "target" for trial in trials):
-        later = [(arm, run) for arm, run in workflow.expected_runs() if not until or run.role in _ROLES_UNTIL[until]]
-        trials += [lab.trial(run, arm.scoring) for arm, run in later]
-    trials = lab.untrained(trials)
-    for note in preflight(workflow, [trial.run for trial in trials]):
-        lab.say(f"Note: {note}")
-    lab.runner.check(trial.training for trial in trials)
+    def __call__(self, progress: Progress) -> bool:
+        lab, round_ = self._lab, progress.rounds[-1]
+        if not all(map(lab.is_finished, round_.wanted)):
+            trains = bool(lab.untrained(round_.trials))
+            if not self._has_built:
+                self._refuse_stale_runs(progress)
+            if not self._has_checked and (trains or self._tokenizes(round_)):
+                self._check_later_runs(progress)
+            if trains:
+                self._show(sections_of(self._workflow, progress))
+            self._has_built = True
+        lab.build(round_)
+        return True
+
+    def _tokenizes(self, round_: Round) -> bool:
+        entries = self._lab.runner.plan(round_.wanted)
+        return any(entry.state == "build" and entry.name.startswith("tokens/") for entry in entries)
+
+    def _refuse_stale_runs(self, progress: Progress) -> None:
+        """Otherwise the rounds before theirs would be built first."""
+        trainings = (trial.training for trial in progress.expected_trials(self._lab))
+        self._lab.runner.check(step.result_only() for step in trainings if self._lab.is_finished(step))
+
+    def _check_later_runs(self, progress: Progress) -> None:
+        """The runner checks each round as it comes, but a target's turn may come only after days of sweeping."""
+        lab = self._lab
+        trials = lab.untrained([*progress.rounds[-1].trials, *progress.expected_trials(lab)])
+        for note in preflight(self._workflow, progress.state, [trial.run for trial in trials]):
+            lab.say(f"Note: {note}")
+        lab.runner.check(trial.training for trial in trials)
+        self._has_checked = True
+
+    def _show(self, sections: Sequence[AnySection]) -> None:
+        """What is known before more is trained: a forecast must be seen before the run that tests it."""
+        news = [each for each in sections if isinstance(each, Section) and each not in self._shown]
+        self._shown += news
+        if text := "\n".join(sections_text(news)):
+            self._lab.say(f"\n{text}")
 
 
 def _without_nan(value: Any) -> Any:

@@ -1,7 +1,7 @@
-"""A ladder file's top level. Each study and the kit define their own tables."""
+"""A ladder file's top level, and the order of its studies. Each study and the kit define their own tables."""
 
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -9,15 +9,28 @@ from experiments.errors import suggestion
 from experiments.runs import Hardware, Source, Tokenizer, Tracking
 from experiments.runs.mixture import Stages
 from experiments.runs.recipes import RecipeChoice
-from experiments.runs.sources import TaskFile
-from experiments.studies.ladder.settings import Sweep, Target
-from experiments.studies.mixture.study import Search
-from experiments.studies.tuning.study import Tune
-from experiments.studies.variants.settings import Variant
+from experiments.studies.ladder.study import SweepAndForecast, TrainTargets
+from experiments.studies.mixture.study import FOUND, GIVEN, Search, SearchMixture
+from experiments.studies.settings import Sweep, Target
+from experiments.studies.study import Study
+from experiments.studies.text.study import PrepareText
+from experiments.studies.tuning.study import TuneKey, TuneRates
+from experiments.studies.variants.settings import VariantTable
+from experiments.studies.variants.study import CompareSweeps, CompareTargets
 from experiments.tables import Count, Location, Name, Positive, Seeds, Table, Weight, distinct
+from experiments.tasks import TaskFile
 
 MAX_BUDGETS = 100
-GIVEN, FOUND = "given", "found"
+STUDIES: tuple[type[Study[Any]], ...] = (
+    PrepareText,
+    SearchMixture,
+    TuneRates,
+    SweepAndForecast,
+    CompareSweeps,
+    TrainTargets,
+    CompareTargets,
+)
+"""In the order in which they run. A new study needs a line here, and a field of `Ladder` for its table."""
 
 
 class Ladder(Table):
@@ -38,8 +51,8 @@ class Ladder(Table):
     tokenizer: Tokenizer = Field(default_factory=Tokenizer)
     recipe: RecipeChoice = Field(default_factory=RecipeChoice)
     sweep: Sweep = Field(default_factory=Sweep)
-    variants: dict[Name, Variant] = {}
-    tune: Tune | None = None
+    variants: dict[Name, VariantTable] = {}
+    tune: TuneKey = None
     search: Search | None = None
     tasks: dict[Name, TaskFile] = {}
     tracking: Tracking | None = None

@@ -1,11 +1,11 @@
-"""From one arm's sweep to its law, and to a forecast and a model for each budget.
+"""From one variant's sweep to its law, and to a forecast and a model for each budget.
 
 The names and fields of these classes are in stored fingerprints and results.
 """
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from marin_scaling import (
@@ -15,6 +15,7 @@ from marin_scaling import (
     IsoFlopRecord,
     ScalingFit,
     ScalingWarning,
+    best_candidate,
     fit_scaling_laws,
     forecast_law,
     forecast_loss,
@@ -25,24 +26,16 @@ from marin_steps import ArtifactStep, StepContext
 
 from experiments.errors import LadderError, suggestion
 from experiments.files import local_copy
-from experiments.runs import Arm, RunResult
-from experiments.studies.ladder.settings import FinishedRuns, Target
+from experiments.runs import Scores, Variant
+from experiments.studies.scope import Scope
 
 
 @dataclass(frozen=True)
-class FinishedRun:
-    """A run that was scored as it ended. With these a graph can be whole before anything has run."""
+class ScoredRun:
+    """A record whose loss is another step's result. With these a graph can be whole before anything has run."""
 
-    name: str
-    budget: float
-    result: RunResult
-
-    def record(self, label: str, metric: str) -> IsoFlopRecord:
-        run = self.result.candidate
-        assert run is not None
-        return IsoFlopRecord(
-            run.tokens, self.result.scores[metric], run.flops, run.params, label, self.budget, self.name
-        )
+    record: IsoFlopRecord
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -51,13 +44,13 @@ class RunTable:
     metric: str | None
     where: dict[str, str]
     is_shared: bool
-    """Between mixtures, so that each must find its own label."""
+    """Several variants read it, so each must find its own label there."""
 
 
 @dataclass(frozen=True)
 class AnalysisConfig:
     label: str
-    runs: tuple[FinishedRun | IsoFlopRecord, ...] | RunTable
+    runs: tuple[ScoredRun | IsoFlopRecord, ...] | RunTable
     metric: str
     heuristic: CompletedAdamH
     seq_len: int
@@ -90,34 +83,27 @@ class Analysis:
     records: tuple[IsoFlopRecord, ...]
 
 
-SweepRow = IsoFlopRecord | tuple[float, ArtifactStep[RunResult]]
-"""A run's record, or its budget and the step whose result holds its scores."""
-
-
 def analysis_step(
-    arm: Arm,
-    rows: Sequence[SweepRow] | FinishedRuns,
-    targets: Sequence[Target],
-    is_only_arm: bool,
+    variant: Variant,
+    scope: Scope,
+    rows: Callable[[StepContext], tuple[ScoredRun | IsoFlopRecord, ...]],
     has_climbed: bool = False,
 ) -> ArtifactStep[Analysis]:
-    batch_sizes = {target.flops: target.batch_size for target in targets if target.flops}
-    recipe = arm.recipe
+    """It reads the scope's table of finished runs, if there is one, in place of `rows`."""
+    recipe, finished = variant.recipe, scope.sweep.table
+    batch_sizes = {target.flops: target.batch_size for target in scope.targets if target.flops}
 
     def build_config(ctx: StepContext) -> AnalysisConfig:
-        runs: RunTable | tuple[FinishedRun | IsoFlopRecord, ...]
-        if isinstance(rows, FinishedRuns):
-            table = ctx.artifact_path(ArtifactStep.adopt("tables/runs", rows.version, rows.path))
-            runs = RunTable(table, rows.metric, rows.where, not is_only_arm)
+        runs: RunTable | tuple[ScoredRun | IsoFlopRecord, ...]
+        if finished:
+            path = ctx.artifact_path(ArtifactStep.adopt("tables/runs", finished.version, finished.path))
+            runs = RunTable(path, finished.metric, finished.where, is_shared=scope.variant_count > 1)
         else:
-            runs = tuple(
-                row if isinstance(row, IsoFlopRecord) else FinishedRun(row[1].name, row[0], ctx.resolved(row[1]))
-                for row in rows
-            )
-        metric, by_flops = arm.scoring.metric, dict(sorted(batch_sizes.items()))
-        return AnalysisConfig(arm.name, runs, metric, recipe.rules, recipe.seq_len, by_flops, has_climbed)
+            runs = rows(ctx)
+        metric, by_flops = variant.scoring.metric, dict(sorted(batch_sizes.items()))
+        return AnalysisConfig(variant.name, runs, metric, recipe.rules, recipe.seq_len, by_flops, has_climbed)
 
-    return ArtifactStep(f"forecasts/{arm.name}", "1", analyse, build_config)
+    return ArtifactStep(f"forecasts/{variant.name}", "1", analyse, build_config, quiet=True, cheap=True)
 
 
 def analyse(config: AnalysisConfig) -> Analysis:
@@ -134,32 +120,36 @@ def _analyse(config: AnalysisConfig) -> Analysis:
     if label not in laws.scaling_fits and not config.has_climbed:
         raise LadderError("\n".join([f"The runs of {label!r} give no law.", *laws.warnings[label]]))
     law = forecast_law(records) if config.has_climbed else laws.scaling_fits[label]
-    doubts = () if config.has_climbed else laws.warnings[label]
-    candidates = [
-        optimal_candidate(law, config.heuristic, config.seq_len, flops, batch_size)
-        for flops, batch_size in config.targets.items()
-    ]
+    fit_warnings = () if config.has_climbed else laws.warnings[label]
+    candidates = [_best_size(config, records, law, flops) for flops in config.targets]
     forecasts = forecast_loss(records, list(config.targets))
     return Analysis(
         law.alpha,
         law.A,
         budgets=tuple(Optimum(b.flops, b.optimal_tokens, b.bracketed) for b in laws.budgets[label]),
         predictions=tuple(map(Prediction, forecasts, candidates)),
-        warnings=tuple(dict.fromkeys([*doubts, *(note for f in forecasts for note in f.warnings)])),
+        warnings=tuple(dict.fromkeys([*fit_warnings, *(note for f in forecasts for note in f.warnings)])),
         records=tuple(records),
     )
 
 
-def optimal_candidate(
-    law: ScalingFit, heuristic: CompletedAdamH, seq_len: int, flops: float, batch_size: int | None
-) -> CandidateConfig:
-    width = predict_optimal_config({"ladder": law}, flops, "ladder", heuristic, seq_len).model_config.hidden_dim
-    return heuristic.candidate(width, flops, seq_len, batch_size)
+def _best_size(config: AnalysisConfig, records: list[IsoFlopRecord], law: ScalingFit, flops: float) -> CandidateConfig:
+    recipe, seq_len = config.heuristic, config.seq_len
+    if recipe == CompletedAdamH():  # Delphi's own suite keeps Delphi's rule, and so its three models.
+        best = predict_optimal_config({config.label: law}, flops, config.label, recipe, seq_len)
+    else:
+        best = best_candidate(records, recipe.candidates(flops, seq_len))
+    return recipe.candidate(best.model_config.hidden_dim, flops, seq_len, config.targets[flops])
 
 
 def _records(config: AnalysisConfig) -> list[IsoFlopRecord]:
     if not isinstance(config.runs, RunTable):
-        return [r.record(config.label, config.metric) if isinstance(r, FinishedRun) else r for r in config.runs]
+        return [
+            dataclasses.replace(run.record, metric=getattr(run.scores, config.metric))
+            if isinstance(run, ScoredRun)
+            else run
+            for run in config.runs
+        ]
     with local_copy(config.runs.path) as path:
         records = read_runs(path, config.runs.metric, where=config.runs.where)
     labels = {record.label for record in records}

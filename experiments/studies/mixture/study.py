@@ -4,19 +4,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from marin_scaling import CandidateConfig, MixtureLimits, MixtureProposal, MixtureRun, ScalingError, design_mixtures
+from marin_scaling import (
+    CandidateConfig,
+    MixtureLimits,
+    MixtureProposal,
+    MixtureRun,
+    ScalingError,
+    design_mixtures,
+    fit_mixture_law,
+    next_mixtures,
+)
 from pydantic import Field
 
 from experiments.errors import LadderError, suggestion
-from experiments.runs import Arm, Lab, Measured, Rounds, Run
-from experiments.studies.mixture.decisions import Evidence, choose_next, propose
+from experiments.runs import Lab, Measured, Rounds, Run, Variant
+from experiments.studies.mixture.result import SearchResult
+from experiments.studies.study import Expected, State, Study
 from experiments.tables import Count, Name, Positive, Seed, Table, Weight, Whole
 
-# Neither depends on `runs`, so raising that repeats the same rounds and adds to them.
+# None of these depends on `runs`, so raising that repeats the same rounds and adds to them.
 _FEWEST_DESIGNED, _MOST_DESIGNED, _ROUND = 8, 64, 4
 _FEWEST_MIXTURES = 3
+GIVEN, FOUND = "given", "found"
+"""The names of the mixture that the sources' weights give, and of the one that the search finds."""
 
 
 class Search(Table):
@@ -28,25 +40,42 @@ class Search(Table):
     seed: Seed = 0
 
 
-@dataclass(frozen=True)
-class Searched:
-    found: MixtureProposal
-    checked_gain: float
-    """The share of the given mixture's objective that the found one saved, in runs of their own."""
+class SearchMixture(Study[Search]):
+    table = stage = "search"
+    changes_later_runs = True
+    json_if_not_asked: ClassVar = {"search": None}
 
-    @property
-    def remarks(self) -> str:
-        relation = "better" if self.checked_gain > 0 else "WORSE"
-        return (
-            f"In runs of their own, with new seeds, it was {abs(self.checked_gain):.2%} {relation} than the given one."
-        )
+    def check(self, state: State) -> None:
+        searcher = self._searcher(state)
+        searcher.limits(state.available(searcher.variant))
+        searcher.objective  # noqa: B018
+
+    def expected(self, state: State) -> Expected:
+        searcher = self._searcher(state)
+        count = self.settings.runs + 2 * self.settings.checks
+        runs = searcher.first_runs(state.available(searcher.variant))
+        note = f"The search takes {count} runs of {searcher.flops:.3g} FLOPs in all, its checks included."
+        return Expected([(searcher.variant, run) for run in runs], [note])
+
+    def rounds(self, lab: Lab, state: State) -> Rounds[State]:
+        searcher = self._searcher(state)
+        result = yield from searcher.search(lab, state.available(searcher.variant))
+        variants = [_mixed(each, result.found.weights) if each.mixture == FOUND else each for each in state.variants]
+        return state.adding(result, variants=tuple(variants))
+
+    def _searcher(self, state: State) -> "Searcher":
+        scope, sources = state.scope, state.variants[0].data.corpus.sources
+        given = _mixed(state.variants[0], {name: s.weight for name, s in sources.items() if s.weight is not None})
+        hundredth_of_target = float(f"{scope.largest_target_flops(given) / 100:.1g}")
+        flops = self.settings.flops or min(scope.budgets, default=hundredth_of_target)
+        return Searcher(given, self.settings, flops, scope.longest_tokens(given))
 
 
 @dataclass(frozen=True)
 class Searcher:
-    """`arm` has the given weights. Every source that they name is searched, even at a weight of zero."""
+    """`variant` has the given weights. Every source that they name is searched, even at a weight of zero."""
 
-    arm: Arm
+    variant: Variant
     settings: Search
     flops: float
     longest_tokens: float
@@ -56,21 +85,16 @@ class Searcher:
     def target_tokens(self) -> float:
         return max(self.longest_tokens, self.proxy.tokens)
 
-    def check(self) -> None:
-        """Raises what can be known before the sources are tokenized."""
-        self.limits({})
-        self.objective  # noqa: B018
-
     @cached_property
     def proxy(self) -> CandidateConfig:
         """One model for all proxies, which therefore share a compilation."""
-        if not (likeliest := self.arm.recipe.likeliest(self.flops, 1)):
+        if not (likeliest := self.variant.recipe.likeliest(self.flops, 1)):
             raise LadderError(f"search.flops: the recipe has no model for {self.flops:g} FLOPs.")
         return likeliest[0]
 
     @cached_property
     def objective(self) -> dict[str, float]:
-        scoring, given = self.arm.scoring, self.settings.objective
+        scoring, given = self.variant.scoring, self.settings.objective
         for name in given:
             if (name in scoring.sources) == (name in scoring.tasks):
                 known = [*scoring.sources, *scoring.tasks]
@@ -83,8 +107,8 @@ class Searcher:
 
     def limits(self, available: Mapping[str, int]) -> MixtureLimits:
         """Raises if no mixture meets them. A source whose size is not `available` yet has no limit on its epochs."""
-        sources = {name: self.arm.data.corpus.sources[name] for name in self.arm.data.weights}
-        data, first_share = self.arm.data, min(self.arm.data.stages, default=1)
+        sources = {name: self.variant.data.corpus.sources[name] for name in self.variant.data.weights}
+        data, first_share = self.variant.data, min(self.variant.data.stages, default=1)
         total = sum(data.weights.values())
         # Only the first stage is searched. The later ones use up some of each source's epochs.
         later = {name: data.shares.get(name, 0) - first_share * data.weights[name] / total for name in sources}
@@ -95,7 +119,7 @@ class Searcher:
         }
         try:
             return MixtureLimits(
-                given=dict(self.arm.data.weights),
+                given=dict(self.variant.data.weights),
                 floors={name: source.min_share for name, source in sources.items() if source.min_share is not None},
                 caps={name: source.max_share for name, source in sources.items() if source.max_share is not None},
                 source_tokens={name: available[name] for name in sources if name in available},
@@ -108,28 +132,37 @@ class Searcher:
     def first_runs(self, available: Mapping[str, int]) -> list[Run]:
         """Designed to cover the mixtures that the limits allow."""
         settings = self.settings
-        count = min(max(_FEWEST_DESIGNED, 2 * len(self.arm.data.weights) + 2), _MOST_DESIGNED, settings.runs)
+        count = min(max(_FEWEST_DESIGNED, 2 * len(self.variant.data.weights) + 2), _MOST_DESIGNED, settings.runs)
         mixtures = design_mixtures(self.limits(available), count, seed=settings.seed)
         if len(mixtures) < _FEWEST_MIXTURES:
             raise LadderError("search: min_share, max_share and max_epochs leave no choice of mixture. Loosen them.")
         return [self._run(weights, available, "proxy", settings.seed) for weights in mixtures]
 
-    def search(self, lab: Lab, available: Mapping[str, int]) -> Rounds[tuple[Searched, list[Measured]]]:
+    def search(self, lab: Lab, available: Mapping[str, int]) -> Rounds[SearchResult]:
         settings, limits = self.settings, self.limits(available)
-        tasks = {name: task for name, task in self.arm.scoring.tasks.items() if name in self.objective}
-        scoring = replace(self.arm.scoring, tasks=tasks)
+        tasks = {name: task for name, task in self.variant.scoring.tasks.items() if name in self.objective}
+        scoring = replace(self.variant.scoring, tasks=tasks)
         measured: list[Measured] = []
         runs = self.first_runs(available)
         while True:
             measured += yield from lab.measuring("Proxies", runs[: settings.runs - len(measured)], scoring)
-            evidence = Evidence(self._table(measured), limits, self.objective, settings.pull, settings.seed, _ROUND)
+            evidence = {"runs": self._table(measured), "limits": limits, "objective": self.objective}
             if len(measured) >= settings.runs or not runs:
                 break
-            mixtures = yield from lab.deciding("Choose the next mixtures", "search/next", choose_next, evidence)
+            mixtures = yield from lab.deciding(
+                "Choose the next mixtures",
+                "search/next",
+                choose_next,
+                **evidence,
+                seed=settings.seed,
+                round_size=_ROUND,
+            )
             runs = [self._run(weights, available, "proxy", settings.seed) for weights in mixtures]
-        found = yield from lab.deciding("Fit the mixture's law", "search/found", propose, evidence)
+        found = yield from lab.deciding(
+            "Fit the mixture's law", "search/found", propose, **evidence, pull=settings.pull
+        )
 
-        # Other seeds than the proxies', whose luck the law has learnt.
+        # The law has fitted the noise of the proxies' seed, so the check takes other seeds.
         seeds = range(settings.seed + 1, settings.seed + 1 + settings.checks)
         runs = [
             self._run(weights, available, "check", seed) for weights in (limits.given, found.weights) for seed in seeds
@@ -138,20 +171,20 @@ class Searcher:
         given_loss, found_loss = (
             fmean(map(self._objective, side)) for side in (checks[: len(seeds)], checks[len(seeds) :])
         )
-        return Searched(found, 1 - found_loss / given_loss), [*measured, *checks]
+        return SearchResult(found, 1 - found_loss / given_loss, [*measured, *checks])
 
     def _run(self, weights: Mapping[str, float], available: Mapping[str, int], role: str, seed: int) -> Run:
         """Each source is cut down as the run is, so that it repeats as often as it will in the target."""
-        shrink, seq_len = self.proxy.tokens / self.target_tokens, self.arm.recipe.seq_len
+        shrink, seq_len = self.proxy.tokens / self.target_tokens, self.variant.recipe.seq_len
         cut = {
             name: max(seq_len, round(size * shrink)) for name, size in available.items() if size < self.target_tokens
         }
         # With one order of rows for all, two proxies differ by their weights and by little else.
-        data = replace(self.arm.data, weights=weights, unique_tokens=cut, seed=seed)
-        return replace(self.arm, name="search", data=data).run(self.proxy, role, budget=self.flops, seed=seed)
+        data = replace(self.variant.data, weights=weights, unique_tokens=cut, seed=seed)
+        return replace(self.variant, name="search", data=data).run(self.proxy, role, budget=self.flops, seed=seed)
 
     def _losses(self, measured: Measured) -> dict[str, float]:
-        scoring, scores = self.arm.scoring, measured.scores.sources
+        scoring, scores = self.variant.scoring, measured.scores.sources
         losses = {name: getattr(scores[name], scoring.metric) for name in scoring.sources if name in scores}
         return losses | {name: score.bits_per_byte for name, score in measured.tasks.items()}
 
@@ -164,3 +197,19 @@ class Searcher:
         if 2 * len(finished) < len(measured):
             raise LadderError("Most proxies diverged. Lower `learning_rate` and `adam_lr` in recipe.overrides.")
         return tuple(MixtureRun(dict(each.run.data.weights), self._losses(each)) for each in finished)
+
+
+def choose_next(
+    runs: Sequence[MixtureRun], limits: MixtureLimits, objective: dict[str, float], seed: int, round_size: int
+) -> list[dict[str, float]]:
+    return next_mixtures(runs, limits, round_size, objective, seed=seed)
+
+
+def propose(
+    runs: Sequence[MixtureRun], limits: MixtureLimits, objective: dict[str, float], pull: float
+) -> MixtureProposal:
+    return fit_mixture_law(runs).propose(limits, objective, pull=pull)
+
+
+def _mixed(variant: Variant, weights: Mapping[str, float]) -> Variant:
+    return replace(variant, data=replace(variant.data, weights=dict(weights)))

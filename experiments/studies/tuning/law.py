@@ -12,13 +12,6 @@ _NO_TREND = TuningPrior(0, 0, 0, 0, spread=0.1)
 
 
 @dataclass(frozen=True)
-class RateTables:
-    learning_rate: tuple[TuningRun, ...]
-    adam_lr: tuple[TuningRun, ...]
-    batch: float
-
-
-@dataclass(frozen=True)
 class PowerLaw:
     """`value`, between `low` and `high` at 95%, holds at `params` and `tokens`."""
 
@@ -45,8 +38,9 @@ class TunedRates:
         return Multiples(self.learning_rate.at(run), self.adam_lr.at(run) if self.adam_lr else 1.0, self.batch)
 
 
-def fit_rates(tables: RateTables) -> TunedRates:
-    return TunedRates(_fit(tables.learning_rate), _fit(tables.adam_lr) if tables.adam_lr else None, tables.batch)
+def fit_rates(learning_rate: tuple[TuningRun, ...], adam_lr: tuple[TuningRun, ...], batch: float) -> TunedRates:
+    """From the runs that vary each rate, and the best multiple of the batch."""
+    return TunedRates(_fit(learning_rate), _fit(adam_lr) if adam_lr else None, batch)
 
 
 def _fit(runs: tuple[TuningRun, ...]) -> PowerLaw:

@@ -1,17 +1,20 @@
-"""Tuning one arm: a grid at each of two small budgets, and then a law through their best rates."""
+"""Tuning one variant: a grid at each of two small budgets, and then a law through their best rates."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from marin_scaling import CandidateConfig, TuningRun
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from experiments.errors import LadderError
-from experiments.runs import Arm, Lab, Measured, Multiples, Rounds, Run
+from experiments.runs import Lab, Measured, Multiples, Rounds, Run, Variant, together
+from experiments.studies.scope import Scope
+from experiments.studies.study import Expected, State, Study
 from experiments.studies.tuning.grid import Grid
-from experiments.studies.tuning.law import RateTables, TunedRates, fit_rates
+from experiments.studies.tuning.law import fit_rates
+from experiments.studies.tuning.result import Tuning, TuningResult
 from experiments.tables import Positive, Table, distinct
 
 # About how many runs a grid takes: the first, which may start far from the best, and a later one.
@@ -24,13 +27,46 @@ class Tune(Table):
     batch: bool = True
 
 
-@dataclass(frozen=True)
-class Tuning:
-    arm: Arm
-    """With the tuned recipe."""
-    rates: TunedRates
-    measured: list[Measured]
-    notes: list[str]
+def _table_or_switch(value: Any, as_table: ValidatorFunctionWrapHandler) -> Any:
+    return value if value is False else as_table({} if value is True else value)
+
+
+TuneKey = Annotated[Tune | None, WrapValidator(_table_or_switch)]
+"""A [tune] table, or true or false."""
+
+
+class TuneRates(Study[Tune | Literal[False] | None]):
+    """By default it runs where the variants' optimizers differ, since one recipe's rates cannot suit them all."""
+
+    table = stage = "tune"
+    changes_later_runs = True
+    json_if_not_asked: ClassVar = {"tuning": {}}
+
+    def is_asked(self, state: State) -> bool:
+        if self.settings is not None:
+            return self.settings is not False
+        optimizers = {variant.recipe.optimizer_name for variant in state.variants}
+        return len(optimizers) > 1 and not state.scope.sweep.table
+
+    def check(self, state: State) -> None:
+        for variant in state.variants:
+            with state.scope.naming(variant.name):
+                self._tuner(state, variant).probes(variant)
+
+    def expected(self, state: State) -> Expected:
+        tuners = [(variant, self._tuner(state, variant)) for variant in state.variants]
+        most = sum(tuner.allowance for _, tuner in tuners)
+        notes = [f"Tuning goes on until the best rates are bracketed, for at most {most:.3g} FLOPs."]
+        if self.settings is None:
+            notes.append("The variants are tuned because their optimizers differ. `tune = false` turns that off.")
+        return Expected([(variant, run) for variant, tuner in tuners for run in tuner.first_runs(variant)], notes)
+
+    def rounds(self, lab: Lab, state: State) -> Rounds[State]:
+        tunings = yield from together(self._tuner(state, variant).tune(lab, variant) for variant in state.variants)
+        return state.adding(TuningResult(tunings), variants=tuple(tuning.variant for tuning in tunings))
+
+    def _tuner(self, state: State, variant: Variant) -> "Tuner":
+        return Tuner.of(self.settings or Tune(), state.scope, variant)
 
 
 @dataclass(frozen=True)
@@ -39,67 +75,83 @@ class Tuner:
     budgets: Sequence[float]
     """What the tuned recipe is for: the sweep's budgets, or else the targets'."""
     cost: float
-    """Of the runs that it is for. Tuning usually costs less, and stops at twice this."""
+    """The FLOPs of the runs that it tunes for. Tuning usually costs less, and stops at twice this."""
     seed: int
+
+    @classmethod
+    def of(cls, settings: Tune, scope: Scope, variant: Variant) -> Self:
+        runs = scope.grid_runs(variant) or scope.expected_target_runs(variant)
+        budgets = scope.budgets or [run.flops for run in runs]
+        return cls(settings, budgets, sum(run.flops for run in runs), scope.sweep.all_seeds[0])
 
     @property
     def allowance(self) -> float:
         return self.settings.max_flops or 2 * self.cost
 
-    def probes(self, arm: Arm) -> list[tuple[float, CandidateConfig]]:
+    def probes(self, variant: Variant) -> list[tuple[float, CandidateConfig]]:
         """The budgets to tune at, each with its likeliest model."""
         probes = []
-        for budget in sorted(self.settings.budgets or self._default_budgets(arm)):
-            if not (likeliest := arm.recipe.likeliest(budget, 1)):
+        for budget in sorted(self.settings.budgets or self._default_budgets(variant)):
+            if not (likeliest := variant.recipe.likeliest(budget, 1)):
                 raise LadderError(f"tune.budgets: the recipe has no model for {budget:g} FLOPs. List other budgets.")
             probes.append((budget, likeliest[0]))
         return probes
 
-    def first_runs(self, arm: Arm) -> list[Run]:
-        budget, candidate = self.probes(arm)[0]
-        return [self._run(arm, budget, candidate, point) for point in self._grid(arm, candidate, Multiples()).wanted()]
+    def first_runs(self, variant: Variant) -> list[Run]:
+        budget, candidate = self.probes(variant)[0]
+        return [
+            self._run(variant, budget, candidate, point)
+            for point in self._grid(variant, candidate, Multiples()).wanted()
+        ]
 
-    def tune(self, lab: Lab, arm: Arm) -> Rounds[Tuning]:
-        scoring = replace(arm.scoring, tasks={})
+    def tune(self, lab: Lab, variant: Variant) -> Rounds[Tuning]:
+        scoring = replace(variant.scoring, tasks={})
         allowance = self.allowance
         measured: list[Measured] = []
         grids: list[tuple[CandidateConfig, Grid]] = []
         notes: list[str] = []
-        for budget, candidate in self.probes(arm):
-            grid = self._grid(arm, candidate, grids[-1][1].best if grids else Multiples())
+        for budget, candidate in self.probes(variant):
+            grid = self._grid(variant, candidate, grids[-1][1].best if grids else Multiples())
             while (points := grid.wanted()) and len(points) * candidate.flops <= allowance:
-                runs = [self._run(arm, budget, candidate, point) for point in points]
+                runs = [self._run(variant, budget, candidate, point) for point in points]
                 results = yield from lab.measuring("Tuning", runs, scoring)
                 grid.losses |= {p: getattr(r.scores, scoring.metric) for p, r in zip(points, results, strict=True)}
                 measured += results
                 allowance -= len(points) * candidate.flops
-            notes += _doubts(grid, budget, is_cut_short=bool(points))
+            notes += _warnings(grid, budget, is_cut_short=bool(points))
             if any(map(math.isfinite, grid.losses.values())):
                 grids.append((candidate, grid))
         if not grids:
-            raise LadderError("\n".join([f"No tuning run of {arm.name!r} gave a loss.", *notes]))
-        adam_lr = _table(grids, "adam_lr") if grids[0][1].has_adam_lr else ()
-        tables = RateTables(_table(grids, "learning_rate"), adam_lr, grids[-1][1].best.batch)
-        rates = yield from lab.deciding("Fit the rates", f"tuning/{arm.name}", fit_rates, tables)
-        return Tuning(replace(arm, recipe=replace(arm.recipe, tuned=rates)), rates, measured, notes)
+            raise LadderError("\n".join([f"No tuning run of {variant.name!r} gave a loss.", *notes]))
+        rates = yield from lab.deciding(
+            "Fit the rates",
+            f"tuning/{variant.name}",
+            fit_rates,
+            learning_rate=_table(grids, "learning_rate"),
+            adam_lr=_table(grids, "adam_lr") if grids[0][1].has_adam_lr else (),
+            batch=grids[-1][1].best.batch,
+        )
+        tuned = replace(variant, recipe=replace(variant.recipe, tuned=rates))
+        losses = {point.learning_rate: loss for point, loss in grids[-1][1].line("learning_rate").items()}
+        return Tuning(tuned, rates, losses, measured, notes)
 
-    def _default_budgets(self, arm: Arm) -> set[float]:
+    def _default_budgets(self, variant: Variant) -> set[float]:
         """The largest budget whose grid is affordable, and a far smaller one, where being far off costs little."""
         smallest = min(self.budgets)
         affordable = (self.allowance - _RUNS_IN_FIRST_GRID * smallest) / _RUNS_IN_A_GRID
         if within := [budget for budget in self.budgets if budget <= affordable]:
             return {smallest, max(within)}
         smaller = {float(f"{self.allowance / _RUNS_IN_A_GRID / ratio:.1g}") for ratio in (4, 24)}
-        return {budget for budget in smaller if arm.recipe.candidates(budget)} or {smallest}
+        return {budget for budget in smaller if variant.recipe.candidates(budget)} or {smallest}
 
-    def _grid(self, arm: Arm, candidate: CandidateConfig, start: Multiples) -> Grid:
-        rules, own = arm.recipe.heuristic, candidate.batch_size
+    def _grid(self, variant: Variant, candidate: CandidateConfig, start: Multiples) -> Grid:
+        rules, own = variant.recipe.heuristic, candidate.batch_size
         batches = (rules.min_batch / own, rules.max_batch / own) if self.settings.batch else (1, 1)
-        has_adam_lr = hasattr(arm.run(candidate, "tuning").optimizer, "adam_lr")
+        has_adam_lr = hasattr(variant.run(candidate, "tuning").optimizer, "adam_lr")
         return Grid(replace(start, batch=min(max(start.batch, batches[0]), batches[1])), has_adam_lr, batches)
 
-    def _run(self, arm: Arm, budget: float, candidate: CandidateConfig, point: Multiples) -> Run:
-        return arm.run(candidate, "tuning", point, budget=budget, seed=self.seed)
+    def _run(self, variant: Variant, budget: float, candidate: CandidateConfig, point: Multiples) -> Run:
+        return variant.run(candidate, "tuning", point, budget=budget, seed=self.seed)
 
 
 def _table(grids: Sequence[tuple[CandidateConfig, Grid]], rate: str) -> tuple[TuningRun, ...]:
@@ -111,7 +163,7 @@ def _table(grids: Sequence[tuple[CandidateConfig, Grid]], rate: str) -> tuple[Tu
     )
 
 
-def _doubts(grid: Grid, budget: float, is_cut_short: bool) -> Iterator[str]:
+def _warnings(grid: Grid, budget: float, is_cut_short: bool) -> Iterator[str]:
     if is_cut_short:
         yield f"Tuning at {budget:g} FLOPs stopped before the best rates were bracketed. Raise tune.max_flops."
     elif grid.is_at_its_limit:

@@ -9,7 +9,7 @@ from experiments.runs.recipes import RecipeChoice
 from experiments.tables import Name, Table
 
 
-class Variant(Table):
+class VariantTable(Table):
     optimizer: PartKey | None = None
     schedule: PartKey | None = None
     model: PartKey | None = None

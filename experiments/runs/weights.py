@@ -1,0 +1,40 @@
+"""A stored model, as the steps that score it or start from it find it. These classes are in stored fingerprints."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+EXECUTION = {"fingerprint": "never"}
+
+
+class VocabularyChange(Protocol):
+    """A frozen dataclass that gives a model the tokens that it lacks."""
+
+    def __call__(self, model: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: str
+    is_run: bool
+    """It has checkpoints/ and tokenizer/. Otherwise it is a folder as transformers saves it."""
+    divergence: str | None = None
+    vocabulary_change: VocabularyChange | None = None
+    own_model: Any = field(default=None, metadata=EXECUTION)
+    """The config of a user's class, which a checkpoint cannot supply. The run's fingerprint covers it."""
+    is_finished: bool = field(default=True, metadata=EXECUTION)
+    """Then only the last checkpoint will do."""
+
+    @property
+    def tokenizer(self) -> str:
+        return f"{self.folder}/tokenizer" if self.is_run else self.folder
+
+    def load(self) -> Any:
+        from marin_train import load_hf, load_model
+
+        if self.is_run:
+            # Changing the vocabulary reads the whole embedding on each host.
+            options = {"finished": self.is_finished, "sharded": self.vocabulary_change is None}
+            model = load_model(self.folder, config=self.own_model, accept_edits=True, **options)
+        else:
+            model = load_hf(self.folder)
+        return self.vocabulary_change(model) if self.vocabulary_change else model

@@ -1,0 +1,22 @@
+"""A fine-tuned run, as a chat model for transformers."""
+
+from dataclasses import dataclass, field
+
+from experiments.runs.weights import EXECUTION
+
+
+@dataclass(frozen=True)
+class Export:
+    run: str
+    tokenizer: str
+    folder: str
+    seq_len: int = field(metadata=EXECUTION)
+    """The run's own fingerprint covers it."""
+
+
+def export(config: Export) -> None:
+    from marin_train import load_model, save_hf
+
+    model = load_model(config.run, finished=True)
+    declared = getattr(model.config, "max_positions", None) or 0
+    save_hf(model, config.folder, tokenizer=config.tokenizer, context_length=max(declared, config.seq_len))

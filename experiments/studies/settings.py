@@ -1,0 +1,77 @@
+"""The tables of a ladder file that say what the ladder trains: its sweep and its targets."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from experiments.runs.hardware import Slice
+from experiments.tables import Count, Location, Positive, Seed, Seeds, Table, Version, Whole
+
+
+class Law(Table):
+    alpha: Annotated[float, Field(gt=0, lt=1)]
+    A: Positive
+
+
+class FinishedRuns(Table):
+    path: Location
+    version: Version = "1"
+    metric: str | None = None
+    where: dict[str, str] = {}
+
+
+class Sweep(Table):
+    sizes: Annotated[Whole | None, Field(ge=3), BeforeValidator(lambda value: None if value == "all" else value)] = 4
+    extra_sizes: Annotated[Whole, Field(ge=0)] = 3
+    seed: Seed = 0
+    seeds: Seeds | None = None
+    extra_seeds: Annotated[Whole, Field(ge=0)] = 3
+    expected: Law | None = None
+    table: FinishedRuns | None = None
+    strategy: Literal["grid", "climb"] = "grid"
+    interval: Annotated[float, Field(gt=0, lt=1)] | None = None
+    max_flops: Positive | None = None
+    round_size: Count = 2
+
+    @property
+    def all_seeds(self) -> list[int]:
+        return self.seeds or [self.seed]
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        given = self.model_fields_set
+        if {"seed", "seeds"} <= given:
+            raise ValueError("give `seed` or `seeds`, not both")
+        if self.strategy == "grid" and (keys := sorted(given & {"interval", "max_flops", "round_size"})):
+            raise ValueError(f'`{keys[0]}` needs strategy = "climb"')
+        if self.table and self.strategy == "climb":
+            raise ValueError("finished runs under `table` replace the sweep, so it cannot climb")
+        return self
+
+
+class Target(Table):
+    """A budget to spend as the law says, or a model of a chosen size."""
+
+    flops: Positive | None = None
+    width: Count | None = None
+    params: Positive | None = None
+    tokens: Positive | None = None
+    seeds: Seeds | None = None
+    batch_size: Count | None = None
+    gpus: Count | None = None
+    hosts: Count | None = None
+    tpu: Slice | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_the_budget(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Target) else {"flops": value}
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        given = {key for key in ("flops", "width", "params", "tokens") if getattr(self, key)}
+        if given not in ({"flops"}, {"width", "tokens"}, {"params", "tokens"}):
+            raise ValueError("give `flops`, or `width` and `tokens`, or `params` and `tokens`")
+        if self.tpu and (self.gpus or self.hosts):
+            raise ValueError("a TPU slice fixes its own hosts and chips, so give only `tpu`")
+        return self

@@ -1,0 +1,176 @@
+"""The verdicts on the variants, as JSON and as sections of the report."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from marin_scaling import Comparison, SeedDifference, VariantComparison
+
+from experiments.runs import Measured
+from experiments.studies.ladder.result import VariantLadder
+from experiments.studies.sections import CARD_INCHES, Row, Section, table
+from experiments.wording import counted, listed
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_VERDICTS = "better", "undecided", "worse"
+
+
+@dataclass(frozen=True)
+class SweepVerdicts:
+    verdicts: Mapping[str, VariantComparison]
+    by_law: Sequence[Comparison]
+    measured: Sequence[Measured]
+    """The runs of the seeds that were added."""
+
+    def as_json(self) -> dict[str, Any]:
+        variants = {name: asdict(each) for name, each in self.verdicts.items()}
+        return {"variants": variants, "comparisons": [asdict(each) for each in self.by_law]}
+
+    def sections(self) -> Iterator[Section]:
+        compared = tuple(self.verdicts.values())
+        best = min(compared, key=lambda each: (_VERDICTS.index(each.verdict), -(each.multiplier or 0)))
+        others = {each.label: each.verdict for each in compared if each is not best}
+        yield Section(
+            "answer",
+            _question(list(self.verdicts), best.baseline),
+            _with_the_others(best.headline, others),
+            number=_compute(best),
+            table=table(map(_verdict_row, compared)) if others else (),
+            plots=(ComputePlot(compared),) if any(each.budgets for each in compared) else (),
+        )
+        notes = dict.fromkeys(note for each in compared for note in each.warnings)
+        if undecided := [each for each in compared if each.more_seeds]:
+            needs = [f"{counted(each.more_seeds or 0, 'more seed')} for {each.label}" for each in undecided]
+            notes[f"A verdict would take about {listed(needs)}. List them under `sweep.seeds`."] = None
+        if notes:
+            yield Section("result", "Notes on the verdicts", "\n\n".join(notes))
+        method = (
+            "Runs are paired by budget, size and seed. Their differences in loss give the compute that a variant needs "
+            "to match the baseline. The intervals allow for the number of variants, and for looking again after "
+            "adding seeds."
+        )
+        text = "\n\n".join([method, *(each.summary for each in compared)])
+        yield Section("detail", "Verdicts by budget", text, table=table(row for each in compared for row in each.rows))
+
+
+@dataclass(frozen=True)
+class TargetVerdicts:
+    ladders: Sequence[VariantLadder]
+    is_the_verdict: bool
+    """Without a sweep, the largest target decides."""
+    measured: tuple[Measured, ...] = ()
+
+    @property
+    def largest(self) -> dict[str, SeedDifference]:
+        found = {ladder.name: ladder.targets[-1].against_baseline for ladder in self.ladders[1:] if ladder.targets}
+        return {name: difference for name, difference in found.items() if difference}
+
+    def as_json(self) -> dict[str, Any]:
+        if not self.is_the_verdict:
+            return {}
+        no_multiplier = dict.fromkeys(["multiplier", "low", "high"])
+        return {"variants": {name: no_multiplier | {"verdict": each.verdict} for name, each in self.largest.items()}}
+
+    def sections(self) -> Iterator[Section]:
+        rows = table(
+            {"Variant": ladder.name, "FLOPs": f"{target.flops:.3g}", "Loss": _change(found), "Verdict": found.verdict}
+            for ladder in self.ladders
+            for target in ladder.targets
+            if (found := target.against_baseline)
+        )
+        if not self.is_the_verdict:
+            yield Section("detail", "Targets against the baseline's", "Paired by seed, with 95% intervals.", table=rows)
+            return
+        baseline, largest = self.ladders[0].name, self.largest
+        name = min(largest, key=lambda name: (_VERDICTS.index(largest[name].verdict), largest[name].change or 0))
+        others = {other: found.verdict for other, found in largest.items() if other != name}
+        yield Section(
+            "answer",
+            _question(list(largest), baseline),
+            _with_the_others(_target_headline(name, baseline, largest[name]), others),
+            number=f"Loss {_change(largest[name])}",
+            table=rows if len(rows) > 2 else (),
+            plots=(ChangePlot(tuple(largest.items()), baseline),),
+        )
+
+
+@dataclass(frozen=True)
+class ComputePlot:
+    compared: tuple[VariantComparison, ...]
+    caption: str = "The compute that each variant needs to match the baseline, with its 95% interval. Lower is better."
+
+    def draw(self) -> "Figure":
+        from marin_scaling.report import new_axes, variants_figure
+
+        return variants_figure(self.compared, new_axes(*CARD_INCHES))
+
+
+@dataclass(frozen=True)
+class ChangePlot:
+    differences: tuple[tuple[str, SeedDifference], ...]
+    baseline: str
+    caption: str = "The largest target's loss against the baseline's, with its 95% interval. Lower is better."
+
+    def draw(self) -> "Figure":
+        from marin_scaling.report import label_colour, new_axes
+
+        axes = new_axes(*CARD_INCHES)
+        for place, (_, found) in enumerate(self.differences):
+            change, low, high = (math.nan if x is None else 100 * x for x in (found.change, found.low, found.high))
+            axes.plot([low, high], [place, place], change, place, "o", color=label_colour(place + 1))
+        axes.axvline(0, color=label_colour(0), linewidth=1)
+        axes.set_yticks(range(len(self.differences)), [name[:11] for name, _ in self.differences])
+        axes.set(xlabel=f"Change in loss from {self.baseline} (%)", ylim=(len(self.differences) - 0.5, -0.5))
+        figure = axes.get_figure(root=True)
+        assert figure is not None
+        return figure
+
+
+def _question(variants: Sequence[str], baseline: str) -> str:
+    return f"Is {variants[0] if len(variants) == 1 else 'any variant'} better than {baseline}?"
+
+
+def _with_the_others(headline: str, verdicts: Mapping[str, str]) -> str:
+    """The sentence about the best variant, with a clause for each verdict among the others."""
+    clauses = [headline.removesuffix(".")]
+    for verdict in _VERDICTS:
+        if names := [name for name, own in verdicts.items() if own == verdict]:
+            clauses.append(f"{listed(names)} {'is' if len(names) == 1 else 'are'} {verdict}")
+    return "; ".join(clauses) + "."
+
+
+def _compute(compared: VariantComparison) -> str:
+    if compared.multiplier is None or compared.low is None or compared.high is None:
+        return compared.verdict.capitalize()
+    change, low, high = (1 / multiplier - 1 for multiplier in (compared.multiplier, compared.high, compared.low))
+    return f"{change:+.0%} compute ({low:+.0%} to {high:+.0%})"
+
+
+def _verdict_row(compared: VariantComparison) -> Row:
+    return {
+        "Variant": compared.label,
+        "Verdict": compared.verdict,
+        "For the same loss": "" if compared.multiplier is None else _compute(compared),
+        "Seeds": compared.seeds,
+    }
+
+
+def _change(found: SeedDifference) -> str:
+    if found.change is None:
+        return "not comparable"
+    interval = "one seed" if found.low is None or found.high is None else f"{found.low:+.2%} to {found.high:+.2%}"
+    return f"{found.change:+.2%} ({interval})"
+
+
+def _target_headline(name: str, baseline: str, found: SeedDifference) -> str:
+    if found.diverged or found.baseline_diverged:
+        counts = f"{found.diverged} of its {found.seeds} runs diverged, and {found.baseline_diverged} of {baseline}'s"
+        return f"{name} is {found.verdict}: {counts}."
+    if found.low is None:
+        return f"One seed cannot tell {name} from {baseline}, so list more under `seeds`."
+    if found.verdict == "undecided":
+        return f"{found.seeds} seeds cannot tell {name} from {baseline}."
+    return f"{name} is {found.verdict} than {baseline}, over {found.seeds} paired seeds."

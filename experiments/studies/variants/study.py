@@ -1,0 +1,116 @@
+"""Each variant against the baseline: by their sweeps, with more seeds where that is close, and by their targets."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from marin_scaling import Comparison, IsoFlopRecord, VariantComparison, compare_labels, compare_variants
+
+from experiments.runs import Lab, Measured, Rounds, Run, together
+from experiments.studies.ladder.result import VariantLadder
+from experiments.studies.ladder.study import LadderResult
+from experiments.studies.scope import Scope
+from experiments.studies.study import Expected, State, Study
+from experiments.studies.variants.result import SweepVerdicts, TargetVerdicts
+from experiments.wording import counted
+
+
+class CompareSweeps(Study[None]):
+    stage = "forecast"
+    json_if_not_asked: ClassVar = {"variants": {}, "comparisons": []}
+
+    def is_asked(self, state: State) -> bool:
+        return len(state.variants) > 1 and state.scope.has_a_forecast
+
+    def expected(self, state: State) -> Expected:
+        scope, seeds = state.scope, state.scope.sweep.all_seeds
+        if not (extra := _seed_counts(scope)[-1] - len(seeds)):
+            return Expected()
+        most = extra * sum(run.flops for variant in state.variants for run in scope.grid_runs(variant)) / len(seeds)
+        return Expected(
+            notes=[
+                f"Where a verdict is close, that variant and the baseline get up to {counted(extra, 'more seed')}, "
+                f"for at most about {most:.3g} FLOPs in all. `sweep.extra_seeds` sets how many."
+            ]
+        )
+
+    def rounds(self, lab: Lab, state: State) -> Rounds[State]:
+        ladders, scope = _ladders(state), state.scope
+        baseline, metric = ladders[0], ladders[0].variant.scoring.metric
+        seed_counts, targets = _seed_counts(scope), tuple(sorted({target.flops for target in baseline.targets}))
+        added: list[Measured] = []
+        for next_count in [*seed_counts[1:], None]:
+            swept = [record for ladder in ladders for record in ladder.sweep_records]
+            verdicts = yield from lab.fitting(
+                "Compare the variants",
+                "verdicts",
+                judge,
+                records=(*swept, *(each.record(metric) for each in added)),
+                baseline=baseline.name,
+                targets=targets,
+                looks=len(seed_counts),
+            )
+            close = [ladder for ladder in ladders[1:] if verdicts[ladder.name].is_close]
+            if not close or next_count is None:
+                break
+            seeds = _new_seeds(scope.sweep.all_seeds, next_count)
+            runs = [(each.variant, _reseeded(each, seeds, added)) for each in (baseline, *close)]
+            title = "More seeds, for the close verdicts"
+            for measured in (yield from together(lab.measuring(title, own, each.scoring) for each, own in runs)):
+                added += measured
+        return state.adding(SweepVerdicts(verdicts, (yield from _comparing_laws(lab, ladders, targets)), added))
+
+
+class CompareTargets(Study[None]):
+    def is_asked(self, state: State) -> bool:
+        return len(state.variants) > 1 and bool(state.scope.targets)
+
+    def rounds(self, lab: Lab, state: State) -> Rounds[State]:
+        yield from ()
+        return state.adding(TargetVerdicts(_ladders(state), is_the_verdict=not state.scope.has_a_forecast))
+
+
+def judge(
+    records: Sequence[IsoFlopRecord], baseline: str, targets: Sequence[float], looks: int
+) -> dict[str, VariantComparison]:
+    return compare_variants(records, baseline, targets, looks=looks)
+
+
+def compare_laws(records: Sequence[IsoFlopRecord], budgets: Sequence[float]) -> list[Comparison]:
+    return list(compare_labels(records, budgets))
+
+
+def _comparing_laws(lab: Lab, ladders: Sequence[VariantLadder], targets: Sequence[float]) -> Rounds[list[Comparison]]:
+    """The unpaired comparison, which only the JSON holds."""
+    fitted = [(ladder, ladder.analysis) for ladder in ladders if ladder.analysis]
+    if len(fitted) < 2:
+        return []
+    records = tuple(record for ladder, _ in fitted for record in ladder.sweep_records)
+    budgets = tuple(sorted({*targets, *(budget.flops for _, analysis in fitted for budget in analysis.budgets)}))
+    return (yield from lab.fitting("Compare the laws", "comparisons", compare_laws, records=records, budgets=budgets))
+
+
+def _ladders(state: State) -> Sequence[VariantLadder]:
+    result = state.result(LadderResult)
+    assert result
+    return result.ladders
+
+
+def _seed_counts(scope: Scope) -> list[int]:
+    """How many seeds each look at the verdicts has: the file's, and then twice and four times as many."""
+    given = len(scope.sweep.all_seeds)
+    most = given + (scope.sweep.extra_seeds if scope.budgets else 0)
+    return sorted({min(factor * given, most) for factor in (1, 2, 4)})
+
+
+def _new_seeds(given: Sequence[int], count: int) -> list[int]:
+    """Those that make `count` with the given ones."""
+    return list(itertools.islice((seed for seed in itertools.count() if seed not in given), count - len(given)))
+
+
+def _reseeded(ladder: VariantLadder, seeds: Sequence[int], added: Sequence[Measured]) -> list[Run]:
+    """The sweep again, for each of the seeds that it does not have yet."""
+    have = {each.run.seed for each in added if each.run.label == ladder.name}
+    runs = [each.run for each in ladder.sweep if each.run.seed == ladder.sweep[0].run.seed]
+    return [replace(run, seed=seed) for seed in seeds if seed not in have for run in runs]

@@ -1,1 +1,0 @@
-"""Plans and findings, as text for a terminal and as JSON."""
