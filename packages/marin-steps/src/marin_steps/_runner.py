@@ -150,10 +150,6 @@ class StepRunner:
             raise StepError(f"{step} has no result in {self.prefix}: {why}.")
         return cast(T, node.result())
 
-    def equivalent(self, step: ArtifactStep[T], essence: object) -> ArtifactStep[T]:
-        """Aliases replace this. It goes with its last caller."""
-        return step
-
     def garbage(
         self,
         keep: Iterable[ArtifactStep[Any]],
