@@ -1,12 +1,9 @@
-"""Validation sets on their own, and their overlap with training."""
+"""Validation sets on their own."""
 
 import numpy as np
 import pytest
-from corpora import EOS, as_text, build, byte_spec, numbered, texts_of, write
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from marin_data import DataError, Overlap, lm_mixture_data_config, overlap, validation_set
-from marin_data._cache.finished import Cache
+from corpora import EOS, as_text, build, byte_spec, numbered, texts_of
+from marin_data import lm_mixture_data_config, validation_set
 
 
 def everything(scored):
@@ -39,26 +36,3 @@ def test_a_limit_in_bytes_keeps_the_same_documents_under_any_tokenizer(tmp_path,
     segments = [batch.tokens[batch.segment_ids == number] for number in range(batch.segment_ids.max() + 1)]
     spelt = [b"".join(words[t].encode() if t in words else bytes([t]) for t in ids.tolist()) for ids in segments]
     assert [text.decode() for text in spelt] == chosen
-
-
-@settings(max_examples=10)
-@given(*[st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=30)] * 3)
-def test_overlap_counts_the_scored_documents_that_have_a_copy(tmp_path_factory, scored, one, two):
-    folder = tmp_path_factory.mktemp("overlap")
-    training = {"one": build(folder / "1", one, add_bos=True), "two": build(folder / "2", two, add_eos=False)}
-    counts = {name: sum(text in texts for text in scored) for name, texts in [("one", one), ("two", two)]}
-    assert overlap(build(folder / "0", scored), training, held_out=False) == Overlap(
-        len(scored), sum(text in one + two for text in scored), {name: n for name, n in counts.items() if n}
-    )
-
-
-def test_held_out_documents_overlap_only_with_a_source_that_holds_out_fewer(tmp_path, caches, monkeypatch):
-    wiki, count = caches["wiki"], caches["wiki"].num_documents("validation")
-    copy = build(tmp_path / "1", numbered("wiki", 300))
-    assert overlap(wiki, {"copy": copy, **caches}, held_out=True) == Overlap(count, count, {"copy": count})
-    own = build(tmp_path / "2", ["a"], validation_paths=write(tmp_path / "v.jsonl", [*texts_of(wiki)[:3], "b"]))
-    assert overlap(own, {"own": own, **caches}, held_out=False) == Overlap(4, 3, {"wiki": 3})
-    with pytest.raises(DataError, match="different tokenizers"):
-        overlap(wiki, {"other": build(tmp_path / "3", ["a"], byte_spec(["a b"]))}, held_out=True)
-    monkeypatch.delattr(Cache, "document_blocks")
-    assert overlap(wiki, caches, held_out=True) == Overlap(count, 0, {})

@@ -11,7 +11,6 @@ from marin_data._hub.fetch import HubDataset, HubDatasetConfig, check_dataset, f
 from marin_data._leaks.search import LeakExample, LeakReport, Leaks, ScoredSource, find_leaks
 from marin_data._mixture.config import DatasetComponent, LmDataConfig, lm_mixture_data_config, mixture
 from marin_data._mixture.data import MixtureData
-from marin_data._mixture.overlap import Overlap, overlap
 from marin_data._mixture.pytorch import TorchDataset, transformers_inputs
 from marin_data._mixture.rows import Batch
 from marin_data._mixture.validation import ValidationSet, validation_set
@@ -39,7 +38,6 @@ __all__ = [
     "LmDataConfig",
     "MixtureData",
     "NoEosError",
-    "Overlap",
     "Record",
     "ScoredSource",
     "TextEncoder",
@@ -57,7 +55,6 @@ __all__ = [
     "learn_tokenizer",
     "lm_mixture_data_config",
     "mixture",
-    "overlap",
     "read_records",
     "store_rows",
     "tokenize",
