@@ -23,7 +23,8 @@ def pytest_configure(config):
     """The tests start many workers, and each would compile the same few shapes."""
     cache = tempfile.TemporaryDirectory()
     config.add_cleanup(cache.cleanup)
-    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache.name, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", cache.name)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(scope="session")
