@@ -15,6 +15,7 @@ import pytest
 from marin_train import (
     AdamH,
     CheckpointConfig,
+    MeshConfig,
     MoeConfig,
     Muon,
     TrainError,
@@ -214,7 +215,8 @@ def test_a_bare_optax_run_with_stacked_state_resumes_and_then_keeps_its_settings
     shutil.unpack_archive(Path(__file__).parent / "stored/bare-optax-3aafdf7.tar.xz", tmp_path / "old", filter="data")
     assert resumable_step(config, data, tmp_path / "old") == 4
     data.reads.clear()
-    assert_close(train(config, data, tmp_path / "old", progress=False).model, whole, 1e-3)
+    sharded = replace(config, mesh=MeshConfig(1, min(2, jax.device_count()), 1))
+    assert_close(train(sharded, data, tmp_path / "old", progress=False).model, whole, 1e-3)
     assert min(data.reads)[0] == 4 * CONFIG.batch_size and "from an earlier release" in caplog.text
     faster = replace(config, optimizer=optax.adam(0.1))
     assert resumable_step(faster, data, tmp_path / "old") == 0

@@ -60,9 +60,9 @@ def open_folder(source: Location) -> Iterator[HfFolder]:
 
 
 def _from_url(url: str, filename: str, scratch: Path) -> Path | None:
-    fs, path = filesystem(url)
     copy = scratch / filename
     with reaching(url):
+        fs, path = filesystem(url)
         if not copy.exists() and fs.isfile(f"{path}/{filename}"):
             fs.get_file(f"{path}/{filename}", str(copy))
     return copy if copy.exists() else None
