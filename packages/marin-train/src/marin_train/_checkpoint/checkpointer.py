@@ -13,11 +13,11 @@ import jax
 
 from marin_train._checkpoint.arrays import HostArray, copy_to_host
 from marin_train._checkpoint.folder import Checkpoint, Tree, is_checkpoint
+from marin_train._checkpoint.migrations import stored_layout
 from marin_train._checkpoint.reading import REPAIR, no_checkpoint, read_newest
 from marin_train._checkpoint.retention import CheckpointConfig, delete_superseded
 from marin_train._checkpoint.run import Run
 from marin_train._errors import Diverged, TrainError
-from marin_train._migrations import stored_layout
 from marin_train._parallel.hosts import on_any_host, wait_for_all_hosts
 from marin_train._storage import Location, kvstore, reaching, reason_of
 

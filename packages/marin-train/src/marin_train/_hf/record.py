@@ -9,7 +9,7 @@ from typing import Any
 
 from marin_train._errors import TrainError
 from marin_train._hf.folder import HfFolder, as_json
-from marin_train._migrations import files_of_unrecorded_export
+from marin_train._hf.migrations import files_of_unrecorded_export
 from marin_train._storage import Location, filesystem
 
 _RECORD, _FORMAT = "marin_train_export.json", "marin-train-export"

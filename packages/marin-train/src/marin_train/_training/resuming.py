@@ -11,10 +11,10 @@ import optax
 from jax.experimental import multihost_utils
 
 from marin_train._checkpoint.folder import Checkpoint, run_folder
+from marin_train._checkpoint.migrations import stored_layout
 from marin_train._checkpoint.reading import read_newest
 from marin_train._checkpoint.run import Run, is_edited
 from marin_train._errors import TrainError
-from marin_train._migrations import stored_layout
 from marin_train._model.transformer import Transformer
 from marin_train._optim.protocol import BareRule, rule_of
 from marin_train._parallel.hardware import all_devices

@@ -1,6 +1,5 @@
-"""What earlier releases stored in another form than this one does."""
+"""Checkpoints that earlier releases stored in another form."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +9,6 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from marin_train._checkpoint.arrays import named_leaves
-from marin_train._hf.tensors import ANY_WEIGHTS
 
 _LAYER_OR_EXPERT = re.compile(r"(?P<stack>.*\.layers\.\w+)(?P<index>(\.\d+)+)")
 
@@ -44,19 +42,3 @@ def stored_layout(manifest: Mapping[str, Any], template: Any) -> tuple[Any, Call
 
     structure = jax.tree.structure(template["optimizer"])
     return {"model": template["model"], **stacks}, unstack
-
-
-def files_of_unrecorded_export(names: set[str], read: Callable[[str], bytes], shipped: Mapping[str, bytes]) -> set[str]:
-    """Which of a folder's files an export wrote, if it is from before exports had a record.
-
-    It is known by its config.json: transformers never writes these keys together, and always writes its version.
-    It copied its tokenizer's files unchanged, so those that equal the ones now `shipped` are its own.
-    """
-    try:
-        keys = set(json.loads(read("config.json"))) if "config.json" in names else set()
-    except (TypeError, ValueError):
-        return set()
-    if not keys >= {"torch_dtype", "dtype", "rope_theta", "rope_parameters"} or "transformers_version" in keys:
-        return set()
-    copies = {name for name in names & shipped.keys() if read(name) == shipped[name]}
-    return copies | (names & {"config.json", "generation_config.json"}) | set(filter(ANY_WEIGHTS.fullmatch, names))
