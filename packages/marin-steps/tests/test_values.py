@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from marin_steps import ArtifactStep, LocalWorkers, StaleError, StepError, StepRunner, code_identity, import_file
-from marin_steps._code.parts import is_optional
+from marin_steps._code_parts import is_optional
 from marin_steps._store.formats import pack
 from toys import finish, save, start_python
 

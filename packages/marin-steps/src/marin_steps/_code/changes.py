@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from marin_steps._code.parts import FILE, IMPORTED, INDIRECT, VALUE, is_optional
 from marin_steps._code.reach import Code
+from marin_steps._code_parts import FILE, IMPORTED, INDIRECT, VALUE, is_optional
 from marin_steps._errors import first_few
 
 _PARTS_NAMED = 6

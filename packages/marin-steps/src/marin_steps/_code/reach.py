@@ -15,8 +15,8 @@ from marin_steps._canonical import dumps
 from marin_steps._code.bytecode import bytecode, nested
 from marin_steps._code.loading import pinned_source, read_source, split_name
 from marin_steps._code.modules import Module, is_released, library_version, locate
-from marin_steps._code.parts import source_digest, values_digest
 from marin_steps._code.syntax import Dotted, short_hash
+from marin_steps._code_parts import source_digest, values_digest
 from marin_steps._errors import StepError
 
 Name: TypeAlias = tuple[Module | None, Dotted]  # A dotted name in a module, or else an absolute one.

@@ -19,9 +19,9 @@ from marin_steps._code.bytecode import carried_by
 from marin_steps._code.live import LiveWalk
 from marin_steps._code.loading import split_name
 from marin_steps._code.modules import Module
-from marin_steps._code.parts import FILE, IMPORTED, INDIRECT, VALUE
 from marin_steps._code.reach import Code, Name, Sources
 from marin_steps._code.syntax import Dotted, short_hash
+from marin_steps._code_parts import FILE, IMPORTED, INDIRECT, VALUE
 
 _SHOWN_BY_REPR = {"builtins.complex", "builtins.range", "builtins.slice", "decimal", "fractions", "datetime", "uuid"}
 _NAMESPACES = {"types.SimpleNamespace", "argparse.Namespace"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from marin_steps._canonical import Json, dumps, sha256
 from marin_steps._errors import StepError
@@ -12,9 +12,6 @@ from marin_steps._files import is_local
 from marin_steps._secrets import masked
 from marin_steps._store.formats import pack, unpack
 from marin_steps._store.records import BOOKS, Store
-
-if TYPE_CHECKING:
-    from marin_steps._identity.step import ArtifactStep
 
 _COPIES = "aliases.json", "aliases.spare"
 
@@ -62,9 +59,10 @@ class Aliases:
         self.is_sound = True
         _last_read[store.prefix] = None, Aliases(dict(self.table))
 
-    def key_of(self, step: ArtifactStep[Any]) -> str:
+    def key_of(self, step: Any) -> str:
+        """Of an `ArtifactStep`, which cannot be imported here since it imports this."""
         if not self.table:
-            return step._key
+            return str(step._key)
         pending = [step]
         while pending:
             each = pending.pop()

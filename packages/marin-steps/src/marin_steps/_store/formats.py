@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from marin_steps._canonical import Json, sha256
-from marin_steps._code.parts import source_digest, values_digest
+from marin_steps._code_parts import source_digest, values_digest
 from marin_steps._errors import StepError
 from marin_steps._store.manifest import Manifest, content_of
 from marin_steps._store.patterns import EVERYTHING
