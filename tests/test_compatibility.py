@@ -1,4 +1,4 @@
-"""What later releases must keep: the command's flags, the ladder file's keys, and what a store holds."""
+"""What later releases must keep: the flags, the ladder file's keys and the names that the manual shows."""
 
 import inspect
 from pathlib import Path
@@ -16,11 +16,9 @@ def interface():
         yield f"delphi {name} {' '.join(flag for parameter in command.params for flag in parameter.opts)}"
     for table in sorted(Table.__subclasses__(), key=lambda table: table.__name__):
         yield f"{table.__name__}: {' '.join(table.model_fields)}"
-    for name in runs.__all__:
-        if inspect.isfunction(value := getattr(runs, name)) or (
-            inspect.isclass(value) and not issubclass(value, Table)
-        ):
-            yield f"runs.{name}: {' '.join(inspect.signature(value).parameters)}"
+    yield f"runs: {' '.join(runs.__all__)}"
+    for name in "Corpus", "Mixture", "Run", "Numerics", "Scoring", "Lab":  # The manual gives their arguments.
+        yield f"runs.{name}: {' '.join(inspect.signature(getattr(runs, name)).parameters)}"
     yield f"reference_scaling_suite: {' '.join(reference_scaling_suite.__all__)}"
     yield f"build: {' '.join(inspect.signature(reference_scaling_suite.build).parameters)}"
     yield f"SEQ_LEN = {completed_adamh.SEQ_LEN}"

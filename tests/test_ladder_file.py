@@ -7,20 +7,19 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
-from in_process import run
+from in_process import expected_runs, run
+from marin_steps import Resources
 
 from experiments.cli import main
 from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
-from experiments.runs import RECIPES
+from experiments.runs import RECIPES, training_step
 from experiments.workflow.file import MAX_FILE_BYTES, TEMPLATES, read_ladder
-from experiments.workflow.opening import open_workflow
 from experiments.workflow.settings import Ladder
 
 
 def fingerprints(file):
-    workflow = open_workflow(file)
-    return [workflow.lab.trial(one, arm.scoring).training.fingerprint() for arm, one in workflow.expected_runs()]
+    return [training_step(each, Resources()).fingerprint() for each in expected_runs(file)]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """What two packages must agree on, although neither imports the other."""
 
+import inspect
 import subprocess
 import sys
 
+import marin_data._s3
+import marin_train._s3
 import numpy as np
 import pytest
 from hypothesis import given
@@ -58,3 +61,7 @@ def test_the_python_example_forecasts(tmp_path):
     output = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert 2 < float(output.partition("Expect ")[2].split()[0]) < 5
     assert len(list(tmp_path.glob("marin-store/runs/*/.steps/*.record.json"))) == 9
+
+
+def test_the_two_packages_that_write_arrays_reach_s3_alike():
+    assert inspect.getsource(marin_data._s3) == inspect.getsource(marin_train._s3)

@@ -109,3 +109,24 @@ def test_a_bad_variant_fails_in_the_plan_by_name(fresh, keys, message):
     with_variants(fresh, baseline="", mine=keys)
     result = CliRunner().invoke(main, ["plan", str(fresh.file)])
     assert (result.exit_code, message in result.stderr, "mine" in result.stderr) == (1, True, True), result.output
+
+
+def test_variants_whose_optimizers_differ_are_tuned_unless_the_file_says_no(fresh):
+    with_variants(fresh, usual="", faster="overrides.learning_rate = 0.02")
+    assert "tuning" not in {run.role for run in expected_runs(fresh.file)}
+    fresh.edit("[recipe]", '[variants.muon]\noptimizer = "muonh"\n[recipe]')
+    assert {run.label for run in expected_runs(fresh.file) if run.role == "tuning"} == {"usual", "faster", "muon"}
+    fresh.edit("targets = [5e9]", "targets = [5e9]\ntune = false")
+    assert "tuning" not in {run.role for run in expected_runs(fresh.file)}
+
+
+@pytest.mark.full
+def test_a_close_verdict_gets_more_seeds_up_to_the_stated_cost(finished):
+    with_variants(finished, usual="", copy="", slower="overrides = { learning_rate = 0.005, adam_lr = 0.016 }")
+    assert "up to 3 more seeds" in CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
+    outcome = run(finished, until="forecast")
+    seeds = {name: {row["seed"] for row in outcome["rows"] if row["label"] == name} for name in outcome["mixtures"]}
+    print(outcome["text"])
+    assert seeds["copy"] == {"0"}
+    assert {"0", "1"} <= seeds["slower"] == seeds["usual"] <= {"0", "1", "2", "3"}
+    assert outcome["variants"]["slower"]["seeds"] == len(seeds["slower"])

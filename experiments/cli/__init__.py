@@ -9,7 +9,7 @@ import click
 from marin_data import DataError
 from marin_scaling import ScalingError
 from marin_sft import ChatError
-from marin_steps import StepError
+from marin_steps import StepError, without_secrets
 
 from experiments.cli.eval import evaluate
 from experiments.cli.ladder import cancel, check, export, init, plan, run
@@ -26,7 +26,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (LadderError, ChatError, DataError, ScalingError, StepError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(without_secrets(str(error))) from error
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Finished steps are kept, and the same command goes on from there.", err=True)
             sys.exit(130)

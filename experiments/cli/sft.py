@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from marin_steps import without_secrets
 
 from experiments.cli import options
 from experiments.errors import LadderError
@@ -139,7 +140,8 @@ def _saved_base(location: str) -> tuple[SavedModel, str]:
     saved = find_model(location)
     if saved.info.config is None:
         raise LadderError(f"The model at {location} {_NO_EXPORT}.")
-    return saved, location if saved.info.is_finished else f"{location}, a run that has not finished"
+    name = without_secrets(location)
+    return saved, name if saved.info.is_finished else f"{name}, a run that has not finished"
 
 
 def _trained_base(workflow: Workflow, wanted: str | None, ladder: str) -> tuple[Run, str]:
