@@ -4,6 +4,7 @@ from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.accuracy import Accuracy, AccuracyForecast, forecast_accuracy
 from marin_scaling._forecast.budgets import best_candidate, forecast_loss, smaller_models
 from marin_scaling._forecast.compare import Comparison, compare_labels
+from marin_scaling._forecast.longer import forecast_longer
 from marin_scaling._forecast.models import ChosenModel, ModelForecast, forecast_models
 from marin_scaling._forecast.optimal import Forecast, forecast_law
 from marin_scaling._isoflop.budget import Budget, next_candidate
@@ -12,7 +13,7 @@ from marin_scaling._laws.surface import LossSurface, fit_loss_surface
 from marin_scaling._mixture.law import fit_mixture_law
 from marin_scaling._mixture.limits import MixtureLimits
 from marin_scaling._mixture.proposal import MixtureProposal
-from marin_scaling._mixture.runs import MixtureRun
+from marin_scaling._mixture.runs import MixtureRun, check_mixture_counts
 from marin_scaling._mixture.search import design_mixtures, next_mixtures
 from marin_scaling._planning.climb import can_climb, next_runs
 from marin_scaling._planning.long_runs import long_runs
@@ -58,6 +59,7 @@ __all__ = [
     "VariantComparison",
     "best_candidate",
     "can_climb",
+    "check_mixture_counts",
     "choose_tpu_slice",
     "compare_labels",
     "compare_seeds",
@@ -69,6 +71,7 @@ __all__ = [
     "fit_tuning",
     "forecast_accuracy",
     "forecast_law",
+    "forecast_longer",
     "forecast_loss",
     "forecast_models",
     "long_runs",

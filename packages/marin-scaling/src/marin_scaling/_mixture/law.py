@@ -78,7 +78,8 @@ class MixtureLaw:
 
         if not 0 <= pull < math.inf:
             raise ScalingError(f"The pull must be a number, zero or above, not {pull!r}.")
-        limits, weighted = limits or MixtureLimits(self.mean_mixture), Objective.of(self._runs, self._models, objective)
+        limits = limits or MixtureLimits(self.mean_mixture)
+        weighted = Objective.of(self._runs, self._models, objective, limits.max_losses)
         check_known([name for name, weight in limits.given.items() if weight], self.sources, "source of the runs")
         given = shares(limits.given, self.sources, "The given mixture")
         best = weighted.lowest(self._region(limits, given), given, pull)
@@ -89,13 +90,19 @@ class MixtureLaw:
         warnings = [*self._notes, *self._skill_warnings(skill), *self._range_warnings(best, given)]
         if low < 0 < high:
             warnings.append("The gain is within its own uncertainty, so the given mixture may be as good.")
+        losses = self.predict(self._named(best))
+        warnings += [
+            f"No mixture keeps {name!r} at or below {most:.4g}. The nearest gives {losses[name]:.4g}."
+            for name, most in limits.max_losses.items()
+            if losses[name] > most
+        ]
         return MixtureProposal(
             weights=self._named(best),
             given=self._named(given),
             gain=gain,
             gain_low=low,
             gain_high=high,
-            losses=self.predict(self._named(best)),
+            losses=losses,
             given_losses=self.predict(self._named(given)),
             effects=self._effects(),
             skill=skill,

@@ -29,6 +29,8 @@ class MixtureLimits:
     source_tokens: dict[str, float] = field(default_factory=dict)
     target_tokens: float | None = None
     max_epochs: dict[str, float] = field(default_factory=dict)
+    max_losses: dict[str, float] = field(default_factory=dict, metadata={"fingerprint": "unless_default"})
+    """The most that the law may predict for each loss named."""
 
     def __post_init__(self) -> None:
         shares(self.given, list(self.given), "The given mixture")
@@ -42,6 +44,8 @@ class MixtureLimits:
                 raise ScalingError(f"A limit on the epochs of {name!r} needs its tokens, and the target's.")
             positive(f"The tokens of {name!r}", self.source_tokens[name])
             positive("The target's tokens", self.target_tokens)
+        for name, loss in self.max_losses.items():
+            positive(f"The limit on the loss {name!r}", loss)
         self._check_room()
 
     def region(self, sources: Sequence[str]) -> "Region":

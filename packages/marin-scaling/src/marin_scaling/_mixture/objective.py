@@ -14,6 +14,8 @@ _BEST_RUNS_TRIED = 2
 _STEP, _LEAST_SHARE = 1e-6, 5e-5
 # In log loss.
 _NEGLIGIBLE = 1e-5
+# A log loss above its limit costs this times the excess squared, which holds the excess well below the margin.
+_PENALTY, _MARGIN = 1e4, 5e-4
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,28 @@ class Objective:
     row: int
     models: Sequence[LossModel]
     weights: Floats
+    limited: Sequence[tuple[LossModel, float]] = ()
 
     @classmethod
     def of(
-        cls, runs: MixturePoints, models: Mapping[str, LossModel], weights: Mapping[str, float] | None
+        cls,
+        runs: MixturePoints,
+        models: Mapping[str, LossModel],
+        weights: Mapping[str, float] | None,
+        max_losses: Mapping[str, float] | None = None,
     ) -> "Objective":
         """At the largest size. Without `weights`, the losses count alike."""
         weights = weights or dict.fromkeys(models, 1.0)
-        check_known(weights, list(models), "loss")
+        check_known([*weights, *(max_losses or {})], list(models), "loss")
+        limited = [(models[name], most) for name, most in (max_losses or {}).items()]
         names = [name for name in models if weights.get(name)]
-        return cls(runs, runs.nearest(), [models[name] for name in names], shares(weights, names, "The objective"))
+        counted = [models[name] for name in names]
+        return cls(runs, runs.nearest(), counted, shares(weights, names, "The objective"), limited)
+
+    def penalty(self, mixtures: Floats) -> Floats:
+        points = self.runs.at_size_of(self.row, mixtures)
+        excesses = (np.maximum(model.mean(points) - np.log(most) + _MARGIN, 0) for model, most in self.limited)
+        return _PENALTY * sum((excess**2 for excess in excesses), np.zeros(len(mixtures)))
 
     def parts(self, mixtures: Floats) -> Floats:
         """Each loss times its weight, in a row of its own."""
@@ -53,14 +67,15 @@ class Objective:
     def lowest(self, region: Region, given: Floats, pull: float) -> Floats:
         """The best of several descents: from the given mixture, an even one and the best that were run."""
         tried = region.nearest(self.runs.shares)
-        starts = [given, np.ones(len(given)), *tried[np.argsort(self.log(tried), kind="stable")[:_BEST_RUNS_TRIED]]]
+        by_cost = np.argsort(self._cost(tried, given, 0), kind="stable")
+        starts = [given, np.ones(len(given)), *tried[by_cost[:_BEST_RUNS_TRIED]]]
         ends = [region.nearest(given), *(self._descend(region, start, given, pull) for start in starts)]
         costs = self._cost(np.array(ends), given, pull)
         # Of mixtures that are as good as each other, the given one wins.
         return region.rounded(ends[int(np.argmax(costs <= costs.min() + _NEGLIGIBLE))])
 
     def _cost(self, mixtures: Floats, given: Floats, pull: float) -> Floats:
-        return self.log(mixtures) + pull * distance(mixtures, given)
+        return self.log(mixtures) + pull * distance(mixtures, given) + self.penalty(mixtures)
 
     def _descend(self, region: Region, start: Floats, given: Floats, pull: float) -> Floats:
         """In the square roots of the shares, in which a loss has a finite slope at zero."""

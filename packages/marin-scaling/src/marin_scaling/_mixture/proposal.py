@@ -51,6 +51,8 @@ class MixtureProposal:
                 f"The proposed mixture should lower the loss by {self.gain:.1%} "
                 f"(95% interval: {self.gain_low:.1%} to {self.gain_high:.1%})."
             )
+        if self.gain_high < 0:
+            return f"To keep within the limits, the proposed mixture should raise the loss by {-self.gain:.1%}."
         return (
             "The runs cannot tell the proposed mixture from the given one: it should change the loss by between "
             f"{-self.gain_high:+.1%} and {-self.gain_low:+.1%}."

@@ -48,7 +48,7 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], MixturePoints
     """The sources, the usable runs in one canonical order, their log losses, and what was left out."""
     sources = tuple(dict.fromkeys(name for run in runs for name in run.weights))
     names = list(dict.fromkeys(name for run in runs for name in run.losses))
-    check_counts(len(runs), len(sources), len(names))
+    check_mixture_counts(len(runs), len(sources), len(names))
     logs = np.log([[run.losses.get(name, math.nan) for name in names] for run in runs])
     logs[np.isinf(logs)] = math.nan
     scored = np.flatnonzero(np.isfinite(logs).any(axis=1))
@@ -77,7 +77,8 @@ def tabulate(runs: Sequence[MixtureRun]) -> tuple[tuple[str, ...], MixturePoints
     return sources, points, dict(zip(names, logs.T, strict=True)), notes
 
 
-def check_counts(runs: int, sources: int, losses: int) -> None:
+def check_mixture_counts(runs: int, sources: int, losses: int) -> None:
+    """Raises if a mixture law cannot take so many."""
     for kind, found, most in (("runs", runs, _MOST_RUNS), ("sources", sources, _MOST), ("losses", losses, _MOST)):
         if not 0 < found <= most:
             raise ScalingError(f"A mixture law takes 1 to {most:,} {kind}, and there are {found:,}.")

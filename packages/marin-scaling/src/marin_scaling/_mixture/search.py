@@ -49,13 +49,14 @@ def next_mixtures(
         return [_named(limits, mixture) for mixture in _spread(region, given, tried, count, random)]
 
     _, points, log_losses, _ = tabulate(runs)
-    weighted = Objective.of(points, fit_loss_models(points, log_losses), objective)
+    weighted = Objective.of(points, fit_loss_models(points, log_losses), objective, limits.max_losses)
     best = weighted.lowest(region, given, 0.0)
     # A source that the law has written off keeps a chance.
     centre = 0.95 * best + 0.05 / len(best)
     draws = [random.dirichlet(centre * len(best) * 2 ** random.uniform(1, 6)) for _ in range(_DRAWS_FOR_A_ROUND)]
     options = np.vstack([best, region.nearest(np.array(draws))])
     change, std = weighted.against_first(options)
+    change += weighted.penalty(options)
     promising = options[[0, *1 + np.argsort((change - _OPTIMISM * std)[1:], kind="stable")]]
     chosen: list[Floats] = []
     for gap, option in itertools.product((_APART, _APART / 10, _SAME), promising):

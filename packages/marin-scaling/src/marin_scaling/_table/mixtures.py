@@ -11,7 +11,7 @@ import numpy as np
 from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.points import size_levels
-from marin_scaling._mixture.runs import MixtureRun, check_counts, points_of
+from marin_scaling._mixture.runs import MixtureRun, check_mixture_counts, points_of
 from marin_scaling._table import checks
 from marin_scaling._table.columns import SIZES, count_known, is_loss, key, listing, match
 from marin_scaling._table.files import read_table
@@ -93,7 +93,7 @@ def read_mixture_table(
             replace(sheet, header=sheet.unread([*sources, *scores])), COMMON_FIELDS, chosen
         )
         sheet, set_aside = only_results(sheet, columns | {"metric": scores[0]}, chosen, MIXING)
-        check_counts(len(sheet.rows), len(sources), len(scores))
+        check_mixture_counts(len(sheet.rows), len(sources), len(scores))
         table = _mixtures(sheet, sources, scores, columns)
         unread = sheet.unread([*sources, *scores, *(name for field, name in columns.items() if field != "label")])
         notes = assigned + skipped + set_aside + table.notes + _disagreements(table.runs, sheet, unread)
