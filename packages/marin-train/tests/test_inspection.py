@@ -32,7 +32,8 @@ def stopped(tmp_path):
 
 
 def test_a_run_and_an_export_are_described(stopped, tmp_path):
-    assert inspect_model(stopped) == ModelInfo(MODEL, "ModelConfig", MODEL.parameter_count, False, 16)
+    rows = 8 * CONFIG.batch_size
+    assert inspect_model(stopped) == ModelInfo(MODEL, "ModelConfig", MODEL.parameter_count, False, 16, rows)
     save_hf(train(CONFIG, toy_data(), stopped, progress=False).model, tmp_path / "export", context_length=64)
     assert inspect_model(stopped).is_finished
     declared = replace(MODEL, max_positions=64)

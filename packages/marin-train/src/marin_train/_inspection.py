@@ -27,6 +27,8 @@ class ModelInfo:
     """Whether a run has taken its last step. True for a transformers folder."""
     context_length: int | None
     """The length of a run's rows, or the one that a transformers folder declares. None where it is unknown."""
+    rows: int = 0
+    """How many a run has read."""
 
 
 def inspect_model(location: Location) -> ModelInfo:
@@ -52,6 +54,7 @@ def _from_checkpoint(checkpoint: Checkpoint, manifest: dict[str, Any]) -> ModelI
         parameter_count=sum(map(math.prod, shapes)),
         is_finished=manifest["step"] == manifest["steps"],
         context_length=manifest.get("seq_len") or _logged_seq_len(checkpoint, manifest),
+        rows=manifest["rows"],
     )
 
 

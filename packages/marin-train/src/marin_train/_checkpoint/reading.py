@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +13,11 @@ from marin_train._errors import TrainError
 from marin_train._model.check import SEQ_LEN
 from marin_train._model.config import ModelConfig
 from marin_train._model.digest import model_digest
-from marin_train._model.protocol import Model, width_of
+from marin_train._model.protocol import Model
 from marin_train._model.rope import Llama3Scaling, Rope
 from marin_train._model.transformer import Transformer, model_shapes
-from marin_train._parallel.hardware import all_devices
 from marin_train._parallel.hosts import on_any_host
-from marin_train._parallel.sharding import abstract_model, make_mesh
+from marin_train._parallel.sharding import spread_model
 from marin_train._storage import Location, reaching
 
 logger = logging.getLogger(__name__)
@@ -59,7 +57,8 @@ def load_model(
         if config is not None:
             digest = model_digest(config, manifest.get("seq_len") or SEQ_LEN)
             check_code(checkpoint.url, manifest, "model", digest, accept_edits)
-        template = _template(config or stored_config(checkpoint, manifest["model"]), sharded)
+        wanted = config or stored_config(checkpoint, manifest["model"])
+        template = spread_model(wanted) if sharded else model_shapes(wanted)
         return checkpoint.read(manifest, {"model": template})["model"]
 
     model, _ = read_newest(location, read, together=sharded, fall_back=False)
@@ -122,11 +121,3 @@ def stored_config(checkpoint: Checkpoint, fields: dict[str, Any]) -> ModelConfig
         raise TrainError(f"{checkpoint.url} uses {', '.join(sorted(unknown))}, which needs a newer marin-train.")
     scaling = fields["rope"]["scaling"]
     return kind(**{**fields, "rope": Rope(fields["rope"]["theta"], scaling and Llama3Scaling(**scaling))})
-
-
-def _template(config: Model, sharded: bool) -> Transformer:
-    if not sharded:
-        return model_shapes(config)
-    devices = all_devices()
-    fsdp = math.gcd(len(devices), width_of(config))
-    return abstract_model(config, make_mesh(devices, (len(devices) // fsdp, fsdp, 1)))

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
@@ -21,11 +21,18 @@ from marin_train._hf.tensors import INDEX_FILE, OUTER, WEIGHTS_FILE, float_dtype
 from marin_train._model.config import ModelConfig
 from marin_train._model.experts import MoeConfig
 from marin_train._model.transformer import Transformer, build_model
+from marin_train._parallel.sharding import spread_model
 from marin_train._storage import Location
 
+Piece = tuple[tuple[int, ...], NDArray[Any]]
+"""A stored tensor, with its index in one of our weights."""
 
-def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
-    """A Llama, Mistral, Qwen3 or Qwen3-MoE from a folder, an fsspec URL, or a Hub name with an optional `@revision`."""
+
+def load_hf(source: Location, *, dtype: str = "float32", sharded: bool = False) -> Transformer:
+    """A Llama, Mistral, Qwen3 or Qwen3-MoE from a folder, an fsspec URL, or a Hub name with an optional `@revision`.
+
+    With `sharded`, every host makes this call, reads one tensor at a time, and keeps only its own devices' parts.
+    """
     wanted = float_dtype(dtype)
     if os.path.isfile(os.path.join(os.path.expanduser(source), "adapter_config.json")):
         raise TrainError(f"{os.fspath(source)} holds a PEFT adapter. Merge it into the weights, and save them alone.")
@@ -36,20 +43,39 @@ def load_hf(source: Location, *, dtype: str = "float32") -> Transformer:
         if isinstance(config, MoeConfig):
             tensors.split_experts(config)
 
-        def weight(field: str, shape: tuple[int, ...]) -> Any:
+        def pieces(field: str, shape: tuple[int, ...]) -> Iterator[Piece]:
             if field in OUTER:
                 is_tied = field == "embedding" and config.tie_embeddings
-                whole = tensors.take_tied(shape) if is_tied else tensors.take(OUTER[field], shape)
-                return jax.device_put(whole.astype(wanted, copy=False))
-            stacked = np.empty(shape, wanted)
-            for name, index in layer_tensors(field, shape).items():
-                stacked[index] = tensors.take(name, shape[len(index) :][::-1]).T
-            return jax.device_put(stacked)
+                yield (), tensors.take_tied(shape) if is_tied else tensors.take(OUTER[field], shape)
+            else:
+                for name, index in layer_tensors(field, shape).items():
+                    yield index, tensors.take(name, shape[len(index) :][::-1]).T
+
+        def weight(field: str, shape: tuple[int, ...]) -> Any:
+            if sharded:
+                template = spread_model(config)
+                like = getattr(template if field in OUTER else template.layers, field)
+                return _own_parts(pieces(field, shape), like, wanted)
+            whole = np.empty(shape, wanted)
+            for index, piece in pieces(field, shape):
+                whole[index] = piece
+            return jax.device_put(whole)
 
         model = build_model(config, weight)
         if unused := sorted(name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")):
             raise TrainError(f'{folder.name} has tensors that its config.json has no place for, such as "{unused[0]}".')
         return model
+
+
+def _own_parts(pieces: Iterator[Piece], like: jax.ShapeDtypeStruct, dtype: np.dtype[Any]) -> jax.Array:
+    """The axes that stack the pieces are never split."""
+    places = like.sharding.addressable_devices_indices_map(like.shape)
+    parts = {device: np.empty(like.sharding.shard_shape(like.shape), dtype) for device in places}
+    for index, piece in pieces:
+        for device, place in places.items():
+            parts[device][index] = piece[place[len(index) :]]
+    placed = [jax.device_put(part, device) for device, part in parts.items()]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, placed)
 
 
 def read_config(folder: HfFolder) -> ModelConfig:

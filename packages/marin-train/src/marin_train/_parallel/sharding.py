@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from marin_train._model.protocol import Model, width_of
 from marin_train._model.transformer import Transformer, map_weights
 from marin_train._model.weights import Weight
-from marin_train._parallel.hardware import Device
+from marin_train._parallel.hardware import Device, all_devices
 
 AXES = ("data", "fsdp", "tensor")
 ROW_AXES = ("data", "fsdp")
@@ -41,6 +41,13 @@ def abstract_model(config: Model, mesh: Mesh) -> Transformer:
         return jax.ShapeDtypeStruct(weight.shape, "float32", sharding=sharding)
 
     return map_weights(config, describe)
+
+
+def spread_model(config: Model) -> Transformer:
+    """Split over as many of all the devices as its width allows."""
+    devices = all_devices()
+    fsdp = math.gcd(len(devices), width_of(config))
+    return abstract_model(config, make_mesh(devices, (len(devices) // fsdp, fsdp, 1)))
 
 
 def _spec(weight: Weight, width: int) -> PartitionSpec:
