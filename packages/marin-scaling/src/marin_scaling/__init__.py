@@ -1,5 +1,7 @@
 """Scaling laws and loss forecasts with checked intervals, from any table of runs."""
 
+from marin_scaling._curves.band import Course, CurveForecast
+from marin_scaling._curves.fit import RunCurve, forecast_curve
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._forecast.accuracy import Accuracy, AccuracyForecast, forecast_accuracy
 from marin_scaling._forecast.budgets import best_candidate, forecast_loss, smaller_models
@@ -38,6 +40,8 @@ __all__ = [
     "ChosenModel",
     "Comparison",
     "CompletedAdamH",
+    "Course",
+    "CurveForecast",
     "Forecast",
     "IsoFlopRecord",
     "LossSurface",
@@ -48,6 +52,7 @@ __all__ = [
     "ModelShape",
     "Multiplier",
     "OptimizerSettings",
+    "RunCurve",
     "ScalingError",
     "ScalingFit",
     "ScalingWarning",
@@ -70,6 +75,7 @@ __all__ = [
     "fit_scaling_laws",
     "fit_tuning",
     "forecast_accuracy",
+    "forecast_curve",
     "forecast_law",
     "forecast_longer",
     "forecast_loss",

@@ -92,10 +92,11 @@ def read_run_table(
     needs_metric: bool = True,
     may_be_empty: bool = False,
     settings: Sequence[str] = (),
+    is_history: bool = False,
 ) -> RunTable:
     """Unless it `needs_metric`, a table may have no loss column, and its runs' metrics are then NaN.
 
-    `settings` are the further fields of a table for tuning.
+    `settings` are the further fields of a table for tuning. If it `is_history`, every row is kept.
     """
     chosen = {"metric" if field == "loss" else field: name for field, name in (columns or {}).items()}
     check_fields(chosen, (*_FIELDS, *settings))
@@ -106,12 +107,12 @@ def read_run_table(
         sheet = Sheet(*read_table(source, lambda header: count_known(header, named)))
         if may_be_empty and not sheet.rows:
             return RunTable([], sheet, {}, [])
-        table = _read(sheet.where(where or {}), chosen, settings, needs_metric)
+        table = _read(sheet.where(where or {}), chosen, settings, needs_metric, is_history)
         if not table.runs and not may_be_empty:
             raise ScalingError("The table holds no runs.")
         tasks, notes = read_tasks(table.sheet, accuracy)
         runs = [replace(run, tasks=scores) if scores else run for run, scores in zip(table.runs, tasks, strict=True)]
-        notes += [] if settings else _disagreements(table)
+        notes += [] if settings or is_history else _disagreements(table)
     return replace(table, runs=runs, notes=table.notes + notes)
 
 
@@ -120,7 +121,9 @@ def check_fields(chosen: Iterable[str], fields: Sequence[str]) -> None:
         raise ScalingError(f"{unknown[0]!r} is not a field of a run. Map {', '.join(fields)} to the table's names.")
 
 
-def _read(sheet: Sheet, chosen: Mapping[str, str], settings: Sequence[str], needs_metric: bool) -> RunTable:
+def _read(
+    sheet: Sheet, chosen: Mapping[str, str], settings: Sequence[str], needs_metric: bool, is_history: bool
+) -> RunTable:
     columns, notes = assign_columns(sheet, (*_FIELDS, *settings), chosen)
     if not _has_sizes(columns) and "flops" not in columns and "budget" in columns:
         columns["flops"] = columns["budget"]
@@ -146,6 +149,8 @@ def _read(sheet: Sheet, chosen: Mapping[str, str], settings: Sequence[str], need
             columns[field] = column
             notes.append(f"Column {column!r} is read as the {field}.")
 
+    if is_history:
+        return RunTable(records_of(sheet, columns)[0], sheet, columns, notes + skipped)
     sheet, set_aside = only_results(sheet, columns, chosen, results.TUNING if settings else ())
     runs, assumed = records_of(sheet, columns, needs_flops=not settings)
     notes += skipped + set_aside + assumed + checks.odd_units(runs) + checks.alike_labels(run.label for run in runs)
