@@ -5,7 +5,10 @@ import subprocess
 import sys
 
 import marin_data._s3
+import marin_data._storage
+import marin_steps._files
 import marin_train._s3
+import marin_train._storage
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,6 +19,7 @@ from marin_scaling import CompletedAdamH
 from marin_sft import ChatEncoder, pack, prepare_tokenizer
 from marin_steps import Resources
 
+from experiments import files
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 from experiments.runs import training_step
 from experiments.runs.train_settings import model_config
@@ -65,3 +69,17 @@ def test_the_python_example_forecasts(tmp_path):
 
 def test_the_two_packages_that_write_arrays_reach_s3_alike():
     assert inspect.getsource(marin_data._s3) == inspect.getsource(marin_train._s3)
+
+
+@pytest.mark.parametrize(
+    ("location", "is_url"),
+    [
+        *((url, True) for url in ("s3://bucket/key", "gs://bucket", "hf://datasets/a/b", "https://host/a::b")),
+        *((path, False) for path in ("/a/b", "store", "notes::v2", "exp[1]", "a b?*", "mirror/s3://bucket", "a:b")),
+    ],
+)
+def test_all_packages_agree_on_what_is_a_url(location, is_url):
+    assert files.is_url(location) == is_url
+    assert (marin_data._storage.scheme_of(location) != "file") == is_url
+    assert (marin_train._storage.scheme_of(location) is not None) == is_url
+    assert marin_steps._files.is_local(location) != is_url
