@@ -10,13 +10,13 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from experiments.saved_model import find_model
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from experiments.cli import main
 from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
+from experiments.runs.saved_model import find_model
 from experiments.tasks import Item, Task, TaskFile, TooLong, read_task
 from experiments.tasks.lengths import encode_items
 from experiments.tasks.scoring import Scored, summarize
@@ -320,7 +320,7 @@ def test_eval_scores_a_run_as_its_forward_pass_does(run, tmp_path):
     result = evaluate(run, task, "--json", "--samples", tmp_path / "samples.jsonl")
     assert "longer than the 16 tokens that the model reads: 1 item (words.jsonl, line 3)" in result.stderr
 
-    model, expected = find_model(run).load(), []
+    model, expected = find_model(run).finished_weights().load(), []
     for ids in TextEncoder(f"{run}/tokenizer").encode(["in th e", "in th qz", "in th é"]):
         scores = np.asarray(log_softmax(model(np.resize(ids, (1, 8)))[0]))
         expected.append(sum(float(scores[place - 1, ids[place]]) for place in range(5, len(ids))))
@@ -347,10 +347,10 @@ def test_eval_takes_a_layout_from_its_flags_and_scores_an_ending_after_each_cont
 def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(undisturbed, run, tmp_path):
     from marin_train import save_hf
 
-    saved, task = find_model(run), write(tmp_path / "task.jsonl", OWN)
+    saved, task = find_model(run).finished_weights(), write(tmp_path / "task.jsonl", OWN)
     save_hf(saved.load(), tmp_path / "export", tokenizer=saved.tokenizer)
     export = find_model(str(tmp_path / "export"))
-    assert export.parameter_count() == saved.parameter_count() == saved.load().config.parameter_count
+    assert export.info.parameter_count == find_model(run).info.parameter_count == saved.load().config.parameter_count
     assert evaluate(export.folder, task).stdout == evaluate(run, task).stdout != ""
     assert evaluate(undisturbed.file, task).stdout == evaluate(run, task).stdout
 

@@ -1,11 +1,13 @@
 """Variants: what each changes, what they share, and users' own classes."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from in_process import expected_runs, run
+from marin_scaling import compare_variants
 
 from experiments import examples
 from experiments.cli import main
@@ -121,12 +123,16 @@ def test_variants_whose_optimizers_differ_are_tuned_unless_the_file_says_no(fres
 
 
 @pytest.mark.full
-def test_a_close_verdict_gets_more_seeds_up_to_the_stated_cost(finished):
-    with_variants(finished, usual="", copy="", slower="overrides = { learning_rate = 0.005, adam_lr = 0.016 }")
-    assert "up to 3 more seeds" in CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
+def test_a_close_verdict_gets_more_seeds_up_to_the_stated_cost(finished, monkeypatch):
+    def always_close(*arguments, **options):
+        verdicts = compare_variants(*arguments, **options)
+        return verdicts | {"close": replace(verdicts["close"], is_close=True)}
+
+    monkeypatch.setattr("experiments.studies.variants.study.compare_variants", always_close)
+    with_variants(finished, usual="", copy="", close="")
+    finished.edit("[recipe]", "[sweep]\nextra_seeds = 2\n[recipe]")
+    assert "up to 2 more seeds" in CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
     outcome = run(finished, until="forecast")
     seeds = {name: {row["seed"] for row in outcome["rows"] if row["label"] == name} for name in outcome["mixtures"]}
-    print(outcome["text"])
-    assert seeds["copy"] == {"0"}
-    assert {"0", "1"} <= seeds["slower"] == seeds["usual"] <= {"0", "1", "2", "3"}
-    assert outcome["variants"]["slower"]["seeds"] == len(seeds["slower"])
+    assert seeds == {"usual": {"0", "1", "2"}, "copy": {"0"}, "close": {"0", "1", "2"}}
+    assert outcome["variants"]["close"]["seeds"] == 3

@@ -9,22 +9,29 @@ import click
 from marin_data import DataError
 from marin_scaling import ScalingError
 from marin_sft import ChatError
-from marin_steps import StepError, without_secrets
+from marin_steps import StaleError, StepError, without_secrets
 
 from experiments.cli.eval import evaluate
 from experiments.cli.ladder import cancel, check, export, init, plan, run
 from experiments.cli.migrate import migrate
 from experiments.cli.sft import chat, sft
 from experiments.errors import LadderError
+from experiments.runs.staleness import stale_notes
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which they are used, and not by the alphabet."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> Any:
         # Checking a store parses much source, and the collector would keep walking its trees, even at exit.
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
+        except StaleError as error:
+            raise click.ClickException("\n".join(stale_notes(error.entries))) from error
         except (LadderError, ChatError, DataError, ScalingError, StepError) as error:
             raise click.ClickException(without_secrets(str(error))) from error
         except KeyboardInterrupt:

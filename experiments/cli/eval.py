@@ -32,7 +32,7 @@ def _with_line_breaks(_context: click.Context, _option: click.Parameter, templat
     return template and template.replace("\\n", "\n")
 
 
-@click.command("eval")
+@click.command("eval", short_help="Score a model on tasks.")
 @click.argument("model")
 @click.argument("tasks", metavar="TASK.jsonl...", nargs=-1, required=True)
 @click.option("--run", "wanted", help="A ladder's run, as for `delphi export`. By default, its best largest target.")
@@ -51,12 +51,14 @@ def _with_line_breaks(_context: click.Context, _option: click.Parameter, templat
 @click.option("--samples", type=click.Path(path_type=Path), help="A new JSONL file for each choice's log-likelihood.")
 @click.option("--gpu", is_flag=True, help="Run the model on this machine's GPU.")
 @options.store
+@options.stale
 @options.as_json
 def evaluate(
     model: str,
     tasks: tuple[str, ...],
     wanted: str | None,
     store: str | None,
+    stale: Any,
     max_length: int | None,
     samples: Path | None,
     gpu: bool,
@@ -71,7 +73,7 @@ def evaluate(
     if samples and (samples.exists() or not samples.parent.is_dir()):
         raise LadderError(f"--samples needs a new file in a folder that exists, and {samples} is not that.")
     items = {name: read_task(Task(path, **settings)) for name, path in _named(tasks).items()}
-    saved, own_length = _locate(model, wanted, store)
+    saved, own_length = _locate(model, wanted, store, stale)
     if not (max_length := max_length or own_length):
         raise LadderError(f"{model} has no log that tells how long its rows were. Give their length as --max-length.")
     encoded = {
@@ -96,15 +98,14 @@ def evaluate(
             file.writelines(json.dumps(_sample(name, each)) + "\n" for name, own in scored.items() for each in own)
 
 
-def _locate(model: str, wanted: str | None, store: str | None) -> tuple[Weights, int | None]:
+def _locate(model: str, wanted: str | None, store: str | None, stale: Any) -> tuple[Weights, int | None]:
     """The model, and the most tokens that it reads."""
     if not options.is_ladder_file(model, wanted):
         saved = find_model(model)
         return saved.finished_weights(), saved.info.context_length or (None if saved.is_run else _UNDECLARED_LENGTH)
-    workflow = open_workflow(model, store)
+    workflow = open_workflow(model, store, stale)
     trial = finished_run(workflow, wanted)
     run, folder = trial.run, workflow.lab.runner.path(trial.training)
-    workflow.lab.runner.check([trial.training.result_only()])
     if divergence := workflow.lab.result(trial.training).divergence:
         raise LadderError(f"{run.label}/{run.name} left no model to score. {divergence}")
     if not exists(f"{folder}/checkpoints"):

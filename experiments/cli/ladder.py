@@ -29,7 +29,9 @@ _ladder_file = click.argument("file", metavar="[LADDER.toml]", required=False, t
 
 @click.command()
 @_ladder_file
-@click.option("--template", type=click.Choice(["laptop", "gpu", "delphi"]), default="laptop", show_default=True)
+@click.option(
+    "--template", type=click.Choice(["laptop", "gpu", "delphi"]), default="laptop", help="The recipe to start from."
+)
 def init(file: Path | None, template: str) -> None:
     """Write a commented ladder file."""
     file = file or USUAL_FILE
@@ -41,7 +43,7 @@ def init(file: Path | None, template: str) -> None:
     click.echo(f"Wrote {file}. Edit it, and then try `delphi plan` and `delphi run` on it.")
 
 
-@click.command()
+@click.command(short_help="List a ladder's runs and their cost.")
 @_ladder_file
 @options.store
 @click.option(
@@ -59,7 +61,7 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
         click.echo(line)
 
 
-@click.command()
+@click.command(short_help="Train a ladder, and write its report.")
 @_ladder_file
 @options.store
 @options.stale
@@ -74,7 +76,7 @@ def run(file: Path | None, store: str | None, stale: Any, as_json: bool, until: 
     click.echo(json.dumps(outcome.as_json(), indent=2) if as_json else "\n".join(["", *outcome.lines()]))
 
 
-@click.command()
+@click.command(short_help="Test and time a ladder's hardware.")
 @_ladder_file
 @options.store
 def check(file: Path | None, store: str | None) -> None:
@@ -86,10 +88,10 @@ def check(file: Path | None, store: str | None) -> None:
     click.echo("All is well. `delphi plan` now uses this speed.")
 
 
-@click.command()
+@click.command(short_help="Write a ladder's model for transformers.")
 @_ladder_file
 @click.argument("folder", required=False)
-@click.option("--run", "wanted", help="A label, a name or a fingerprint from runs.csv. By default, the largest target.")
+@click.option("--run", "wanted", help="A variant, or a name or a fingerprint from runs.csv.")
 @options.store
 @options.stale
 def export(file: Path | None, folder: str | None, wanted: str | None, store: str | None, stale: Any) -> None:
@@ -104,7 +106,7 @@ def export(file: Path | None, folder: str | None, wanted: str | None, store: str
     click.echo(f"Wrote {trial.run.label}/{trial.run.name}, of {trial.run.total_params:,} parameters, to {folder}.")
 
 
-@click.command()
+@click.command(short_help="Cancel a ladder's Slurm jobs.")
 @_ladder_file
 @options.store
 def cancel(file: Path | None, store: str | None) -> None:

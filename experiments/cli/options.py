@@ -9,7 +9,8 @@ stale = click.option(
     type=click.Choice(["error", "rebuild", "accept", "warn"]),
     default="error",
     show_default=True,
-    help="If a finished step's code or inputs have changed: stop, build it again, keep it for good, or keep it once.",
+    help="What to do if the code or the inputs of a finished step have changed. `error` stops, `rebuild` builds it "
+    "again, `accept` keeps it from now on, and `warn` keeps it this once.",
 )
 
 

@@ -33,7 +33,7 @@ _FOR_BUILT_IN_CHATS = {"seq_len": 640, "epochs": 0.6, "max_new_tokens": 128}
 _NO_EXPORT = "is of a class that transformers lacks, so it cannot be exported as a chat model"
 
 
-@click.command()
+@click.command(short_help="Fine-tune a model for chat.")
 @click.argument("chats", nargs=-1)
 @click.option("--model", help="A ladder file, a run's folder, a transformers folder or a Hub name.")
 @click.option("--run", "wanted", help="A ladder's run, as for `delphi export`. By default, its best largest target.")
@@ -41,8 +41,8 @@ _NO_EXPORT = "is of a class that transformers lacks, so it cannot be exported as
 @click.option("--columns", multiple=True, metavar="MEANING=KEY", help="What a key of the chats means. May be repeated.")
 @click.option("--seq-len", type=click.IntRange(min=2), help="Tokens in a row. Longer conversations are left out.")
 @click.option("--batch-size", type=_COUNT, help="Rows in a step.")
-@click.option("--epochs", type=_POSITIVE)
-@click.option("--learning-rate", type=_POSITIVE)
+@click.option("--epochs", type=_POSITIVE, help="Passes over the chats. By default 1, or more for a small set.")
+@click.option("--learning-rate", type=_POSITIVE, help="The peak. By default it follows the model's size.")
 @click.option("--prompts", type=_COUNT, help="The most held-out prompts on which to check the model's turns.")
 @click.option("--max-new-tokens", type=_COUNT, help="The longest turn in that check.")
 @click.option("--gpus", type=click.IntRange(min=0), default=0, help="GPUs of this machine to fine-tune on.")
@@ -93,12 +93,14 @@ def sft(
     click.echo(json.dumps(whole, indent=2) if as_json else "\n".join(_text(outcome, name, store)))
 
 
-@click.command()
+@click.command(short_help="Talk to a fine-tuned model.")
 @click.argument("model", required=False)
 @click.option("--system", help="The system message.")
 @click.option("--tools", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="A JSON list of tools.")
-@click.option("--temperature", type=click.FloatRange(min=0, max=100), default=0.0, show_default=True)
-@click.option("--max-new-tokens", type=_COUNT, default=256, show_default=True)
+@click.option(
+    "--temperature", type=click.FloatRange(min=0, max=100), default=0.0, help="By default 0, which is greedy."
+)
+@click.option("--max-new-tokens", type=_COUNT, default=256, show_default=True, help="The longest reply.")
 @click.option("--gpu", is_flag=True, help="Run the model on this machine's GPU.")
 @options.store
 def chat(

@@ -79,12 +79,12 @@ def _changes(steps: Mapping[str, StoredStep], runs: list[StoredStep], obstacle: 
     configs = [plain(run.config) for run in runs if class_of(run.config) == "TrainingRun"]
     if obstacle:
         yield (
-            "Scores now leave out text that stands in the training text. This store keeps its old scores, because "
+            "Scores now leave out text that is also in the training text. This store keeps its old scores, because "
             f"{obstacle}. `delphi migrate STORE --rescore` makes them again, which may train runs."
         )
     else:
         yield (
-            "Scores now leave out text that stands in the training text. Where there is some, the stored weights are "
+            "Scores now leave out text that is also in the training text. Where there is some, the stored weights are "
             "scored again, and the scores and forecasts move."
         )
     if any(step.name.startswith("forecasts/") for step in steps.values()):

@@ -9,6 +9,7 @@ from marin_data import Leaks
 from marin_steps import ArtifactStep, Entry, Resources, StepRunner, step
 
 from experiments.errors import LadderError
+from experiments.files import exists
 from experiments.runs.export import export_run
 from experiments.runs.hardware import Hardware
 from experiments.runs.leaks import leaks_step, require_enough_left
@@ -214,14 +215,20 @@ class Lab:
             branches = [
                 (stretch.step, stretch.trunk) for stretch in planned if stretch.trunk and stretch.depth == depth
             ]
-            self._run([trunk for _, trunk in branches])
+            trunks = [trunk for _, trunk in branches]
+            self._run(trunks, rebuild=[trunk for trunk in trunks if self._has_lost_its_checkpoint(trunk)])
             for branch, trunk in branches:
                 # Never resume from a stale or diverged shared checkpoint: the run's record would not show it.
                 if trunk.fingerprint() not in self.stale and not self.result(trunk).divergence:
                     self._trunks[branch.fingerprint()] = self.runner.path(trunk)
 
-    def _run(self, steps: Iterable[ArtifactStep[Any]]) -> set[str]:
-        summary = self.runner.run([step.lower() for step in steps])
+    def _has_lost_its_checkpoint(self, trunk: ArtifactStep[RunResult]) -> bool:
+        """The record of a migrated trunk does not list it, so the runner cannot tell."""
+        is_sound = self.runner.is_intact(trunk) and not self.result(trunk).divergence
+        return is_sound and not exists(f"{self.runner.path(trunk)}/checkpoints")
+
+    def _run(self, steps: Iterable[ArtifactStep[Any]], rebuild: Iterable[ArtifactStep[Any]] = ()) -> set[str]:
+        summary = self.runner.run([step.lower() for step in steps], rebuild=rebuild)
         built = {entry.fingerprint for entry in summary.built}
         self._built |= built
         self._served |= {entry.fingerprint for entry in summary.cached}

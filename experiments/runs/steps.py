@@ -61,7 +61,8 @@ def training_step(
         build_config,
         resources=resources,
         resumable=True,
-        volatile=("checkpoints/step-*", "metrics.jsonl"),
+        # A trunk ends with a checkpoint named step-*, which is all that it is kept for.
+        volatile=("metrics.jsonl",) if until else ("checkpoints/step-*", "metrics.jsonl"),
         cost=1 + run.flops / _OVERHEAD_FLOPS,
         affinity=(run.model, run.batch_size),
         label=f"{kind}/{run.name} ({run.label})",
