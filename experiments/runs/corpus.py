@@ -1,10 +1,13 @@
 """The steps from text to token caches."""
 
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any
+from copy import copy
+from dataclasses import fields, replace
+from typing import Any, Self
 
 from marin_data import (
+    CleanConfig,
+    Cleaned,
     HubDataset,
     HubDatasetConfig,
     LearnTokenizerConfig,
@@ -19,9 +22,12 @@ from marin_data import (
 )
 from marin_steps import ArtifactStep, Resources, StepContext, current_step
 
+from experiments.errors import LadderError, suggestion
 from experiments.offline.byte_tokenizer import byte_tokenizer_step
 from experiments.offline.installed_text import installed_text_step
+from experiments.runs.cleaning import Cleaning, CleanText, clean_text
 from experiments.runs.sources import Source, Tokenizer
+from experiments.tasks import Task
 
 # marin-data reads these, where they lie beside a tokenizer.json.
 _BESIDE_A_TOKENIZER = ["tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja"]
@@ -33,7 +39,8 @@ class Corpus:
     Args:
         weights: How a tokenizer that is learnt samples the sources. By default their own weights, or else evenly.
         tokenizer_name: Its name in the store, where there are several from files.
-        cores: For tokenizing one source.
+        cores: For cleaning or tokenizing one source.
+        tasks: Those that a source may be cleaned `against`.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Corpus:
         weights: Mapping[str, float] | None = None,
         tokenizer_name: str = "own",
         cores: int = 1,
+        tasks: Mapping[str, Task] | None = None,
     ) -> None:
         self.sources, self.settings = dict(sources), tokenizer or Tokenizer()
         self.texts = {name: _text_step(name, source) for name, source in sources.items()}
@@ -54,7 +62,18 @@ class Corpus:
         }
         own = {name: source.weight for name, source in sources.items() if source.weight}
         self.tokenizer = self._tokenizer_step(tokenizer_name, weights or own or dict.fromkeys(sources, 1.0))
-        self.caches = {name: self._cache_step(name, Resources(cpus=cores)) for name in sources}
+        self._resources = Resources(cpus=cores)
+        # All of a task's items, so that how it is scored does not change what is trained on.
+        self._tasks = {name: replace(task, limit=None, shots=0, examples=None) for name, task in (tasks or {}).items()}
+        self._make_caches()
+
+    def cleaned(self, cleanings: Mapping[str, Cleaning | None]) -> Self:
+        """The same text and tokenizer, with these in place of the sources' own `clean`."""
+        other = copy(self)
+        changed = {name: self.sources[name].model_copy(update={"clean": own}) for name, own in cleanings.items()}
+        other.sources = self.sources | changed
+        other._make_caches()
+        return other
 
     @property
     def vocab_size(self) -> int:
@@ -77,9 +96,38 @@ class Corpus:
         held_out = ctx.artifact_path(self.held_out[name]) if name in self.held_out else None
         return self.sources[name].text(ctx.artifact_path(self.texts[name]), held_out)
 
-    def _cache_step(self, name: str, resources: Resources) -> ArtifactStep[None]:
+    def _make_caches(self) -> None:
+        self.cleanings = {name: self._cleaning_step(name, s.clean) for name, s in self.sources.items() if s.clean}
+        self.caches = {name: self._cache_step(name) for name in self.sources}
+
+    def _cleaning_step(self, name: str, cleaning: Cleaning) -> ArtifactStep[Cleaned]:
+        known = sorted({*self.sources, *self._tasks})
+        for other in sorted(set(cleaning.against).difference(known)):
+            raise LadderError(f"clean.against: there is no source or task {other!r}. {suggestion(other, known)}")
+        sources = sorted((self.sources.keys() & cleaning.against) - {name})
+        tasks = sorted(self._tasks.keys() & cleaning.against)
+
+        def build_config(ctx: StepContext) -> CleanText:
+            return CleanText(
+                self._text(ctx, name),
+                ctx.output_path,
+                cleaning.dedup,
+                cleaning.filter,
+                cleaning.filter_code,
+                {other: self._text(ctx, other) for other in sources},
+                {other: self._tasks[other].pinned for other in tasks},
+                self.sources[name].shard_bytes or CleanConfig.shard_bytes,
+            )
+
+        return self._step("cleaned", name, clean_text, build_config)
+
+    def _cache_step(self, name: str) -> ArtifactStep[None]:
+        """Cleaned text has the raw text's name and version, from which a mixture derives the order of its rows."""
+
         def build_config(ctx: StepContext) -> TokenizeConfig:
             text = self._text(ctx, name)
+            if name in self.cleanings:
+                text = CleanConfig(text, ctx.artifact_path(self.cleanings[name])).cleaned_source
             return TokenizeConfig(
                 cache_path=ctx.output_path,
                 tokenizer=ctx.artifact_path(self.tokenizer),
@@ -88,8 +136,11 @@ class Corpus:
                 **self.sources[name].model_dump(include={"shard_bytes"}, exclude_none=True),
             )
 
+        return self._step("tokens", name, build_cache, build_config)
+
+    def _step(self, kind: str, name: str, run: Any, build_config: Any) -> ArtifactStep[Any]:
         version = self.texts[name].version
-        return ArtifactStep(f"tokens/{name}", version, build_cache, build_config, resources=resources, resumable=True)
+        return ArtifactStep(f"{kind}/{name}", version, run, build_config, resources=self._resources, resumable=True)
 
     def _tokenizer_step(self, name: str, weights: Mapping[str, float]) -> ArtifactStep[Any]:
         settings = self.settings
@@ -104,6 +155,8 @@ class Corpus:
         return ArtifactStep.adopt(f"tokenizers/{name}", settings.version, location, beside=_BESIDE_A_TOKENIZER)
 
     def _learning_step(self, size: int, weights: Mapping[str, float]) -> ArtifactStep[LearntTokenizer]:
+        """It learns from the raw text, so that variants which differ only in cleaning share it."""
+
         def build_config(ctx: StepContext) -> LearnTokenizerConfig:
             texts = {name: self._text(ctx, name) for name in weights}
             return LearnTokenizerConfig(texts, weights, size, ctx.output_path)

@@ -123,8 +123,10 @@ class Lab:
         """
         scored = [mixtures[0].corpus.caches[name] for name in scoring.sources]
         if any(self.runner.key(cache) in self.migrated.unchecked_caches for cache in scored):
+            if any(each.corpus.cleanings for each in mixtures):
+                raise LadderError("`clean` needs new scores. Run `delphi migrate --rescore` on the store first.")
             return None
-        leaks = leaks_step(mixtures, scoring, looks)
+        leaks = leaks_step(mixtures, scoring, looks, self.hardware.local_cores)
         yield Round("Look for scored text in the training text", steps=[leaks])
         require_enough_left(found := self.result(leaks))
         return found

@@ -9,6 +9,9 @@ from marin_data import Leaks
 from experiments.errors import LadderError
 from experiments.tasks import Task
 
+ALL = "all/"
+"""What stands before a cleaned source's name, for all its held-out documents and not just those that are kept."""
+
 
 @dataclass(frozen=True)
 class Scoring:
@@ -28,7 +31,8 @@ class Scoring:
     left_out: Mapping[str, tuple[int, ...]] | None = field(default=None, hash=False)
     """The documents of each source, and the items of each "tasks/NAME", that are not scored.
 
-    By default a `Lab` leaves out those that stand in the training text. An empty mapping scores all.
+    By default a `Lab` leaves out those that stand in the training text, and those that a cleaning would drop. An empty
+    mapping scores all.
     """
 
     def __post_init__(self) -> None:
@@ -40,6 +44,13 @@ class Scoring:
     @property
     def held_out(self) -> tuple[str, ...]:
         return tuple(name for name in self.sources if name not in self.whole)
+
+    @property
+    def with_all_held_out(self) -> Self | None:
+        """Also on the documents that a cleaning would drop, and on no task. None if nothing is cleaned."""
+        left_out = self.left_out or {}
+        of_all = {name: left_out[ALL + name] for name in self.sources if ALL + name in left_out}
+        return replace(self, tasks={}, left_out={**left_out, **of_all}) if of_all else None
 
     def without(self, leaks: Mapping[str, Leaks]) -> Self:
         return replace(self, left_out={name: found.left_out for name, found in leaks.items()})

@@ -7,6 +7,7 @@ from marin_data import TextSource
 from pydantic import Field, model_validator
 
 from experiments.offline import byte_tokenizer
+from experiments.runs.cleaning import CleanKey
 from experiments.tables import Count, Location, Positive, Share, Table, Text, Version, Weight, matching
 
 HubName = Annotated[str, matching(r"[\w.-]+/[\w.-]+", "expected a Hub name like OWNER/NAME")]
@@ -35,6 +36,7 @@ class Source(Table):
     shard_bytes: Count | None = None
     validation_path: Location | None = None
     validation_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    clean: CleanKey = None
 
     unique_tokens: Count | None = None
     max_epochs: Positive | None = None

@@ -5,7 +5,7 @@ them starts JAX, which takes longer than checking a finished ladder does.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -110,12 +110,12 @@ def dimensions(model: Any) -> dict[str, int]:
     return {each.name: getattr(model, each.name) for each in fields(ModelShape)}
 
 
-def is_users_own(kind: type) -> bool:
+def is_users_own(kind: Callable[..., Any]) -> bool:
     return not kind.__module__.startswith(_TOOLKIT)
 
 
-def own_code(kinds: Iterable[type]) -> tuple[str, ...]:
-    """A digest of each class that the user wrote."""
+def own_code(kinds: Iterable[Callable[..., Any]]) -> tuple[str, ...]:
+    """A digest of each class or function that the user wrote."""
     return tuple(code_identity(kind, _TOOLKIT) for kind in kinds if is_users_own(kind))
 
 

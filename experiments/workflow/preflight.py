@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from marin_data import DataError, NoEosError, TextEncoder, TextFiles, check_dataset, check_text
 
 from experiments.errors import LadderError, trainer_errors
@@ -35,6 +36,8 @@ def preflight(workflow: Workflow, state: State, runs: Iterable[Run]) -> list[str
     listings = {name: _look_at(workflow, name, source) for name, source in ladder.sources.items() if name in waiting}
     for name, listing in listings.items():
         notes += [f"sources.{name}: {warning}" for warning in listing.warnings] if listing else []
+        for corpus in corpora:
+            _check_filter(name, corpus.sources[name], listing.first_document if listing else "")
     if not state.source_tokens:
         bounds = {name: _most_tokens(source, listings.get(name)) for name, source in ladder.sources.items()}
         known = {name: most for name, most in bounds.items() if most}
@@ -94,6 +97,17 @@ def _look_at(workflow: Workflow, name: str, source: Source) -> TextFiles | None:
     except DataError as error:
         raise LadderError(f"sources.{name}: {error}") from error
     return None
+
+
+def _check_filter(name: str, source: Source, document: str) -> None:
+    if not (document and source.clean and source.clean.filter):
+        return
+    try:
+        verdict = source.clean.filter(document)
+    except Exception as error:
+        raise LadderError(f"clean.filter: on the first document of {name}, it raised {error!r}.") from error
+    if not isinstance(verdict, bool | np.bool_):
+        raise LadderError(f"clean.filter: it must return True or False, and returned {verdict!r:.40} for {name}.")
 
 
 def _most_tokens(source: Source, listing: TextFiles | None) -> int | None:

@@ -102,7 +102,7 @@ def _artifact_rows(workflow: Workflow, progress: Progress) -> Iterator[Row]:
     steps: list[ArtifactStep[Any]] = []
     for corpus in workflow.corpora:
         steps.append(corpus.tokenizer)
-        for by_source in corpus.texts, corpus.held_out, corpus.caches:
+        for by_source in corpus.texts, corpus.held_out, corpus.cleanings, corpus.caches:
             steps += [by_source[name] for name in sorted(by_source)]
     steps += [each.trial.training for each in progress.measured]
     for step in dict.fromkeys(steps):

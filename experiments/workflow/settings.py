@@ -78,6 +78,11 @@ class Ladder(Table):
         return self.validation or self.trained
 
     @property
+    def cleaned_against(self) -> set[str]:
+        tables: list[Source | VariantTable] = [*self.sources.values(), *self.variants.values()]
+        return {name for table in tables if table.clean for name in table.clean.against}
+
+    @property
     def _later_weights(self) -> dict[str, dict[str, float]]:
         owners = {"": self.stages} | {f"variants.{name}.": v.stages or [] for name, v in self.variants.items()}
         return {
@@ -106,7 +111,7 @@ class Ladder(Table):
             for name in names:
                 if name not in self.sources:
                     raise ValueError(f"{key}: there is no source {name!r}. {suggestion(name, self.sources)}")
-        mentioned = {name for names in named.values() for name in names}
+        mentioned = {name for names in named.values() for name in names} | self.cleaned_against
         for name, source in self.sources.items():
             if self.mixtures and not self.search and source.weight is not None:
                 raise ValueError(f"sources.{name}.weight: the [mixtures] tables give the weights, so remove this one")
@@ -128,6 +133,8 @@ class Ladder(Table):
                     f"sources.{name}.validation_share: nothing is held out to score it on. Raise the share, or list "
                     "other sources under `validation`"
                 )
+            if source.clean and (name not in trained or name in source.clean.against):
+                raise ValueError(f"sources.{name}.clean: only training text is cleaned, and only against other text")
             for key in sorted(source.model_fields_set & {"unique_tokens", "max_epochs", "min_share", "max_share"}):
                 if name not in trained:
                     raise ValueError(f"sources.{name}.{key}: no run trains on this source")

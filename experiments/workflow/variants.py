@@ -37,8 +37,12 @@ def first_state(
             recipe.check()
         if expected := ladder.sweep.expected:
             recipe = replace(recipe, expected=ScalingFit(expected.alpha, expected.A))
+        corpus = corpora[tokenizer]
+        if "clean" in own.model_fields_set:
+            with scope.naming(name):
+                corpus = corpus.cleaned(dict.fromkeys(ladder.trained, own.clean))
         mixture = own.mixture or (FOUND if ladder.search else next(iter(ladder.weights)))
-        variants.append(Variant(name, _data(ladder, own, mixture, corpora[tokenizer]), recipe, scoring, mixture))
+        variants.append(Variant(name, _data(ladder, own, mixture, corpus), recipe, scoring, mixture))
     return State(scope, tuple(variants))
 
 
@@ -55,11 +59,12 @@ def _corpora(ladder: Ladder, tables: Mapping[str, VariantTable]) -> dict[Tokeniz
     for name, own in tables.items():
         if (tokenizer := own.tokenizer_over(ladder.tokenizer)) not in corpora:
             corpora[tokenizer] = Corpus(
-                {source: settings for source, settings in ladder.sources.items() if source in used},
+                {key: source for key, source in ladder.sources.items() if key in used | ladder.cleaned_against},
                 tokenizer,
                 weights=_mean_shares(list(ladder.weights.values())),
                 tokenizer_name="own" if tokenizer.path == ladder.tokenizer.path else f"variants/{name}",
                 cores=max(1, ladder.hardware.local_cores // len(used)),
+                tasks={task: file.task() for task, file in ladder.tasks.items()},
             )
     return corpora
 
@@ -83,7 +88,7 @@ def _scoring(ladder: Ladder, tables: Mapping[str, VariantTable], tokenizers: int
         ladder.scored,
         rows=rows,
         max_bytes=rows * seq_lens[0] * _BYTES_IN_A_TOKEN if rows and rows_differ else None,
-        whole=set(ladder.scored) - set(ladder.trained),
+        whole=set(ladder.sources) - set(ladder.trained),
         tasks={name: file.task() for name, file in ladder.tasks.items()},
         metric=ladder.metric,
     )

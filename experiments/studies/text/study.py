@@ -1,18 +1,22 @@
-"""Tokenizing the sources, counting their tokens, and finding the scored text that stands in the training text."""
+"""Cleaning and tokenizing the sources, counting their tokens, and finding scored text in the training text."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
-from marin_data import Leaks
+from marin_data import Cleaned, Leaks
 
 from experiments.errors import LadderError
 from experiments.runs import Corpus, Lab, Measured, Mixture, Round, Rounds, Variant
 from experiments.runs.leaks import TASKS
 from experiments.runs.migrated import UNCHECKED
+from experiments.runs.scoring import ALL
 from experiments.studies.sections import Row, Section, table, warnings_section
 from experiments.studies.study import State, Study
+from experiments.wording import first_few
+
+_REASONS = {"exact": "Exact copy", "near": "Near copy", "filter": "Filter", "against": "Against"}
 
 
 @dataclass(frozen=True)
@@ -22,27 +26,42 @@ class TextResult:
     was_searched: bool
     bytes_per_token: Mapping[str, Mapping[str, float]]
     """In each source, for each tokenizer that was learnt."""
+    cleaned: Mapping[str, Mapping[str, Cleaned]]
+    """By variant, and then by source."""
     measured: tuple[Measured, ...] = ()
 
+    @property
+    def _found(self) -> dict[str, tuple[Leaks, int]]:
+        """The leaks among all that is held out, and how much is scored, which is less where a source is cleaned."""
+        found = self.leaks or {}
+        names = (name for name in found if not name.startswith(ALL))
+        return {name: (found.get(ALL + name, found[name]), found[name].scored) for name in names}
+
     def as_json(self) -> dict[str, Any]:
-        found = (self.leaks or {}) if self.was_searched else {}
+        found = self._found if self.was_searched else {}
         return {
             "leaked": {
                 _own_name(name, found): {
-                    "scored": leaks.scored,
+                    "scored": scored,
                     "left_out": len(leaks.left_out),
+                    **({"cleaned_out": leaks.scored - scored} if scored < leaks.scored else {}),
                     "examples": [{"text": each.text, "found_in": each.source} for each in leaks.examples],
                 }
-                for name, leaks in found.items()
+                for name, (leaks, scored) in found.items()
+            },
+            "cleaned": {
+                variant: {source: _cleaned_json(result) for source, result in by_source.items()}
+                for variant, by_source in self.cleaned.items()
             },
             "bytes_per_token": self.bytes_per_token,
             "warnings": [UNCHECKED] if self.leaks is None else [],
         }
 
     def sections(self) -> Iterator[Section]:
+        yield from _cleaning_sections(self.cleaned)
         if self.leaks is None:
             yield from warnings_section([UNCHECKED])
-        elif rows := [_leak_row(name, leaks) for name, leaks in self.leaks.items() if leaks.left_out]:
+        elif rows := [_leak_row(name, *found) for name, found in self._found.items() if found[0].left_out]:
             text = "These held-out documents and task items largely stand in the training text, so they are not scored."
             yield Section("result", "Left out of the scores", text, table=table(rows))
         ratios = [
@@ -58,7 +77,7 @@ class PrepareText(Study[bool]):
     """Its setting says whether to look for leaks."""
 
     table = "count_overlap"
-    json_if_not_asked: ClassVar = {"leaked": {}, "bytes_per_token": {}}
+    json_if_not_asked: ClassVar = {"leaked": {}, "cleaned": {}, "bytes_per_token": {}}
 
     def is_asked(self, state: State) -> bool:
         """A forecast from a table of finished runs needs no text."""
@@ -79,18 +98,25 @@ class PrepareText(Study[bool]):
         counts = {corpus: {name: corpus.token_count_step(name) for name in trained} for corpus in corpora}
         steps = [step for by_source in counts.values() for step in by_source.values()]
         steps += [corpus.vocab_size_step() for corpus in corpora if not corpus.settings.own_size]
-        yield Round("Tokenize", arithmetic=steps)
+        cleanings = [step.result_only() for corpus in corpora for step in corpus.cleanings.values()]
+        yield Round("Clean and tokenize" if cleanings else "Tokenize", steps=cleanings, arithmetic=steps)
         source_tokens = {
             corpus: {name: _limited(corpus, name, lab.result(step)) for name, step in by_source.items()}
             for corpus, by_source in counts.items()
         }
 
         # Variants compare only on the same documents, so what any of them may train on is left out for all.
-        everything = Mixture(corpora[0], dict.fromkeys(trained, 1))
-        leaks = yield from lab.finding_leaks([everything], scoring, looks=self.settings)
+        everything = [Mixture(corpus, dict.fromkeys(trained, 1)) for corpus in corpora]
+        leaks = yield from lab.finding_leaks(everything, scoring, looks=self.settings)
         variants = tuple(replace(variant, scoring=scoring.without(leaks or {})) for variant in state.variants)
         learnt = [corpus.tokenizer for corpus in corpora if corpus.settings.train and lab.is_finished(corpus.tokenizer)]
-        result = TextResult(leaks, self.settings, {step.name: lab.result(step).bytes_per_token for step in learnt})
+        cleaned = {
+            variant.name: {name: lab.result(step) for name, step in variant.data.corpus.cleanings.items()}
+            for variant in variants
+            if variant.data.corpus.cleanings
+        }
+        ratios = {step.name: lab.result(step).bytes_per_token for step in learnt}
+        result = TextResult(leaks, self.settings, ratios, cleaned)
         return state.adding(result, variants=variants, source_tokens=source_tokens)
 
 
@@ -113,18 +139,49 @@ def _excess_epochs(state: State, variant: Variant) -> dict[str, str]:
     return problems
 
 
-def _own_name(name: str, every: Mapping[str, Leaks]) -> str:
+def _own_name(name: str, every: Mapping[str, object]) -> str:
     """A task keeps its prefix only where a source has its name."""
     bare = name.removeprefix(TASKS)
     return name if bare in every else bare
 
 
-def _leak_row(name: str, leaks: Leaks) -> Row:
+def _cleaned_json(result: Cleaned) -> dict[str, Any]:
+    return asdict(replace(result, held_out_dropped=())) | {"held_out_dropped": len(result.held_out_dropped)}
+
+
+def _cleaning_sections(cleaned: Mapping[str, Mapping[str, Cleaned]]) -> Iterator[Section]:
+    counts: list[Row] = []
+    samples: list[Row] = []
+    for variant, source, result in ((v, source, r) for v, own in cleaned.items() for source, r in own.items()):
+        users = [name for name, own in cleaned.items() if own.get(source) == result]
+        if variant != users[0]:
+            continue
+        dropped = {_REASONS[reason]: f"{count:,}" for reason, count in result.dropped.items()}
+        sizes = {"Documents": f"{result.documents:,}", "Kept": f"{result.kept:,}"}
+        held_out = f"{len(result.held_out_dropped):,}"
+        counts.append({"Source": source, "For": first_few(users), **sizes, **dropped, "Held out": held_out})
+        samples += [
+            {
+                "Why": _REASONS[sample.reason],
+                "Where": f"{source}: {sample.document.file}:{sample.document.line}",
+                "Copy of": f"{sample.copy_of.file}:{sample.copy_of.line}" if sample.copy_of else "",
+                "Text": repr(sample.document.text[:50]),
+            }
+            for sample in result.samples
+        ]
+    if counts:
+        text = "The training documents that were dropped, by reason, and the held-out ones that would be."
+        yield Section("result", "Cleaning", text, table=table(counts))
+    if samples:
+        yield Section("result", "Some of what cleaning dropped", table=table(samples))
+
+
+def _leak_row(name: str, leaks: Leaks, scored: int) -> Row:
     first = leaks.examples[0]
     return {
         "Source or task": name,
         "Left out": f"{len(leaks.left_out):,}",
-        "Scored": f"{leaks.scored:,}",
+        "Scored": f"{scored:,}",
         "For example": repr(first.text[:50]),
         "Found in": first.source,
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from marin_scaling import Comparison, SeedDifference, VariantComparison
@@ -10,6 +10,7 @@ from marin_scaling import Comparison, SeedDifference, VariantComparison
 from experiments.runs import Measured
 from experiments.studies.ladder.result import VariantLadder
 from experiments.studies.sections import CARD_INCHES, Row, Section, table
+from experiments.studies.variants.agreement import BothWays
 from experiments.wording import counted, listed
 
 if TYPE_CHECKING:
@@ -24,22 +25,27 @@ class SweepVerdicts:
     by_law: Sequence[Comparison]
     measured: Sequence[Measured]
     """The runs of the seeds that were added."""
+    both_ways: Mapping[str, BothWays[VariantComparison]]
 
     def as_json(self) -> dict[str, Any]:
         variants = {name: asdict(each) for name, each in self.verdicts.items()}
-        return {"variants": variants, "comparisons": [asdict(each) for each in self.by_law]}
+        return {
+            "variants": _with_both_ways(variants, self.both_ways),
+            "comparisons": [asdict(each) for each in self.by_law],
+        }
 
     def sections(self) -> Iterator[Section]:
         compared = tuple(self.verdicts.values())
         best = min(compared, key=lambda each: (_VERDICTS.index(each.verdict), -(each.multiplier or 0)))
         others = {each.label: each.verdict for each in compared if each is not best}
+        shown = tuple(replace(each, label=name) for name, each in _each_way(self.verdicts, self.both_ways))
         yield Section(
             "answer",
             _question(list(self.verdicts), best.baseline),
-            _with_the_others(best.headline, others),
+            _answer(best.label, best.baseline, best.headline, others, self.both_ways),
             number=_compute(best),
             table=table(map(_verdict_row, compared)) if others else (),
-            plots=(ComputePlot(compared),) if any(each.budgets for each in compared) else (),
+            plots=(ComputePlot(shown),) if any(each.budgets for each in shown) else (),
         )
         notes = dict.fromkeys(note for each in compared for note in each.warnings)
         if undecided := [each for each in compared if each.more_seeds]:
@@ -52,8 +58,8 @@ class SweepVerdicts:
             "to match the baseline. The intervals allow for the number of variants, and for looking again after "
             "adding seeds."
         )
-        text = "\n\n".join([method, *(each.summary for each in compared)])
-        yield Section("detail", "Verdicts by budget", text, table=table(row for each in compared for row in each.rows))
+        text = "\n\n".join([method, *(each.summary for each in shown)])
+        yield Section("detail", "Verdicts by budget", text, table=table(row for each in shown for row in each.rows))
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class TargetVerdicts:
     ladders: Sequence[VariantLadder]
     is_the_verdict: bool
     """Without a sweep, the largest target decides."""
+    both_ways: Mapping[str, BothWays[SeedDifference]]
+    """At the largest target."""
     measured: tuple[Measured, ...] = ()
 
     @property
@@ -72,7 +80,8 @@ class TargetVerdicts:
         if not self.is_the_verdict:
             return {}
         no_multiplier = dict.fromkeys(["multiplier", "low", "high"])
-        return {"variants": {name: no_multiplier | {"verdict": each.verdict} for name, each in self.largest.items()}}
+        variants = {name: no_multiplier | {"verdict": each.verdict} for name, each in self.largest.items()}
+        return {"variants": _with_both_ways(variants, self.both_ways)}
 
     def sections(self) -> Iterator[Section]:
         rows = table(
@@ -90,10 +99,10 @@ class TargetVerdicts:
         yield Section(
             "answer",
             _question(list(largest), baseline),
-            _with_the_others(_target_headline(name, baseline, largest[name]), others),
+            _answer(name, baseline, _target_headline(name, baseline, largest[name]), others, self.both_ways),
             number=f"Loss {_change(largest[name])}",
             table=rows if len(rows) > 2 else (),
-            plots=(ChangePlot(tuple(largest.items()), baseline),),
+            plots=(ChangePlot(tuple(_each_way(largest, self.both_ways)), baseline),),
         )
 
 
@@ -131,6 +140,27 @@ class ChangePlot:
 
 def _question(variants: Sequence[str], baseline: str) -> str:
     return f"Is {variants[0] if len(variants) == 1 else 'any variant'} better than {baseline}?"
+
+
+def _with_both_ways(variants: Mapping[str, dict[str, Any]], both_ways: Mapping[str, BothWays[Any]]) -> dict[str, Any]:
+    return {name: keys | (asdict(both_ways[name]) if name in both_ways else {}) for name, keys in variants.items()}
+
+
+def _each_way(verdicts: Mapping[str, Any], both_ways: Mapping[str, BothWays[Any]]) -> Iterator[tuple[str, Any]]:
+    for name, verdict in verdicts.items():
+        if both := both_ways.get(name):
+            yield from [(f"kept: {name}", both.on_kept), (f"all: {name}", both.on_all)]
+        else:
+            yield name, verdict
+
+
+def _answer(
+    best: str, baseline: str, headline: str, others: Mapping[str, str], both_ways: Mapping[str, BothWays[Any]]
+) -> str:
+    if best in both_ways and not both_ways[best].agree:
+        headline = f"{best} is undecided."
+    notes = [both.sentence(name, baseline) for name, both in both_ways.items() if name == best or not both.agree]
+    return " ".join([_with_the_others(headline, others), *notes])
 
 
 def _with_the_others(headline: str, verdicts: Mapping[str, str]) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from experiments.runs import Tokenizer
+from experiments.runs.cleaning import CleanKey
 from experiments.runs.mixture import Stages
 from experiments.runs.parts import PartKey
 from experiments.runs.recipes import RecipeChoice
@@ -18,6 +19,7 @@ class VariantTable(Table):
     tokenizer: Tokenizer | None = None
     mixture: Name | None = None
     stages: Stages | None = None
+    clean: CleanKey = None
 
     def laid_over(self, base: RecipeChoice) -> RecipeChoice:
         own = self.recipe or RecipeChoice()

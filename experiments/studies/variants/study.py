@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from marin_scaling import Comparison, IsoFlopRecord, VariantComparison, compare_labels, compare_variants
+from marin_scaling import Comparison, IsoFlopRecord, VariantComparison, compare_labels, compare_seeds, compare_variants
 
 from experiments.runs import Lab, Measured, Rounds, Run, together
 from experiments.studies.ladder.result import VariantLadder
 from experiments.studies.ladder.study import LadderResult
 from experiments.studies.scope import Scope
 from experiments.studies.study import Expected, State, Study
+from experiments.studies.variants.agreement import BothWays, cleaning_differently, scoring_on_all
 from experiments.studies.variants.result import SweepVerdicts, TargetVerdicts
 from experiments.wording import counted
 
@@ -39,18 +40,23 @@ class CompareSweeps(Study[None]):
         ladders, scope = _ladders(state), state.scope
         baseline, metric = ladders[0], ladders[0].variant.scoring.metric
         seed_counts, targets = _seed_counts(scope), tuple(sorted({target.flops for target in baseline.targets}))
+        swept = [each for ladder in ladders for each in ladder.sweep]
+        records = [record for ladder in ladders for record in ladder.sweep_records]
+        twice = cleaning_differently(state.variants) if swept else []
+
+        def judging(*records: IsoFlopRecord) -> Rounds[dict[str, VariantComparison]]:
+            settings = {"baseline": baseline.name, "targets": targets, "looks": len(seed_counts)}
+            return lab.fitting("Compare the variants", "verdicts", judge, records=records, **settings)
+
         added: list[Measured] = []
+        both_ways: dict[str, BothWays[VariantComparison]] = {}
         for next_count in [*seed_counts[1:], None]:
-            swept = [record for ladder in ladders for record in ladder.sweep_records]
-            verdicts = yield from lab.fitting(
-                "Compare the variants",
-                "verdicts",
-                judge,
-                records=(*swept, *(each.record(metric) for each in added)),
-                baseline=baseline.name,
-                targets=targets,
-                looks=len(seed_counts),
-            )
+            verdicts = yield from judging(*records, *(each.record(metric) for each in added))
+            if twice:
+                rescored = yield from scoring_on_all(lab, baseline.variant, [*swept, *added])
+                on_all = yield from judging(*(each.record(metric) for each in rescored))
+                both_ways = {name: BothWays(verdicts[name], on_all[name]) for name in twice}
+                verdicts = verdicts | {name: both.together for name, both in both_ways.items()}
             close = [ladder for ladder in ladders[1:] if verdicts[ladder.name].is_close]
             if not close or next_count is None:
                 break
@@ -59,7 +65,8 @@ class CompareSweeps(Study[None]):
             title = "More seeds, for the close verdicts"
             for measured in (yield from together(lab.measuring(title, own, each.scoring) for each, own in runs)):
                 added += measured
-        return state.adding(SweepVerdicts(verdicts, (yield from _comparing_laws(lab, ladders, targets)), added))
+        by_law = [] if twice else (yield from _comparing_laws(lab, ladders, targets))
+        return state.adding(SweepVerdicts(verdicts, by_law, added, both_ways))
 
 
 class CompareTargets(Study[None]):
@@ -67,8 +74,22 @@ class CompareTargets(Study[None]):
         return len(state.variants) > 1 and bool(state.scope.targets)
 
     def rounds(self, lab: Lab, state: State) -> Rounds[State]:
-        yield from ()
-        return state.adding(TargetVerdicts(_ladders(state), is_the_verdict=not state.scope.has_a_forecast))
+        baseline, *others = _ladders(state)
+        twice, both_ways = cleaning_differently(state.variants), {}
+        for place, ladder in enumerate(others):
+            targets = list(ladder.targets)
+            for index, own in enumerate(targets if ladder.name in twice else ()):
+                partner = next(each for each in baseline.targets if each.target == own.target)
+                sides = (scoring_on_all(lab, baseline.variant, side.measured) for side in (partner, own))
+                losses = [replace(own, measured=rescored).losses for rescored in (yield from together(sides))]
+                assert own.against_baseline
+                both_ways[ladder.name] = BothWays(
+                    own.against_baseline, compare_seeds(losses[0], losses[1], len(others))
+                )
+                targets[index] = replace(own, against_baseline=both_ways[ladder.name].together)
+            others[place] = replace(ladder, targets=targets)
+        ladders, is_the_verdict = [baseline, *others], not state.scope.has_a_forecast
+        return state.adding(LadderResult(ladders)).adding(TargetVerdicts(ladders, is_the_verdict, both_ways))
 
 
 def judge(

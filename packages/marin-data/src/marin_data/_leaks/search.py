@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 
 import numpy as np
@@ -34,6 +34,7 @@ class ScoredSource:
     _: KW_ONLY
     held_out: bool
     max_bytes: int | None = None
+    leave_out: Sequence[int] = field(default=(), metadata={"fingerprint": "unless_default"})
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def _read(name: str, source: ScoredSource) -> _Scored:
         raise DataError(f'"{name}" must be a ScoredSource(cache, held_out=...), not {source!r}.')
     cache = as_cache(source.cache)
     parts = cache.stream(*scored_splits(cache, source.held_out)).parts
-    indices = scored_documents(cache, parts, source.max_bytes).tolist()
+    indices = np.setdiff1d(scored_documents(cache, parts, source.max_bytes), source.leave_out).tolist()
     texts = (text for part in parts for block in texts_of(cache, part) for text in block)
     chosen = set(indices)
     return _Scored(indices, [text for index, text in enumerate(texts) if index in chosen])

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import islice
 from typing import get_args
 
@@ -65,6 +65,7 @@ class TextFiles:
     """The files and folders beside them that are not data."""
     warnings: tuple[str, ...] = ()
     """About files that are left out by their names, or are read but may not have been meant."""
+    first_document: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,8 @@ def check_text(source: TextSource) -> TextFiles:
     may_be_pointers = [file for file in files if file.size in POINTER_SIZES][:_RECORDS_CHECKED]
     ends = [*inputs.train[:1], *one_of_each_kind, *inputs.train[-1:], *inputs.validation[:1], *may_be_pointers]
     checked = {file.location: file for file in ends}.values()
-    has_documents = [_has_documents(file, parsing_of(source)) for file in checked]
-    if not any(has_documents) and sum(file.size for file in checked) == sum(file.size for file in files):
+    documents = [text for file in checked for text in _first_documents(file, parsing_of(source))]
+    if not documents and sum(file.size for file in checked) == sum(file.size for file in files):
         raise no_documents(source, files)
     return TextFiles(
         train=tuple(without_secrets(file.location) for file in inputs.train),
@@ -96,6 +97,7 @@ def check_text(source: TextSource) -> TextFiles:
         bytes=sum(file.size for file in files),
         passed_over=tuple(map(without_secrets, inputs.passed_over)),
         warnings=tuple(map(without_secrets, inputs.warnings)),
+        first_document=documents[0] if documents else "",
     )
 
 
@@ -150,16 +152,17 @@ def no_documents(source: TextSource, files: Sequence[InputFile]) -> DataError:
     reason = "It holds only empty text."
     try:
         for file in files[:_RECORDS_CHECKED]:
-            _has_documents(file, replace(parsing_of(source), skip_bad_records=False))
+            _first_documents(file, replace(parsing_of(source), skip_bad_records=False))
     except DataError as error:
         reason = str(error)
     return DataError(f"There is no document in {', '.join([*source.train_paths, *source.validation_paths])}. {reason}")
 
 
-def _has_documents(file: InputFile, parsing: Parsing) -> bool:
-    """Reads a file's first records. Where bad ones may be skipped, some of the first thousand must be good."""
-    size, reader = 0, PieceReader(file.whole(), parsing, is_trial=True)
-    for document in islice(reader, _RECORDS_CHECKED):
+def _first_documents(file: InputFile, parsing: Parsing) -> list[str]:
+    """Where bad records may be skipped, some of the first thousand must be good."""
+    texts, size = [], 0
+    for document in islice(PieceReader(file.whole(), parsing, is_trial=True), _RECORDS_CHECKED):
+        texts.append(document.text)
         if (size := size + document.size) > _BYTES_CHECKED:
             break
-    return size > 0
+    return texts
