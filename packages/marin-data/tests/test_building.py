@@ -277,7 +277,7 @@ def test_arrays_of_many_files_open_in_plain_tensorstore(tmp_path, monkeypatch):
         ({"validation_share": float("nan")}, "below 1"),
         ({"format": "xml"}, "format must be one of"),
         ({"shard_bytes": 0}, "shard_bytes must be"),
-        ({"bos_token": "<s>"}, "Set add_bos=True"),
+        ({"bos_token": "<s>"}, "Set `add_bos=True`"),
     ],
 )
 def test_bad_settings_are_named(config, change, message):

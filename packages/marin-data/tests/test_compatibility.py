@@ -83,14 +83,16 @@ def test_a_new_build_has_the_stored_manifest(tmp_path):
     assert built == stored
 
 
-def test_a_cache_that_an_earlier_release_built_with_a_test_file_still_opens(tmp_path, caplog):
+def test_a_cache_that_an_earlier_release_built_with_a_test_file_is_refused_with_advice_that_works(tmp_path):
     write(tmp_path / "in/train.jsonl", ["xＡＢ one", "xtwo ２２"])
     write(tmp_path / "in/test.jsonl", ["xthree", "xＦＯＵＲ"])
-    stored = TESTS / "stored/nfkc-v1"
-    assert (
-        tokenize(TokenizeConfig(tmp_path / "in", stored, stored / "tokenizer", validation_share=0)).num_documents() == 4
-    )
-    assert "trains on test or validation files" in caplog.text
+    cache = shutil.copytree(stored := TESTS / "stored/nfkc-v1", tmp_path / "cache")
+    config = TokenizeConfig(tmp_path / "in", cache, stored / "tokenizer", validation_share=0)
+    with pytest.raises(DataError, match=r"would train on test or validation files.* Delete it.* give its path"):
+        lm_mixture_data_config({"a": config}, {"a": 1}).open(4)
+    assert TokenizedCache(cache).num_documents() == 4
+    shutil.rmtree(cache)
+    assert tokenize(config).num_documents() == 2
 
 
 def test_the_oldest_step_records_find_the_class_of_a_cache():

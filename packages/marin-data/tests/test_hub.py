@@ -137,7 +137,7 @@ def test_a_lost_file_is_fetched_again_and_a_changed_one_is_named(hub, config, tm
 )
 def test_files_that_are_not_the_whole_corpus_are_refused(hub, config, sizes, card, message):
     hub.publish("lab/web", {path: bytes(size) for path, size in sizes.items()}, card)
-    with pytest.raises(DataError, match=f"{message}.* set files to a glob"):
+    with pytest.raises(DataError, match=f"{message}.* set `files` to a glob"):
         check_dataset(config)
 
 
@@ -157,9 +157,9 @@ def test_a_folder_that_holds_something_else_is_left_alone(hub, config, tmp_path)
     [
         ({"name": "lab/none"}, 'no data set "lab/none"'),
         ({"revision": "v9"}, "no such revision"),
-        ({}, 'several subsets. Set subset to one of "en", "de", "all"'),
+        ({}, 'several subsets. Set `subset` to one of "en", "de", "all"'),
         ({"subset": "fr"}, 'no subset "fr"'),
-        ({"subset": "en", "split": "test"}, 'Set split to one of "train", "dev"'),
+        ({"subset": "en", "split": "test"}, 'Set `split` to one of "train", "dev"'),
         ({"name": "lab/script"}, "refs/convert/parquet"),
         ({"name": "lab/gated"}, "is gated"),
     ],

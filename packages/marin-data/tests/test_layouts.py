@@ -63,12 +63,12 @@ def test_whatever_a_csv_writer_wrote_comes_back(tmp_path_factory, tokenizer, tex
     [
         ("a.csv", "id,text\n1,a\n2,b, and c\n", "line 3: this row has 3 cells"),
         ("a.csv", 'id,text\n1,a\n2,"cut\n3,b\n', "line 3: .* not quoted properly"),
-        ("a.csv", "id,body\n1,text\n", r"Set text_key to one of \['id', 'body'\]"),
+        ("a.csv", "id,body\n1,text\n", r"Set `text_key` to one of \['id', 'body'\]"),
         ("a.csv", "text\ncaf\udce9\n", "line 2: byte 0xe9 is not UTF-8"),
         ("a.csv", "text,text\na,b\n", '2 columns named "text"'),
         ("a.json", json.dumps(ROWS)[:-1], "ends inside the array"),
         ("a.jsonl", '{"page": {"text": "a"}}\n' * 3, r"among \['page.text'\]\. No record here can be read"),
-        ("a.txt", "one\n<|endoftext|>\ntwo\n", "set separator"),
+        ("a.txt", "one\n<|endoftext|>\ntwo\n", "set `separator`"),
     ],
 )
 def test_a_fault_is_named_before_tokenizing_and_skipping_is_advised_only_if_it_helps(tmp_path, name, content, message):

@@ -230,7 +230,7 @@ def test_default_settings_hold_out_enough_to_train_on_a_source_and_score_it(tmp_
 
 
 def test_a_trained_source_with_nothing_held_out_cannot_be_scored(tmp_path):
-    with pytest.raises(DataError, match=r'Source "a" .* raise validation_share'):
+    with pytest.raises(DataError, match=r'Source "a" .* raise `validation_share`'):
         lm_mixture_data_config({"a": build(tmp_path, numbered("a", 9))}, {"a": 1}, validation="a").open(8)
 
 

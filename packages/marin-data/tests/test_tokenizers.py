@@ -138,7 +138,7 @@ def test_ids_around_sixteen_bits_are_stored_whole(tmp_path, largest):
 
 
 def test_a_missing_eos_has_an_error_of_its_own(tmp_path):
-    with pytest.raises(NoEosError, match="or set add_eos=False") as error:
+    with pytest.raises(NoEosError, match="or set `add_eos=False`") as error:
         build(tmp_path, ["a"], eos_token="<none>")
     assert error.value.finding.endswith("Set eos_token to one of its tokens (it has <|endoftext|>, <|begin_of_text|>).")
 

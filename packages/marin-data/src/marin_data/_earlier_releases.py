@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from marin_data import _cache
 from marin_data._cache.finished import Cache, TokenizedCache
 from marin_data._cache.layout import MANIFEST, Part
-from marin_data._errors import DataError, log
+from marin_data._errors import DataError
 from marin_data._text.cutting import Shard, hash_of_plan
 
 _LARGEST_ERROR = 0.001
@@ -24,13 +24,12 @@ def plan_of_finished_cache(cache: Cache, plan: Callable[[bool], list[Shard]]) ->
     with suppress(DataError):
         if hash_of_plan(shards := plan(False)) == built_from:
             return shards
-    if hash_of_plan(shards := plan(True)) != built_from:
-        return plan(False)
-    log(
-        f"The cache at {cache.folder.location} was built from all the files of its folder, and so trains on test or "
-        "validation files, or on copies. Delete it to build it without them."
-    )
-    return shards
+    if hash_of_plan(plan(True)) == built_from:
+        raise DataError(
+            f"The cache at {cache.folder.location} was built from all the files of its folder, and so would train on "
+            "test or validation files, or on copies. Delete it, and it is built again without them."
+        )
+    return plan(False)
 
 
 def estimate_document_bytes(cache: Cache, part: Part, scored_tokens: int) -> NDArray[np.float64]:

@@ -38,7 +38,7 @@ class NoEosError(DataError):
         return f"{self.args[0]}."
 
     def __str__(self) -> str:
-        return f"{self.args[0]}, or set add_eos=False."
+        return f"{self.args[0]}, or set `add_eos=False`."
 
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = 2**62) -> int:

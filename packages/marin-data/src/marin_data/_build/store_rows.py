@@ -61,7 +61,7 @@ def store_rows(
     elif _content(existing) != _content(manifest):
         raise DataError(
             f"The cache at {folder.location} holds other rows, or has another tokenizer. "
-            "Delete it, or choose another cache_path."
+            "Delete it, or choose another `cache_path`."
         )
     return TokenizedCache(os.fspath(cache_path))
 

@@ -61,7 +61,7 @@ class TokenizeConfig:
             object.__setattr__(self, name, as_location(name, getattr(self, name)))
         for role in ("bos", "eos"):
             if getattr(self, f"{role}_token") is not None and not getattr(self, f"add_{role}"):
-                raise DataError(f"{role}_token has no effect while add_{role} is False. Set add_{role}=True.")
+                raise DataError(f"{role}_token has no effect while add_{role} is False. Set `add_{role}=True`.")
         object.__setattr__(self, "shard_bytes", whole_number("shard_bytes", self.shard_bytes, 1))
 
     @property
@@ -121,11 +121,11 @@ def _check_finished(config: TokenizeConfig, cache: Cache, tokenizer: Tokenizer, 
     try:
         shards = plan_of_finished_cache(cache, plan)
     except DataError as error:
-        advice = f"To use the finished cache at {config.cache_path} without its input, give its path instead."
+        advice = f"To use the finished cache at {config.cache_path} as it is, give its path instead."
         raise DataError(f"{error} {advice}") from error
     if difference := _difference(cache, tokenizer, settings, shards):
         raise DataError(
-            f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another cache_path."
+            f"The cache at {config.cache_path} was built {difference}. Delete it, or choose another `cache_path`."
         )
 
 

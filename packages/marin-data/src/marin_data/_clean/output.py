@@ -14,7 +14,7 @@ from marin_data._clean.work import Work
 from marin_data._errors import DataError
 from marin_data._storage import TEMPORARY_SUFFIX, Folder
 from marin_data._text.listing import is_clutter
-from marin_data._text.origins import CLEANED_FILE, UNFINISHED, Origins, origins_path
+from marin_data._text.origins import CLEANED_FILE, ORIGINS_VERSION, UNFINISHED, Origins, origins_path
 
 WORK, VALIDATION = ".cleaning", "validation"
 _OWN_FILE = re.compile(
@@ -44,7 +44,7 @@ def write_chunk(location: str, task: tuple[Chunk, NDArray[np.bool_]]) -> list[st
     records, origins = list(compress(chunk.work.read(f"{chunk.name}.records"), stays)), chunk.origins()
     offsets = list(accumulate(map(len, records), initial=0))
     stored = {"files": origins.files, "places": list(compress(origins.places, stays)), "offsets": offsets}
-    folder.write(origins_path(chunk.output), orjson.dumps(stored))
+    folder.write(origins_path(chunk.output), orjson.dumps({"version": ORIGINS_VERSION, **stored}))
     folder.write(chunk.output, b"".join(records))
     return [origins_path(chunk.output), chunk.output]
 

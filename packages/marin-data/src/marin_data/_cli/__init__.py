@@ -1,7 +1,6 @@
 """The `marin-data` command."""
 
 import logging
-import re
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
@@ -13,9 +12,6 @@ from marin_data._cli.corpora import fetch, learn_command
 from marin_data._cli.mixtures import mixture_command, row
 from marin_data._cli.terminal import printable
 from marin_data._errors import DataError
-
-# How the library's advice names a setting: "set format", "check text_key", "set add_eos=False".
-_ADVICE = re.compile(r"\b([Ss]et|check|raise|give|another) (\w+)(=False|=True)?")
 
 
 class _Notes(logging.Handler):
@@ -41,15 +37,12 @@ class _Commands(click.Group):
 
 
 def _with_flags(message: str, command: click.Command) -> str:
-    """Puts the command's flags in the place of the settings that a message advises."""
-    flags = {option.name: option for option in command.params if isinstance(option, click.Option)}
-
-    def spell(advice: re.Match[str]) -> str:
-        if (option := flags.get(advice[2])) is None:
-            return advice[0]
-        return f"{advice[1]} {(option.secondary_opts if advice[3] == '=False' else option.opts)[0]}"
-
-    return _ADVICE.sub(spell, message)
+    """The library's messages put a setting in backticks, and here its flag takes that place."""
+    for option in (each for each in command.params if isinstance(each, click.Option)):
+        for value, flags in [("", option.opts), ("=True", option.opts), ("=False", option.secondary_opts)]:
+            if flags:
+                message = message.replace(f"`{option.name}{value}`", flags[0])
+    return message
 
 
 @click.group(

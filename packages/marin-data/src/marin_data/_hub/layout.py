@@ -20,7 +20,7 @@ _ARCHIVE = re.compile(r"(?i).*\.(zip|7z|rar|tgz|tar(\.\w+)?)")
 _DOCUMENTATION = re.compile(r"(?i)(.*/)?config\.json|.*\.(md|rst|py|ipynb|sh|ya?ml|png|jpe?g|gif|svg|pdf)")
 _PREFERRED_FORMATS = ["parquet", "arrow", "jsonl", "csv", "text", "tsv"]
 _LARGEST_COPY = 5  # Text is up to this many times the size of its compressed copy.
-_NAME_THE_FILES = "To choose the files yourself, set files to a glob."
+_NAME_THE_FILES = "To choose the files yourself, set `files` to a glob."
 
 
 def split_files(
@@ -48,13 +48,13 @@ def _config(name: str, configs: list[dict[str, Any]], subset: str | None) -> dic
     marked = [key for key, config in by_name.items() if config.get("default") or len(by_name) == 1]
     if (chosen := subset or next(iter(marked), "default")) not in by_name:
         problem = f'has no subset "{subset}"' if subset else "has several subsets"
-        raise DataError(f'The data set "{name}" {problem}. Set subset to one of {quoted(by_name, 20)}.')
+        raise DataError(f'The data set "{name}" {problem}. Set `subset` to one of {quoted(by_name, 20)}.')
     return by_name[chosen]
 
 
 def _split(name: str, split: str, splits: dict[str, Any]) -> str:
     if split not in splits:
-        raise DataError(f'The data set "{name}" has no split "{split}". Set split to one of {quoted(splits, 20)}.')
+        raise DataError(f'The data set "{name}" has no split "{split}". Set `split` to one of {quoted(splits, 20)}.')
     return split
 
 
@@ -113,7 +113,7 @@ def _inferred(name: str, root: str, split: str, listed: Sizes) -> Sizes:
             f"fetched. An archive must be downloaded and unpacked by hand. {_NAME_THE_FILES}"
         )
     if left_out:
-        log(f'Not fetched from "{name}", as of another format or of no split: {quoted(left_out, 3)}.')
+        log(f'Not fetched from "{name}", as of another `format` or of no split: {quoted(left_out, 3)}.')
     return taken
 
 

@@ -204,7 +204,7 @@ class MixtureData:
         if excess:
             raise DataError(
                 f"In {rows:,} rows of {self.seq_len:,} tokens, {'; '.join(excess)}. "
-                "Lower the weight, add data, shorten the run, or raise max_epochs."
+                "Lower the weight, add data, shorten the run, or raise `max_epochs`."
             )
 
     def _share_out_memory(self, memory_bytes: int) -> None:

@@ -99,7 +99,9 @@ def validation_reader(name: str, cache: Cache, seq_len: int, held_out: bool) -> 
     reader = RowReader(name, cache, scored_splits(cache, held_out), seq_len)
     if reader.stream.num_tokens == 0:
         remedy = (
-            "give store_rows validation rows" if cache.row_length else "raise validation_share or give validation_paths"
+            "give store_rows validation rows"
+            if cache.row_length
+            else "raise `validation_share` or give `validation_paths`"
         )
         raise DataError(
             f'Source "{name}" is scored on held-out documents, and none of its {cache.total("train", "documents"):,} '

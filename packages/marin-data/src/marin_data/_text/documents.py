@@ -112,7 +112,7 @@ class PieceReader:
 
     def _advice(self, records: Records, has_good_record: bool) -> str:
         if has_good_record or self.piece.start or _any_is_good(records, self._fields):
-            return "Mend it, or set skip_bad_records to leave such records out"
+            return "Mend it, or set `skip_bad_records` to leave such records out"
         return self._advice_if_all_are_bad()
 
     def _advice_if_all_are_bad(self) -> str:

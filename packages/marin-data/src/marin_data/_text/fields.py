@@ -16,7 +16,7 @@ class Fields:
         self._parts = None if template is None else _parse(template)
         self.keys = [key for _, key in self._parts if key] if self._parts else [text_key]
         """The fields that are read. Dots lead into objects and lists, unless a field has that very name."""
-        remedy = "Make the template of" if self._parts else "Set text_key to one of"
+        remedy = "Make the template of" if self._parts else "Set `text_key` to one of"
         self.wanted = Wanted(self.keys, other_fields=False, remedy=remedy)
 
     def text(self, record: object) -> str:

@@ -207,6 +207,6 @@ def format_of(location: str, forced: Format | None) -> Format:
     if (kind := forced or format_by_name(location)) is None:
         raise DataError(
             f"The name of {location} does not say what it holds ({', '.join(_SUFFIXES)}). Leave it out by using a "
-            'glob, or set format to "jsonl", "parquet", "arrow", "csv", "tsv", "text" or "lines".'
+            'glob, or set `format` to "jsonl", "parquet", "arrow", "csv", "tsv", "text" or "lines".'
         )
     return "jsonl" if kind == "json" else kind

@@ -13,6 +13,7 @@ from marin_data._text.records import Piece
 
 CLEANED_FILE = re.compile(r"clean-\d{6,}\.jsonl")
 UNFINISHED = "cleaning-is-unfinished"
+ORIGINS_VERSION = 1
 
 
 class Origins(NamedTuple):
@@ -37,6 +38,8 @@ def origins_of(piece: Piece) -> Origins | None:
         if not file.fs.exists(origins_path(file.path)):
             return None
         stored = orjson.loads(file.fs.cat_file(origins_path(file.path)))
+    if (version := stored.get("version")) != ORIGINS_VERSION:
+        raise DataError(f"The origins of {file.location} have format version {version}. Upgrade marin-data.")
     if stored["offsets"][-1] != file.size:
         return None
     return Origins(stored["files"], stored["places"][bisect_left(stored["offsets"], piece.start) :])

@@ -51,7 +51,7 @@ def _whole_file(file: InputFile, separator: str | None) -> Iterator[tuple[int, b
 def _refuse_urls(head: bytes) -> None:
     words = head[:4096].split(maxsplit=10)[:10]
     if len(words) > 1 and all(map(_URL.fullmatch, words)):
-        advice = 'Fetch the files that it names, or leave it out. To keep it as text, set separator to ""'
+        advice = 'Fetch the files that it names, or leave it out. To keep it as text, set `separator` to ""'
         raise BadFile(0, f"this is a list of URLs, not text. {advice}")
 
 
@@ -72,15 +72,15 @@ def _unmarked_lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
             _refuse_urls(stream.peek(1))
     for number, line in lines_of(piece):
         if line.startswith(b"<") and line.strip() in _END_MARKERS:
-            raise _unexpected(line.strip(), number, ' and set format to "text"')
+            raise _unexpected(line.strip(), number, ' and set `format` to "text"')
         yield number, line
 
 
 def _unexpected(marker: bytes, number: int, also: str) -> BadFile:
     return BadFile(
         number,
-        f'{marker.decode()} seems to separate documents here. To split at it, set separator to "{marker.decode()}"'
-        f'{also}. To keep it as text, set separator to ""',
+        f'{marker.decode()} seems to separate documents here. To split at it, set `separator` to "{marker.decode()}"'
+        f'{also}. To keep it as text, set `separator` to ""',
     )
 
 

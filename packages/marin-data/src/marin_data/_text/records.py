@@ -89,7 +89,7 @@ def check_size(size: int, number: int) -> None:
         raise BadFile(
             number,
             f"this is over the limit of {MAX_DOCUMENT_BYTES // 2**20} MiB for one document. Split it; for a text file, "
-            'set separator to what stands between its documents, or set format to "lines"',
+            'set `separator` to what stands between its documents, or set `format` to "lines"',
         )
 
 

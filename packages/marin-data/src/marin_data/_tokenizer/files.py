@@ -71,7 +71,7 @@ class Tokenizer:
         problem = f"does not say which token is its {role.upper()}" if token is None else f'has no token "{token}"'
         examples = f" (it has {', '.join(list(self._added)[:6])})" if self._added else ""
         finding = f"The tokenizer {self.location} {problem}. Set {role}_token to one of its tokens{examples}"
-        raise NoEosError(finding) if role == "eos" else DataError(f"{finding}, or set add_bos=False.")
+        raise NoEosError(finding) if role == "eos" else DataError(f"{finding}, or set `add_bos=False`.")
 
     @cached_property
     def token_bytes(self) -> NDArray[np.int32]:
