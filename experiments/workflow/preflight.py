@@ -95,7 +95,9 @@ def _look_at(workflow: Workflow, name: str, source: Source) -> TextFiles | None:
         if _is_here(source.path) and (source.validation_path is None or _is_here(source.validation_path)):
             return check_text(source.text(str(source.path), source.validation_path))
     except DataError as error:
-        raise LadderError(f"sources.{name}: {error}") from error
+        is_whole_folder = os.path.isdir(source.path or "") and not source.files
+        hint = " To read only some of the folder, give a glob as the source's `files`." if is_whole_folder else ""
+        raise LadderError(f"sources.{name}: {error}{hint}") from error
     return None
 
 

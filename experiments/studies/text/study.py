@@ -16,6 +16,7 @@ from experiments.studies.sections import Row, Section, table, warnings_section
 from experiments.studies.study import State, Study
 from experiments.wording import first_few
 
+_SHOWN_CHARACTERS = 50
 _REASONS = {"exact": "Exact copy", "near": "Near copy", "filter": "Filter", "against": "Against"}
 
 
@@ -62,7 +63,7 @@ class TextResult:
         if self.leaks is None:
             yield from warnings_section([UNCHECKED])
         elif rows := [_leak_row(name, *found) for name, found in self._found.items() if found[0].left_out]:
-            text = "These held-out documents and task items largely stand in the training text, so they are not scored."
+            text = "These held-out documents and task items are also in the training text, so they are not scored."
             yield Section("result", "Left out of the scores", text, table=table(rows))
         ratios = [
             {"Tokenizer": name, "Source": source, "Bytes per token": f"{ratio:.2f}"}
@@ -165,7 +166,7 @@ def _cleaning_sections(cleaned: Mapping[str, Mapping[str, Cleaned]]) -> Iterator
                 "Why": _REASONS[sample.reason],
                 "Where": f"{source}: {sample.document.file}:{sample.document.line}",
                 "Copy of": f"{sample.copy_of.file}:{sample.copy_of.line}" if sample.copy_of else "",
-                "Text": repr(sample.document.text[:50]),
+                "Text": _shortened(sample.document.text),
             }
             for sample in result.samples
         ]
@@ -182,6 +183,10 @@ def _leak_row(name: str, leaks: Leaks, scored: int) -> Row:
         "Source or task": name,
         "Left out": f"{len(leaks.left_out):,}",
         "Scored": f"{scored:,}",
-        "For example": repr(first.text[:50]),
-        "Found in": first.source,
+        "For example": _shortened(first.text),
+        "Also in the source": first.source,
     }
+
+
+def _shortened(text: str) -> str:
+    return repr(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}...")

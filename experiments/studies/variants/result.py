@@ -11,6 +11,7 @@ from experiments.runs import Measured
 from experiments.studies.ladder.result import VariantLadder
 from experiments.studies.sections import CARD_INCHES, Row, Section, table
 from experiments.studies.variants.agreement import BothWays
+from experiments.tables import MAX_SEEDS
 from experiments.wording import counted, listed
 
 if TYPE_CHECKING:
@@ -43,14 +44,12 @@ class SweepVerdicts:
             "answer",
             _question(list(self.verdicts), best.baseline),
             _answer(best.label, best.baseline, best.headline, others, self.both_ways),
-            number=_compute(best),
+            number=_number(best.verdict, _compute(best)),
             table=table(map(_verdict_row, compared)) if others else (),
             plots=(ComputePlot(shown),) if any(each.budgets for each in shown) else (),
         )
         notes = dict.fromkeys(note for each in compared for note in each.warnings)
-        if undecided := [each for each in compared if each.more_seeds]:
-            needs = [f"{counted(each.more_seeds or 0, 'more seed')} for {each.label}" for each in undecided]
-            notes[f"A verdict would take about {listed(needs)}. List them under `sweep.seeds`."] = None
+        notes |= dict.fromkeys(_seeds_note(each) for each in compared if each.more_seeds)
         if notes:
             yield Section("result", "Notes on the verdicts", "\n\n".join(notes))
         method = (
@@ -91,7 +90,8 @@ class TargetVerdicts:
             if (found := target.against_baseline)
         )
         if not self.is_the_verdict:
-            yield Section("detail", "Targets against the baseline's", "Paired by seed, with 95% intervals.", table=rows)
+            text = "The verdict rests on the sweep. Targets alone can decide only if they have several seeds."
+            yield Section("detail", "Targets against the baseline's", text, table=rows)
             return
         baseline, largest = self.ladders[0].name, self.largest
         name = min(largest, key=lambda name: (_VERDICTS.index(largest[name].verdict), largest[name].change or 0))
@@ -100,7 +100,7 @@ class TargetVerdicts:
             "answer",
             _question(list(largest), baseline),
             _answer(name, baseline, _target_headline(name, baseline, largest[name]), others, self.both_ways),
-            number=f"Loss {_change(largest[name])}",
+            number=_number(largest[name].verdict, f"loss {_change(largest[name])}"),
             table=rows if len(rows) > 2 else (),
             plots=(ChangePlot(tuple(_each_way(largest, self.both_ways)), baseline),),
         )
@@ -164,17 +164,29 @@ def _answer(
 
 
 def _with_the_others(headline: str, verdicts: Mapping[str, str]) -> str:
-    """The sentence about the best variant, with a clause for each verdict among the others."""
-    clauses = [headline.removesuffix(".")]
+    """The sentence about the best variant, and then one with a clause for each verdict among the others."""
+    clauses = []
     for verdict in _VERDICTS:
         if names := [name for name, own in verdicts.items() if own == verdict]:
             clauses.append(f"{listed(names)} {'is' if len(names) == 1 else 'are'} {verdict}")
-    return "; ".join(clauses) + "."
+    return f"{headline} Of the others, {'; '.join(clauses)}." if clauses else headline
+
+
+def _number(verdict: str, figure: str) -> str:
+    """An undecided figure would read as a win or a loss."""
+    return f"{verdict.capitalize()}: {figure}" if figure and verdict != "undecided" else verdict.capitalize()
+
+
+def _seeds_note(compared: VariantComparison) -> str:
+    more = compared.more_seeds or 0
+    if compared.seeds + more > MAX_SEEDS:
+        return f"Any difference of {compared.label} from the baseline is too small for this sweep to detect."
+    return f"A verdict on {compared.label} would take about {counted(more, 'more seed')} in sweep.seeds."
 
 
 def _compute(compared: VariantComparison) -> str:
     if compared.multiplier is None or compared.low is None or compared.high is None:
-        return compared.verdict.capitalize()
+        return ""
     change, low, high = (1 / multiplier - 1 for multiplier in (compared.multiplier, compared.high, compared.low))
     return f"{change:+.0%} compute ({low:+.0%} to {high:+.0%})"
 
@@ -183,7 +195,7 @@ def _verdict_row(compared: VariantComparison) -> Row:
     return {
         "Variant": compared.label,
         "Verdict": compared.verdict,
-        "For the same loss": "" if compared.multiplier is None else _compute(compared),
+        "For the same loss": _compute(compared),
         "Seeds": compared.seeds,
     }
 
@@ -202,5 +214,5 @@ def _target_headline(name: str, baseline: str, found: SeedDifference) -> str:
     if found.low is None:
         return f"One seed cannot tell {name} from {baseline}, so list more under `seeds`."
     if found.verdict == "undecided":
-        return f"{found.seeds} seeds cannot tell {name} from {baseline}."
+        return f"{found.seeds} seeds cannot tell {name} from {baseline}: its loss is {_change(found)}."
     return f"{name} is {found.verdict} than {baseline}, over {found.seeds} paired seeds."
