@@ -60,7 +60,7 @@ def test_a_cleaned_source_says_what_went_and_traces_to_the_original_line(dirty):
     text = json.loads((dirty.folder / file).read_text().splitlines()[line - 1])["text"]
     assert len(text.encode()) + 1 == len(list(small.documents())[-1])
     for cache in small, raw:
-        assert f"{cache.num_tokens() // 16 * 16:,}" in outcome["page"], "Each variant counts the whole rows that it reads."
+        assert f"{cache.num_tokens() // 16 * 16:,}" in outcome["page"], "Each counts its own whole rows."
 
     (dirty.folder / "filters.py").write_text(f"# A comment.\n{FILTER}")
     assert run(dirty)["new"] == []
