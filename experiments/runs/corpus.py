@@ -39,6 +39,7 @@ class Corpus:
     Args:
         weights: How a tokenizer that is learnt samples the sources. By default their own weights, or else evenly.
         tokenizer_name: Its name in the store, where there are several from files.
+        tokenizer_step: What gives the tokenizer's files, if not its settings: a base model's.
         cores: For cleaning or tokenizing one source.
         tasks: Those that a source may be cleaned `against`.
     """
@@ -50,6 +51,7 @@ class Corpus:
         *,
         weights: Mapping[str, float] | None = None,
         tokenizer_name: str = "own",
+        tokenizer_step: ArtifactStep[Any] | None = None,
         cores: int = 1,
         tasks: Mapping[str, Task] | None = None,
     ) -> None:
@@ -61,7 +63,8 @@ class Corpus:
             if source.validation_path
         }
         own = {name: source.weight for name, source in sources.items() if source.weight}
-        self.tokenizer = self._tokenizer_step(tokenizer_name, weights or own or dict.fromkeys(sources, 1.0))
+        weights = weights or own or dict.fromkeys(sources, 1.0)
+        self.tokenizer = tokenizer_step or self._tokenizer_step(tokenizer_name, weights)
         self._resources = Resources(cpus=cores)
         # All of a task's items, so that how it is scored does not change what is trained on.
         self._tasks = {name: replace(task, limit=None, shots=0, examples=None) for name, task in (tasks or {}).items()}
@@ -132,6 +135,7 @@ class Corpus:
                 cache_path=ctx.output_path,
                 tokenizer=ctx.artifact_path(self.tokenizer),
                 eos_token=self.settings.eos_token,
+                add_bos=self.settings.add_bos,
                 **{field.name: getattr(text, field.name) for field in fields(text)},
                 **self.sources[name].model_dump(include={"shard_bytes"}, exclude_none=True),
             )

@@ -14,6 +14,7 @@ def export_run(run: Run, run_folder: str, folder: str) -> None:
 
     weights = Weights(run_folder, is_run=True, own_model=own_model(run))
     with local_copy(weights.tokenizer) as tokenizer, trainer_errors():
-        # As in training, where this token ends each document and none begins it.
-        eos_id = TextEncoder(tokenizer, run.data.corpus.settings.eos_token).eos_id
-        save_hf(weights.load(), folder, tokenizer=tokenizer, eos_id=eos_id, add_bos=False, context_length=run.seq_len)
+        settings = run.data.corpus.settings  # Documents begin and end as they did in training.
+        eos_id = TextEncoder(tokenizer, settings.eos_token).eos_id
+        model, add_bos = weights.load(), settings.add_bos
+        save_hf(model, folder, tokenizer=tokenizer, eos_id=eos_id, add_bos=add_bos, context_length=run.context_length)

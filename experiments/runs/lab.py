@@ -19,9 +19,9 @@ from experiments.runs.results import RunResult, Scores
 from experiments.runs.rounds import Round, Rounds
 from experiments.runs.run import Run
 from experiments.runs.scoring import Scoring
-from experiments.runs.scoring_steps import Scorer
+from experiments.runs.scoring_steps import Scorer, base_scorer
 from experiments.runs.staleness import stale_notes
-from experiments.runs.steps import base_weights, trained_weights, training_step
+from experiments.runs.steps import trained_weights, training_step
 from experiments.runs.trial import Measured, Trial
 from experiments.runs.trunks import Stretch, stretches
 from experiments.runs.watching import Tracking
@@ -93,10 +93,7 @@ class Lab:
 
     def scores_before(self, run: Run, scoring: Scoring) -> ArtifactStep[Scores]:
         """The step that scores the model which the run starts from."""
-        base = base_weights(run, self.resources(run))
-        if base is None:
-            raise LadderError(f"{run.name} has no `init`, so there is nothing to score before it.")
-        return Scorer(run, base, scoring, self.resources(run), "base").on_text()
+        return base_scorer(run, scoring, self.resources(run)).on_text()
 
     def resources(self, run: Run) -> Resources:
         return run.resources or self.hardware.resources(run)

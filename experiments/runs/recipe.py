@@ -12,7 +12,8 @@ from experiments.errors import trainer_errors
 from experiments.runs.mixture import Mixture
 from experiments.runs.parts import CountedShape, Part, make_model, make_optimizer, make_schedule, model_class
 from experiments.runs.run import Run
-from experiments.runs.train_settings import Numerics, dimensions, own_code
+from experiments.runs.saved_model import SavedModel
+from experiments.runs.train_settings import Numerics, dimensions, model_config, own_code
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,19 @@ class Recipe:
     optimizer: Part | None = None
     schedule: Part | None = None
     tuned: Callable[[CandidateConfig], Multiples] | None = None
+    base: Run | SavedModel | None = None
+    """The model that every run starts from. `heuristic` then has its width alone."""
+    rope_theta: float | None = None
+    """In place of the base's."""
 
     @cached_property
     def rules(self) -> CompletedAdamH:
         """`heuristic`, with the parameters and FLOPs of this recipe's model."""
+        settings = {each.name: getattr(self.heuristic, each.name) for each in fields(self.heuristic)}
+        if base := self.base:
+            return Recounted(**settings, seq_len=self.seq_len, make=lambda _: config_of(base), model=())
         if self.model is None:
             return self.heuristic
-        settings = {each.name: getattr(self.heuristic, each.name) for each in fields(self.heuristic)}
         make = partial(make_model, self.model, rope_theta=self.numerics.rope_theta)
         kind = model_class(self.model)
         model = kind.__name__, dict(sorted(self.model.settings.items())), *own_code([kind])
@@ -105,14 +112,17 @@ class Recipe:
         for name in "learning_rate", "adam_lr":
             if getattr(multiples, name) != 1 and hasattr(optimizer, name):
                 optimizer = replace(optimizer, **{name: getattr(optimizer, name) * getattr(multiples, name)})
+        model = make_model(self.model, shape, self.numerics.rope_theta) if self.model else shape
         return Run(
             data,
-            make_model(self.model, shape, self.numerics.rope_theta) if self.model else shape,
+            None if self.base else model,
             optimizer,
             candidate.tokens,
             batch_size=candidate.batch_size,
             seq_len=self.seq_len,
             numerics=self.numerics,
+            init=self.base,
+            rope_theta=self.rope_theta,
             **options,
         )
 
@@ -133,6 +143,10 @@ class Recipe:
             check_schedule(schedule := make_schedule(self.schedule or Part(), rates))
         with trainer_errors("optimizer: "):
             check_optimizer(make_optimizer(self.optimizer or Part(), rates, shape.hidden_dim, schedule))
+
+
+def config_of(base: Run | SavedModel) -> Any:
+    return model_config(base.model, base.numerics.rope_theta) if isinstance(base, Run) else base.model
 
 
 @cache

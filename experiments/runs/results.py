@@ -34,6 +34,16 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class PositionLoss:
+    """In nats, of the tokens that have from `start` to `stop - 1` earlier tokens of their document in their row."""
+
+    source: str
+    start: int
+    stop: int
+    loss: float
+
+
+@dataclass(frozen=True)
 class SourceUse:
     name: str
     share: float

@@ -20,7 +20,7 @@ from experiments.runs.train_settings import (
     model_config,
     own_code,
 )
-from experiments.runs.weights import VocabularyChange
+from experiments.runs.weights import VocabularyChange, with_rope_theta
 
 if TYPE_CHECKING:
     from marin_train import TrainConfig
@@ -64,6 +64,8 @@ class Run:
     numerics: Numerics = field(default_factory=Numerics)
     init: Any = None
     """The model to start from: another `Run`, a run's folder, a transformers folder or a Hub name."""
+    rope_theta: float | None = None
+    """With `init`, in place of that model's own."""
     budget: float | None = None
     """The IsoFLOP budget that it was made to spend. Like the fields below, it is in no fingerprint."""
     label: str = field(default="run", compare=False)
@@ -81,10 +83,25 @@ class Run:
             self._take_the_bases_model()
         elif self.model is None:
             raise LadderError("A run needs a model, or an `init` to take it from.")
+        elif self.rope_theta:
+            raise LadderError("`rope_theta` changes that of `init`. Without one, set it in the model or in `numerics`.")
 
     @property
     def steps(self) -> int:
         return int(self.tokens) // (self.batch_size * self.seq_len)
+
+    @property
+    def rows(self) -> int:
+        return self.steps * self.batch_size
+
+    @property
+    def context_length(self) -> int:
+        """What its export declares. Training on shorter rows does not take the base's context away."""
+        return max(self.seq_len, (self.init and self.init.context_length) or 0)
+
+    @property
+    def changes_context(self) -> bool:
+        return bool(self.init and (self.rope_theta or self.seq_len > (self.init.context_length or self.seq_len)))
 
     @property
     def flops(self) -> float:
@@ -142,12 +159,19 @@ class Run:
         base = find_model(os.fspath(self.init)) if isinstance(self.init, str | os.PathLike) else self.init
         if not isinstance(base, Run | SavedModel):
             raise LadderError(f"A run's `init` is a Run, a folder or a Hub name, and not {base!r}.")
-        rope_theta = base.numerics.rope_theta if isinstance(base, Run) else self.numerics.rope_theta
-        if self.model and canonical_model(self.model, rope_theta) != canonical_model(base.model, rope_theta):
-            raise LadderError(f"`init` brings its own model, {base.model}. Give None as the run's model.")
+        model, theta = base.model, base.numerics.rope_theta if isinstance(base, Run) else self.numerics.rope_theta
+        if self.rope_theta:
+            config = model_config(model, theta)
+            if not hasattr(config, "rope"):
+                raise LadderError(f"rope_theta: a {type(config).__name__} has no field `rope` to change.")
+            is_new = self.rope_theta != config.rope.theta
+            model = with_rope_theta(config, float(self.rope_theta))
+            object.__setattr__(self, "rope_theta", model.rope.theta if is_new else None)
+        if self.model and canonical_model(self.model, theta) != canonical_model(model, theta):
+            raise LadderError(f"`init` brings its own model, {model}. Give None as the run's model.")
         object.__setattr__(self, "init", base)
-        object.__setattr__(self, "model", base.model)
-        object.__setattr__(self, "numerics", replace(self.numerics, rope_theta=rope_theta))
+        object.__setattr__(self, "model", model)
+        object.__setattr__(self, "numerics", replace(self.numerics, rope_theta=theta))
 
 
 def folder_name(width: int | None, tokens: int, seed: int) -> str:

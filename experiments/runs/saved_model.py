@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +15,17 @@ from typing import TYPE_CHECKING, Any
 from marin_steps import ArtifactStep
 
 from experiments.errors import LadderError, trainer_errors
-from experiments.files import filesystem, is_url, read_bytes
+from experiments.files import exists, filesystem, is_url, read_bytes, write_whole
+from experiments.runs.train_settings import model_config
 from experiments.runs.weights import Weights
 
 if TYPE_CHECKING:
     from marin_train import ModelInfo
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
+HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?")
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_SLOW_TO_HASH = 2**24
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,10 @@ class SavedModel:
     folder: str
     is_run: bool
     """It has checkpoints/ and tokenizer/. Otherwise it is a folder as transformers saves it."""
+    is_from_hub: bool = False
+    run: Any = None
+    """The `Run` that made it in another store, if that is known. Then its `fingerprint` identifies it."""
+    fingerprint: str = ""
 
     @cached_property
     def info(self) -> "ModelInfo":
@@ -37,6 +47,8 @@ class SavedModel:
 
     @property
     def model(self) -> Any:
+        if self.run:
+            return model_config(self.run.model, self.run.numerics.rope_theta)
         if self.info.config is None:
             raise LadderError(
                 f"{self.folder} holds a {self.info.class_name}, which is not built in. Give the ladder file or the "
@@ -44,9 +56,25 @@ class SavedModel:
             )
         return self.info.config
 
+    @property
+    def context_length(self) -> int | None:
+        if self.run:
+            return int(self.run.context_length)
+        return max(self.info.context_length or 0, getattr(self.info.config, "max_positions", None) or 0) or None
+
     @cached_property
     def step(self) -> ArtifactStep[Any]:
-        return adopt_by_content("models/base", self.folder)
+        if self.run:
+            return ArtifactStep.adopt("models/run", self.fingerprint[:12], self.folder)
+        # Other programs add files to the Hub's cache.
+        return adopt_by_content("models/base", self.folder, _MODEL_FILES if self.is_from_hub else None)
+
+    def tokenizer_step(self) -> ArtifactStep[Any]:
+        """By its own content, so that bases with one tokenizer share their token caches."""
+        folder = Weights(self.folder, self.is_run).tokenizer
+        if not exists(f"{folder}/tokenizer.json"):
+            raise LadderError(f"{folder} has no tokenizer.json. Save the model's tokenizer there.")
+        return adopt_by_content("tokenizers/base", folder, _TOKENIZER_FILES)
 
     def finished_weights(self) -> Weights:
         if not self.info.is_finished:
@@ -74,8 +102,8 @@ def start_of_text(weights: Weights) -> list[int]:
 def find_model(location: str) -> SavedModel:
     """A Hub name may end in `@revision`. A path that exists is never taken for one."""
     fs, path = filesystem(location)
-    if not fs.exists(path) and _HUB_NAME.fullmatch(location):
-        fs, path = filesystem(location := _download(location))
+    if is_from_hub := not fs.exists(path) and bool(HUB_NAME.fullmatch(location)):
+        fs, path = filesystem(location := _fetched(location))
     has_config = fs.exists(f"{path}/config.json")
     is_run = fs.exists(f"{path}/checkpoints") and (fs.exists(f"{path}/tokenizer") or not has_config)
     if not is_run and not has_config:
@@ -83,21 +111,54 @@ def find_model(location: str) -> SavedModel:
             f"{location} is not a model: it has neither a run's checkpoints/ nor a config.json. "
             "Give a ladder file, a run's folder, a transformers folder or a Hub name."
         )
-    return SavedModel(location.rstrip("/") if is_url(location) else path, is_run)
+    return SavedModel(location.rstrip("/") if is_url(location) else path, is_run, is_from_hub)
 
 
-def adopt_by_content(name: str, location: str) -> ArtifactStep[Any]:
+def adopt_by_content(name: str, location: str, only: Sequence[str] | None = None) -> ArtifactStep[Any]:
     """A command line has no place for a version, so the content is the version: an edited file is a new input."""
     fs, path = filesystem(location)
-    if not (files := sorted(fs.find(path))):
+    files = sorted(fs.find(path))
+    if only:
+        files = [file for file in files if Path(file).parent == Path(path) and any(map(Path(file).match, only))]
+    if not files:
         raise LadderError(f"There is no file at {location}. Give a file or a folder.")
     digest = hashlib.sha256()
     for file in files:
-        with fs.open(file, "rb") as content:
-            # A single file's own name counts, since its suffix says how to read it.
-            digest.update((file.removeprefix(path) or Path(file).name).encode())
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    return ArtifactStep.adopt(name, digest.hexdigest()[:12], location)
+        # A single file's own name counts, since its suffix says how to read it.
+        digest.update((file.removeprefix(path) or Path(file).name).encode())
+        read = partial(_sha256, fs, file)
+        # `ukey` changes with the file's size, times or ETag.
+        content = _once(f"{file} {fs.ukey(file)}", read) if fs.size(file) > _SLOW_TO_HASH else read()
+        digest.update(bytes.fromhex(content))
+    return ArtifactStep.adopt(name, digest.hexdigest()[:12], location, files=only)
+
+
+def _sha256(fs: Any, file: str) -> str:
+    with fs.open(file, "rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _once(question: str, ask: Callable[[], str], still_holds: Callable[[str], bool] = bool) -> str:
+    """The answer is kept in the user's cache folder, where that can be written."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    note = f"{cache}/delphi/{hashlib.sha256(os.fsencode(question)).hexdigest()}"
+    with suppress(OSError):
+        if still_holds(answer := os.fsdecode(read_bytes(note))):
+            return answer
+    answer = ask()
+    with suppress(OSError):
+        write_whole(note, os.fsencode(answer))
+    return answer
+
+
+def _fetched(hub_name: str) -> str:
+    """The Hub is asked once, so that a later commit there does not change a ladder under way."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    def has_weights(folder: str) -> bool:
+        return any(file.exists() for file in Path(folder).glob("*.safetensors"))
+
+    return _once(f"{hub_name} in {HF_HUB_CACHE}", partial(_download, hub_name), has_weights)
 
 
 def _download(hub_name: str) -> str:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 from marin_data import validation_set
 from marin_steps import ArtifactStep, Resources, StepContext
 
+from experiments.errors import LadderError
 from experiments.files import local_copy
 from experiments.runs.devices import claim_devices
 from experiments.runs.leaks import TASKS, leaks_step
-from experiments.runs.results import Scores
+from experiments.runs.results import PositionLoss, Scores
 from experiments.runs.run import Run
 from experiments.runs.scoring import Scoring
-from experiments.runs.steps import cpu_devices
+from experiments.runs.steps import base_weights, cpu_devices
 from experiments.runs.train_settings import ComputeDtype
 from experiments.runs.weights import EXECUTION, Weights
 from experiments.tasks import PinnedTask, TaskScore, read_task, score_task
@@ -58,6 +61,12 @@ class Scorer:
         self._leaks = leaks_step([run.data], scoring) if scoring.left_out is None else None
 
     def on_text(self) -> ArtifactStep[Scores]:
+        return self._text_step("scores", score_text)
+
+    def by_position(self) -> ArtifactStep[list[PositionLoss]]:
+        return self._text_step("position-scores", score_positions)
+
+    def _text_step(self, kind: str, score: Callable[[ScoreText], Any]) -> ArtifactStep[Any]:
         run, scoring = self._run, self._scoring
 
         def build_config(ctx: StepContext) -> ScoreText:
@@ -73,7 +82,7 @@ class Scorer:
                 self._devices,
             )
 
-        return self._step(f"scores/{self._name}", score_text, build_config)
+        return self._step(f"{kind}/{self._name}", score, build_config)
 
     def on_task(self, name: str) -> ArtifactStep[TaskResult]:
         def build_config(ctx: StepContext) -> ScoreTask:
@@ -94,6 +103,14 @@ class Scorer:
         )
 
 
+def base_scorer(run: Run, scoring: Scoring, resources: Resources) -> Scorer:
+    """Of the model that the run starts from, as it was saved."""
+    base = base_weights(run, resources)
+    if base is None:
+        raise LadderError(f"{run.name} has no `init`, so there is nothing to score before it.")
+    return Scorer(run, base, scoring, resources, "base")
+
+
 def _is_any(left_out: tuple[int, ...]) -> bool:
     """A result that is still to come may hold some."""
     return not isinstance(left_out, tuple) or bool(left_out)
@@ -105,7 +122,44 @@ def score_text(config: ScoreText) -> Scores:
     claim_devices(config.cpu_devices)
     from marin_train import evaluate
 
-    validation = {
+    return Scores.of(evaluate(config.weights.load(), _validation(config), compute_dtype=config.compute_dtype))
+
+
+def score_positions(config: ScoreText) -> list[PositionLoss]:
+    """In four stretches, each as long as all before it. One that no document reaches is left out."""
+    claim_devices(config.cpu_devices)
+    from marin_train import evaluate
+
+    edges = sorted({0, *(config.seq_len // part for part in (8, 4, 2, 1))})
+    stretches = [_Stretch(name, rows, *ends) for name, rows in _validation(config).items() for ends in pairwise(edges)]
+    reached = {f"{each.name} from {each.start}": each for each in stretches if each.is_reached}
+    scores = evaluate(config.weights.load(), reached, compute_dtype=config.compute_dtype).sources
+    return [PositionLoss(each.name, each.start, each.stop, scores[key].loss) for key, each in reached.items()]
+
+
+class _Stretch:
+    """A validation set that scores only some positions of each document."""
+
+    num_bytes = 0
+
+    def __init__(self, name: str, whole: Any, start: int, stop: int) -> None:
+        self.name, self._whole, self.start, self.stop, self.num_rows = name, whole, start, stop, whole.num_rows
+
+    @property
+    def is_reached(self) -> bool:
+        return any(self.rows(row, row + 1).loss_weight.any() for row in range(self.num_rows))
+
+    def rows(self, start: int, stop: int) -> Any:
+        batch = self._whole.rows(start, stop)
+        columns = np.arange(batch.tokens.shape[1])
+        opens_a_document = np.diff(batch.segment_ids, prepend=-2) != 0
+        positions = columns - np.maximum.accumulate(np.where(opens_a_document, columns, 0), axis=1)
+        is_inside = (self.start <= positions) & (positions < self.stop)
+        return batch._replace(loss_weight=np.where(is_inside, batch.loss_weight, 0))
+
+
+def _validation(config: ScoreText) -> dict[str, Any]:
+    return {
         name: validation_set(
             path,
             config.seq_len,
@@ -116,7 +170,6 @@ def score_text(config: ScoreText) -> Scores:
         )
         for name, path in config.caches.items()
     }
-    return Scores.of(evaluate(config.weights.load(), validation, compute_dtype=config.compute_dtype))
 
 
 def score_on_task(config: ScoreTask) -> TaskResult:

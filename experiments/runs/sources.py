@@ -73,6 +73,7 @@ class Tokenizer(Table):
     train: Count | None = None
     version: Version = "1"
     eos_token: str | None = None
+    add_bos: bool = False
     vocab_size: Count | None = None
 
     @property

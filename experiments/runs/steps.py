@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from marin_steps import ArtifactStep, Resources, StepContext
 
+from experiments.runs.onward import run_data
 from experiments.runs.results import RunResult
 from experiments.runs.run import Run
 from experiments.runs.saved_model import SavedModel
@@ -36,17 +37,16 @@ def training_step(
         chosen: Gives the settings from another step's result, for a graph that must exist up front. `run` is then only
             the expected one, and `name` replaces its folder's name.
     """
-    stages = run.data.stage_steps(run.steps).items()
-    later = {start * run.batch_size: weights for start, weights in stages if start < (until or run.steps)}
+    run.data.stage_steps(run.steps)  # It raises if the run is too short for them.
     base = base_weights(run, resources)
     kind = "trunks" if until else "runs"
 
     def build_config(ctx: StepContext) -> Training:
         fingerprint = "" if ctx.is_fingerprint else step.fingerprint()
         return Training(
-            run.data.config(ctx, later, run.seed),
+            run_data(run, ctx, until),
             chosen(ctx) if chosen else run.settings,
-            base(ctx) if base else None,
+            replace(base(ctx), rope_theta=run.rope_theta) if base else None,
             until,
             ctx.output_path,
             trunk=(trunks or {}).get(fingerprint),
@@ -84,7 +84,8 @@ def base_weights(run: Run, resources: Resources) -> Callable[[StepContext], Weig
     if isinstance(base, SavedModel):
 
         def as_stored(ctx: StepContext) -> Weights:
-            return Weights(ctx.artifact_path(base.step), base.is_run, is_finished=base.info.is_finished)
+            own = own_model(base.run) if base.run else None
+            return Weights(ctx.artifact_path(base.step), base.is_run, own_model=own, is_finished=base.info.is_finished)
 
         stored: Callable[[StepContext], Weights] = as_stored
     else:

@@ -10,6 +10,7 @@ from experiments.errors import LadderError
 from experiments.files import copy_folder, local_copy
 from experiments.runs.devices import claim_devices
 from experiments.runs.migrated import read_migration
+from experiments.runs.onward import Onward
 from experiments.runs.results import RunResult, SourceUse, loss_curve
 from experiments.runs.train_settings import TrainSettings
 from experiments.runs.watching import Trackers, Watcher
@@ -20,7 +21,7 @@ from experiments.runs.weights import EXECUTION, Weights
 class Training:
     """The config of a training step. Its fingerprint is the run's identity, so its names and fields are stored."""
 
-    data: LmDataConfig
+    data: LmDataConfig | Onward
     settings: TrainSettings
     init: Weights | None
     until: int | None

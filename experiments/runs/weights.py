@@ -1,6 +1,6 @@
 """A stored model, as the steps that score it or start from it find it. These classes are in stored fingerprints."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 EXECUTION = {"fingerprint": "never"}
@@ -23,6 +23,8 @@ class Weights:
     """The config of a user's class, which a checkpoint cannot supply. The run's fingerprint covers it."""
     is_finished: bool = field(default=True, metadata=EXECUTION)
     """Then only the last checkpoint will do."""
+    rope_theta: float | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """In place of the model's own."""
 
     @property
     def tokenizer(self) -> str:
@@ -31,10 +33,16 @@ class Weights:
     def load(self) -> Any:
         from marin_train import load_hf, load_model
 
+        sharded = self.vocabulary_change is None  # Changing the vocabulary reads the whole embedding on each host.
         if self.is_run:
-            # Changing the vocabulary reads the whole embedding on each host.
-            options = {"finished": self.is_finished, "sharded": self.vocabulary_change is None}
+            options = {"finished": self.is_finished, "sharded": sharded}
             model = load_model(self.folder, config=self.own_model, accept_edits=True, **options)
         else:
-            model = load_hf(self.folder)
+            model = load_hf(self.folder, sharded=sharded)
+        if self.rope_theta:
+            model = replace(model, config=with_rope_theta(model.config, self.rope_theta))
         return self.vocabulary_change(model) if self.vocabulary_change else model
+
+
+def with_rope_theta(config: Any, theta: float) -> Any:
+    return replace(config, rope=replace(config.rope, theta=theta))

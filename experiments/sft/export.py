@@ -10,7 +10,7 @@ class Export:
     run: str
     tokenizer: str
     folder: str
-    seq_len: int = field(metadata=EXECUTION)
+    context_length: int = field(metadata=EXECUTION)
     """The run's own fingerprint covers it."""
 
 
@@ -18,5 +18,4 @@ def export(config: Export) -> None:
     from marin_train import load_model, save_hf
 
     model = load_model(config.run, finished=True)
-    declared = getattr(model.config, "max_positions", None) or 0
-    save_hf(model, config.folder, tokenizer=config.tokenizer, context_length=max(declared, config.seq_len))
+    save_hf(model, config.folder, tokenizer=config.tokenizer, context_length=config.context_length)

@@ -110,8 +110,7 @@ class FineTuning:
         return ArtifactStep("sft/tokenizer", "1", prepare, build_config, quiet=True)
 
     def _settings_step(self, tokenizer: ArtifactStep[PreparedTokenizer]) -> ArtifactStep[Settings]:
-        base, params = self.base, self.base_params
-        context_length = base.info.context_length if isinstance(base, SavedModel) else base.seq_len
+        params, context_length = self.base_params, self.base.context_length
 
         def build_config(ctx: StepContext) -> ChooseSettings:
             given = dict(sorted(self.given.items()))
@@ -146,7 +145,7 @@ class FineTuning:
 
         def export_config(ctx: StepContext) -> Export:
             folders = ctx.artifact_path(tuned.trial.training), ctx.artifact_path(chats.tokenizer), ctx.output_path
-            return Export(*folders, seq_len)
+            return Export(*folders, tuned.run.context_length)
 
         def check_config(ctx: StepContext) -> TurnCheck:
             limits = self.prompts, self.max_new_tokens, seq_len

@@ -10,7 +10,7 @@ from marin_scaling import CandidateConfig, ScalingError, ScalingWarning, predict
 
 from experiments.errors import LadderError
 from experiments.runs import Hardware, Run, Variant
-from experiments.studies.settings import Sweep, Target
+from experiments.studies.settings import TARGET_KINDS, Sweep, Target
 from experiments.wording import counted
 
 # How far `params` may lie beyond the recipe's smallest or largest model.
@@ -87,12 +87,15 @@ class Scope:
 def expected_size(variant: Variant, target: Target) -> CandidateConfig:
     """The model of a chosen size, or the one that a budget buys under the law that the recipe expects."""
     recipe = variant.recipe
+    if recipe.base:
+        return _length_of_base(variant, target)
     if target.flops:
         require_sizes(variant, "targets", target.flops, least=1)
         with warnings.catch_warnings(action="ignore", category=ScalingWarning):  # The real fit gives its own.
             optimal = predict_optimal_config({"": recipe.expected}, target.flops, "", recipe.rules, recipe.seq_len)
         return recipe.rules.candidate(optimal.model_config.hidden_dim, target.flops, recipe.seq_len, target.batch_size)
-    assert target.tokens
+    if not (target.tokens and (target.width or target.params)):
+        raise LadderError(f"targets: {TARGET_KINDS}.")
     width = target.width or _nearest_width(variant, target.params or 0)
     if width % (head_dim := recipe.heuristic.head_dim):
         raise LadderError(f"targets: a width of {width} is not a multiple of the recipe's head_dim, {head_dim}.")
@@ -102,11 +105,26 @@ def expected_size(variant: Variant, target: Target) -> CandidateConfig:
         raise LadderError(f"targets: {error}") from error
 
 
+def _length_of_base(variant: Variant, target: Target) -> CandidateConfig:
+    recipe, (width,) = variant.recipe, variant.recipe.widths
+    if target.width not in (None, width):
+        raise LadderError(f"targets: `init` has a width of {width}, and not {target.width}. Give `tokens` alone.")
+    if target.params:
+        _nearest_width(variant, target.params)  # It raises unless that is about the base's size.
+    if target.flops:
+        require_sizes(variant, "targets", target.flops, least=1)
+        return recipe.rules.candidate(width, target.flops, recipe.seq_len, target.batch_size)
+    return recipe.sized(width, target.tokens or 0, target.batch_size)
+
+
 def require_sizes(variant: Variant, key: str, budget: float, least: int) -> None:
     """A budget that the recipe cannot serve must fail now, and not after the sweep."""
     recipe = variant.recipe
     if (count := len(recipe.candidates(budget))) >= least:
         return
+    if recipe.base:
+        shortest = recipe.rules.min_steps * variant.any_run().flops
+        raise LadderError(f"{key}: the shortest run from `init` takes {shortest:.3g} FLOPs, and not {budget:g}.")
     served = [flops for half in range(10, 54) if len(recipe.candidates(flops := 10 ** (half / 2))) >= least]
     remedy = "Choose another recipe or other widths."
     if served:

@@ -1,11 +1,44 @@
 """The tables of a ladder file that say what the ladder trains: its sweep and its targets."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from experiments.runs.hardware import Slice
-from experiments.tables import Count, Location, Positive, Seed, Seeds, Table, Version, Whole
+from experiments.runs.saved_model import HUB_NAME
+from experiments.tables import Count, Location, Positive, Seed, Seeds, Table, Text, Version, Whole, beside_the_file
+
+TARGET_KINDS = "give `flops`, or `width` and `tokens`, or `params` and `tokens`, or with `init`, `tokens` alone"
+
+
+class Init(Table):
+    """A run of a ladder file, named as for `delphi export --run`."""
+
+    ladder: Location
+    run: Text | None = None
+
+
+def _name_or_table(value: Any, as_table: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    if not isinstance(value, str):
+        return as_table(value)
+    if not value:
+        raise ValueError("expected a Hub name, a folder, or { ladder = ..., run = ... }")
+    if value.lower().endswith(".toml"):
+        return as_table({"ladder": value})
+    location = beside_the_file(value, info)
+    return value if HUB_NAME.fullmatch(value) and not os.path.exists(location) else location
+
+
+InitKey = Annotated[Init | None, WrapValidator(_name_or_table)]
+"""An `Init`, or as a string a folder or a Hub name."""
 
 
 class Law(Table):
@@ -50,7 +83,7 @@ class Sweep(Table):
 
 
 class Target(Table):
-    """A budget to spend as the law says, or a model of a chosen size."""
+    """A budget to spend as the law says, a model of a chosen size, or with `init` a number of tokens."""
 
     flops: Positive | None = None
     width: Count | None = None
@@ -70,8 +103,8 @@ class Target(Table):
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         given = {key for key in ("flops", "width", "params", "tokens") if getattr(self, key)}
-        if given not in ({"flops"}, {"width", "tokens"}, {"params", "tokens"}):
-            raise ValueError("give `flops`, or `width` and `tokens`, or `params` and `tokens`")
+        if given not in ({"flops"}, {"tokens"}, {"width", "tokens"}, {"params", "tokens"}):
+            raise ValueError(TARGET_KINDS)
         if self.tpu and (self.gpus or self.hosts):
             raise ValueError("a TPU slice fixes its own hosts and chips, so give only `tpu`")
         return self

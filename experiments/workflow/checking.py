@@ -1,13 +1,15 @@
 """`delphi check`: a few training steps and each kernel's test, on the hardware that a ladder file names."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from marin_steps import ArtifactStep, Resources, StepContext
 
 from experiments.runs import Run
 from experiments.runs.devices import claim_devices
 from experiments.runs.hardware import kind_of
+from experiments.runs.recipe import config_of
 from experiments.runs.train_settings import TrainSettings
 from experiments.workflow.walk import Progress, Workflow
 
@@ -19,6 +21,7 @@ class CheckConfig:
     hardware: str
     cores: int
     folder: str
+    base_model: Any = field(default=None, metadata={"fingerprint": "unless_default"})
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def check(config: CheckConfig) -> Checked:
     claim_devices(config.cores)
     from marin_train import check_hardware
 
-    report = check_hardware(config.settings.train_config(), config.settings.seq_len, config.folder)
+    report = check_hardware(config.settings.train_config(config.base_model), config.settings.seq_len, config.folder)
 
     def lines() -> Iterator[str]:
         yield f"{config.hardware}: {report.devices} x {report.device_kind} on {report.hosts} host(s)"
@@ -86,6 +89,7 @@ def check(config: CheckConfig) -> Checked:
 
 def _check_step(run: Run, resources: Resources) -> ArtifactStep[Checked]:
     def build_config(ctx: StepContext) -> CheckConfig:
-        return CheckConfig(run.settings, run.width, str(resources), resources.cpus, ctx.output_path)
+        base_model = config_of(run) if run.init else None
+        return CheckConfig(run.settings, run.width, str(resources), resources.cpus, ctx.output_path, base_model)
 
     return ArtifactStep(f"checks/{kind_of(resources)}", "1", check, build_config, resources=resources)

@@ -29,9 +29,9 @@ def best_target(progress: Progress, label: str | None = None) -> Trial:
     return (best.finished or best.measured)[0].trial
 
 
-def finished_run(workflow: Workflow, wanted: str | None) -> Trial:
+def finished_run(workflow: Workflow, wanted: str | None, may_score: bool = True) -> Trial:
     """By NAME, LABEL/NAME or the start of a fingerprint, as in runs.csv. A LABEL alone means its largest target."""
-    lab, progress = workflow.lab, as_far_as_trained(workflow)
+    lab, progress = workflow.lab, as_far_as_trained(workflow) if may_score else recall(workflow)
     # The choice rests on every run's score, so none of them may be stale.
     lab.runner.check(trial.scores for trial in progress.trials if lab.is_finished(trial.scores))
     if wanted is None or wanted in (variant.name for variant in progress.state.variants):

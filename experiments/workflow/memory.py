@@ -14,12 +14,12 @@ def memory_text(plan: Plan) -> Iterator[str]:
 
     targets = [(each.run, slice_name(each.resources)) for each in plan.runs if each.role == "target"]
     # Seeds and mixtures do not change the compiled step.
-    distinct = {(replace(run.settings, seed=0), name): run for run, name in targets if name}
+    distinct = {(replace(run.settings, seed=0), run.model, name): run for run, name in targets if name}
     if not distinct:
         raise LadderError("--compile needs a target on a TPU slice. Set `tpu` under [hardware], or in a target.")
     yield "\nPeak memory of one chip, compiled for each target's slice:"
     too_large = []
-    for (_, name), run in distinct.items():
+    for (*_, name), run in distinct.items():
         with trainer_errors():
             compiled = compile_for_tpu(run.train_config(), run.seq_len, name)
         yield (

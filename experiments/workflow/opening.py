@@ -9,6 +9,7 @@ from marin_steps import ArtifactStep, InProcess
 from experiments.errors import LadderError
 from experiments.runs import Lab
 from experiments.runs.lab import OnStale
+from experiments.workflow.bases import base_runs
 from experiments.workflow.checking import check_steps
 from experiments.workflow.file import default_ladder, read_ladder
 from experiments.workflow.report import report_step
@@ -39,7 +40,7 @@ def open_workflow(
     owner = os.path.realpath(file) if file else "the built-in ladder"
     backend = InProcess() if only_to_read else None
     lab = Lab(store or ladder.store, ladder.hardware, stale=stale, tracking=tracking, owner=owner, backend=backend)
-    return Workflow(ladder, lab, until)
+    return Workflow(ladder, lab, until, base_runs(ladder, lab.runner.prefix))
 
 
 def steps_of(file: str, store: str) -> list[ArtifactStep[Any]]:

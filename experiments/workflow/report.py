@@ -79,7 +79,7 @@ def _recipe_row(workflow: Workflow, variant: Variant) -> Row:
     return {
         "Variant": variant.name,
         "Recipe": _with_settings(choice.name, choice.overrides) + (", tuned" if recipe.tuned else ""),
-        "Model": _part(recipe.model, "dense"),
+        "Model": "that of `init`" if recipe.base else _part(recipe.model, "dense"),
         "Optimizer": _part(recipe.optimizer, "adamh"),
         "Schedule": _part(recipe.schedule, "wsd"),
         "Row length": f"{recipe.seq_len:,}",

@@ -11,7 +11,7 @@ from experiments.runs.mixture import Stages
 from experiments.runs.recipes import RecipeChoice
 from experiments.studies.ladder.study import SweepAndForecast, TrainTargets
 from experiments.studies.mixture.study import FOUND, GIVEN, Search, SearchMixture
-from experiments.studies.settings import Sweep, Target
+from experiments.studies.settings import InitKey, Sweep, Target
 from experiments.studies.study import Study
 from experiments.studies.text.study import PrepareText
 from experiments.studies.tuning.study import TuneKey, TuneRates
@@ -21,6 +21,7 @@ from experiments.tables import Count, Location, Name, Positive, Seeds, Table, We
 from experiments.tasks import TaskFile
 
 MAX_BUDGETS = 100
+NEEDS_BYTES = 'metric: variants with different tokenizers compare only in "bits_per_byte"'
 STUDIES: tuple[type[Study[Any]], ...] = (
     PrepareText,
     SearchMixture,
@@ -38,6 +39,7 @@ class Ladder(Table):
 
     title: str = "Scaling ladder"
     store: Location | None = None
+    init: InitKey = None
     budgets: Annotated[list[Positive], Field(max_length=MAX_BUDGETS), AfterValidator(distinct)] = []
     targets: Annotated[list[Target], Field(max_length=MAX_BUDGETS)] = []
     seeds: Seeds = [0]
@@ -177,7 +179,7 @@ class Ladder(Table):
         if self.variants and unused and (len(self.mixtures) > 1 or self.search):
             raise ValueError(f"mixtures.{min(unused)}: no variant names it, so nothing would train on it")
         if self.metric == "loss" and len({v.tokenizer_over(self.tokenizer) for v in self.variants.values()}) > 1:
-            raise ValueError('metric: variants with different tokenizers compare only in "bits_per_byte"')
+            raise ValueError(NEEDS_BYTES)
         return self
 
     @model_validator(mode="after")

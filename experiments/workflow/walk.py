@@ -11,15 +11,15 @@ from experiments.files import exists
 from experiments.runs import Corpus, Lab, Measured, Round, Trial
 from experiments.studies.study import Expected, State, Study
 from experiments.workflow.settings import STUDIES, Ladder
-from experiments.workflow.variants import first_state
+from experiments.workflow.variants import BaseRuns, first_state
 
 
 class Workflow:
     """A ladder file with its store, and the studies that it asks for. Making one checks the file and builds nothing."""
 
-    def __init__(self, ladder: Ladder, lab: Lab, until: str | None = None) -> None:
+    def __init__(self, ladder: Ladder, lab: Lab, until: str | None = None, base_runs: BaseRuns | None = None) -> None:
         self.ladder, self.lab = ladder, lab
-        self.start = first_state(ladder, self._vocab_size, trains_targets=until is None)
+        self.start = first_state(ladder, self._vocab_size, until is None, base_runs)
         every = [kind(getattr(ladder, kind.table) if kind.table else None) for kind in STUDIES]
         self.studies = _up_to(until, [study for study in every if study.is_asked(self.start)])
         self.check(self.start)

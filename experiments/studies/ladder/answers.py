@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from experiments.runs import Measured
-from experiments.studies.ladder.plots import LossCurves, Scatter, law_plot, loss_curves, loss_plot, run_points
+from experiments.studies.ladder.plots import Scatter, law_plot, loss_curves, loss_plot, run_points
 from experiments.studies.ladder.result import TargetResult, TaskResult, VariantLadder
 from experiments.studies.sections import UNITS, Plot, Section
 
@@ -25,7 +25,7 @@ def target_answers(ladders: Sequence[VariantLadder]) -> Iterator[Section]:
     elif target.measured:
         question = f"What did {target.flops:.3g} FLOPs reach{whose}?"
         sentence = f"{model} diverged." if target.observed is None else f"{model} scored {target.observed:.4f} {unit}."
-        plot = LossCurves(loss_curves(ladders, with_sweep=False))
+        plot = loss_curves(ladders, with_sweep=False)
         yield Section("answer", question, sentence, number=_observed_number(target), plots=(plot,))
     if tasks := list(baseline.variant.scoring.tasks):
         yield from _task_answer(ladders, tasks)

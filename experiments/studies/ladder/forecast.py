@@ -21,6 +21,7 @@ from experiments.errors import LadderError
 from experiments.runs import Lab, Rounds, Variant
 from experiments.studies.ladder.analysis import Analysis, analysis_step
 from experiments.studies.ladder.extra_runs import Supply, measure_long_runs, repeating_runs
+from experiments.studies.ladder.from_base import forecasting_tokens
 from experiments.studies.ladder.result import MOST_EPOCHS, TargetResult, VariantLadder
 from experiments.studies.ladder.sweep import mostly_diverged
 from experiments.studies.scope import Scope, expected_size
@@ -34,8 +35,11 @@ _FEWEST_TOKENS, _MOST_TOKENS = 1 / 8, 4
 def forecasting(lab: Lab, state: State, ladder: VariantLadder) -> Rounds[VariantLadder]:
     """Only the baseline must give a law. A variant without one is still compared with it, run by run."""
     scope, variant = state.scope, ladder.variant
-    if not scope.has_a_forecast:
-        return _with_targets(ladder, [_unforecast(scope, variant, target) for target in scope.targets])
+    available = state.available(variant)
+    supply = Supply(variant.data.shares if available else {}, available)
+    if variant.recipe.base or not scope.has_a_forecast:
+        ladder = _with_targets(ladder, [_unforecast(scope, variant, target) for target in scope.targets])
+        return (yield from forecasting_tokens(lab, ladder, supply)) if ladder.sweep and ladder.targets else ladder
     if problem := _why_no_law(scope, ladder):
         if variant is state.variants[0]:
             raise LadderError(problem)
@@ -49,8 +53,6 @@ def forecasting(lab: Lab, state: State, ladder: VariantLadder) -> Rounds[Variant
     analysis = yield from lab.computing(
         "Fit the law", analysis_step(variant, scope, lambda _: rows, ladder.has_climbed)
     )
-    available = state.available(variant)
-    supply = Supply(variant.data.shares if available else {}, available)
     targets = [_by_the_law(scope, variant, target, analysis, supply) for target in scope.targets]
     ladder = yield from _measuring_extra_runs(lab, replace(ladder, analysis=analysis), targets, supply)
 

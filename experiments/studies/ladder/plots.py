@@ -1,5 +1,6 @@
 """The figures of a ladder. Each variant has one colour throughout, and all share their axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class LossCurves:
     curves: tuple[Series, ...]
+    unit: str
     inches: tuple[float, float] = CARD_INCHES
     caption: str = "Training loss, averaged over short windows. The learning rate decays at the end of each run."
 
@@ -30,7 +32,7 @@ class LossCurves:
             width, alpha = (0.7, 0.45) if curve.is_faint else (1.5, 1)
             xs, ys = zip(*curve.points, strict=True)
             axes.plot(xs, ys, color=label_colour(curve.variant), linewidth=width, alpha=alpha)
-        axes.set(xscale="log", xlabel="Training tokens", ylabel="Training loss (nats)")
+        axes.set(xscale="log", xlabel="Training tokens", ylabel=f"Training loss ({self.unit})")
         return with_legend(axes, self.curves)
 
 
@@ -41,7 +43,7 @@ class Scatter:
     runs: tuple[Series, ...]
     forecasts: tuple[tuple[int, tuple[float, float, float, float]], ...]
     quantity: str
-    caption: str = "Dots are small runs, bars are forecasts with their 95% intervals, and stars are trained targets."
+    caption: str = "Dots are small runs, bars are forecasts with their 95% intervals, and stars any trained targets."
 
     def draw(self) -> "Figure":
         from marin_scaling.report import label_colour, new_axes
@@ -52,9 +54,9 @@ class Scatter:
             (line,) = axes.plot(*zip(*series.points, strict=True), "o", color=label_colour(series.variant))
             line.set(**style)
         for variant, (flops, value, low, high) in self.forecasts:
-            axes.errorbar(
-                flops, value, [[value - low], [high - value]], fmt="_", color=label_colour(variant), capsize=4
-            )
+            beside = flops * 1.04**variant  # So that the variants' bars do not cover each other.
+            reach = [[value - low], [high - value]]
+            axes.errorbar(beside, value, reach, fmt="_", color=label_colour(variant), capsize=4)
         axes.set(xscale="log", xlabel="FLOPs", ylabel=self.quantity)
         return with_legend(axes, self.runs)
 
@@ -65,7 +67,7 @@ class Laws:
     budgets: tuple[float, ...]
     observed: tuple[IsoFlopRecord, ...]
     metric_name: str
-    caption: str = "The best loss at each budget, its forecast with the 95% interval, and the trained targets."
+    caption: str = "The best loss at each budget, its forecast with the 95% interval, and any trained targets."
 
     def draw(self) -> "Figure":
         from marin_scaling.report import law_figure, new_axes
@@ -123,14 +125,19 @@ def run_points(ladders: Sequence[VariantLadder], value: Callable[[Measured], flo
     return tuple(series)
 
 
-def loss_curves(ladders: Sequence[VariantLadder], with_sweep: bool) -> tuple[Series, ...]:
+def loss_curves(ladders: Sequence[VariantLadder], with_sweep: bool) -> LossCurves:
+    """A loss for each token does not compare between tokenizers, so there it is scaled as the held-out loss is."""
     roles = ("sweep", "target") if with_sweep else ("target",)
-    return tuple(
-        Series(ladder.name, index, each.result.curve, is_faint=each.run.role == "sweep")
-        for index, ladder in enumerate(ladders)
-        for each in ladder.measured
-        if each.run.role in roles and each.result.curve
-    )
+    in_bits = len({ladder.variant.data.corpus.tokenizer for ladder in ladders}) > 1
+    curves = []
+    for index, ladder in enumerate(ladders):
+        sound = (each.scores for each in ladder.measured if not each.result.divergence)
+        scale = next((scores.bits_per_byte / scores.loss for scores in sound), math.nan) if in_bits else 1
+        for each in ladder.measured:
+            if each.run.role in roles and each.result.curve:
+                points = tuple((tokens, loss * scale) for tokens, loss in each.result.curve)
+                curves.append(Series(ladder.name, index, points, is_faint=each.run.role == "sweep"))
+    return LossCurves(tuple(curves), "about bits per byte" if in_bits else "nats")
 
 
 def law_diagnostics(ladders: Sequence[VariantLadder]) -> LawDiagnostics:

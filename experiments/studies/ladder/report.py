@@ -1,11 +1,13 @@
 """A ladder's sections of the report: what the largest target will reach, and then each variant's targets and runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
 
 from experiments.runs import Measured
 from experiments.studies.ladder.answers import law_answer, target_answers, task_forecast
-from experiments.studies.ladder.plots import LossCurves, law_diagnostics, loss_curves
-from experiments.studies.ladder.result import TargetResult, VariantLadder
+from experiments.studies.ladder.plots import law_diagnostics, loss_curves
+from experiments.studies.ladder.result import TargetResult, VariantLadder, source_means
 from experiments.studies.sections import METRIC_NAMES, AnySection, Row, Section, parameters, table, warnings_section
 from experiments.wording import counted
 
@@ -16,8 +18,14 @@ def ladder_sections(ladders: Sequence[VariantLadder]) -> Iterator[AnySection]:
         yield from target_answers(ladders)
     elif baseline.analysis:
         yield law_answer(ladders)
-    yield from warnings_section(_prefixed(ladders, each, note) for each in ladders for note in each.warnings)
-    if fit_notes := [_prefixed(ladders, e, note) for e in ladders if e.analysis for note in e.analysis.warnings]:
+    if rows := [_labelled(ladders, ladder, row) for ladder in ladders for row in _before_and_after(ladder)]:
+        text = f"{METRIC_NAMES[baseline.variant.scoring.metric]}, and the accuracy on each task."
+        yield Section("result", "Before and after", text, table=table(rows))
+    if rows := [_labelled(ladders, ladder, row) for ladder in ladders for row in _position_rows(ladder)]:
+        text = "Nats for each token, by its position in its document. Positions that no document reaches are left out."
+        yield Section("result", "Loss by position", text, table=table(rows))
+    yield from warnings_section(_whose({each.name: each.warnings for each in ladders}))
+    if fit_notes := _whose({each.name: each.analysis.warnings if each.analysis else () for each in ladders}):
         yield Section("result", "Notes on the fit", "\n\n".join(fit_notes))
     targets = [(ladder, target) for ladder in ladders for target in ladder.targets]
     if targets:
@@ -34,12 +42,13 @@ def ladder_sections(ladders: Sequence[VariantLadder]) -> Iterator[AnySection]:
 def _run_sections(ladders: Sequence[VariantLadder]) -> Iterator[Section]:
     metric = ladders[0].variant.scoring.metric
     runs = [(ladder, each) for ladder in ladders for each in sorted(ladder.measured, key=_by_cost)]
-    curves = LossCurves(loss_curves(ladders, with_sweep=True), inches=(8.0, 3.7))
+    curves = replace(loss_curves(ladders, with_sweep=True), inches=(8.0, 3.7))
     rows = [_labelled(ladders, ladder, _run_row(each, metric)) for ladder, each in runs]
     yield Section("detail", "Runs", "Sweep runs are faint, and targets are bold.", table=table(rows), plots=(curves,))
     rows = [_labelled(ladders, ladder, _score_row(each, metric)) for ladder, each in runs]
     text = f"{METRIC_NAMES[metric]}. A run's score is the mean over its sources."
-    yield Section("detail", "Each source's score", text, table=table(rows))
+    if any(len(each.scores.sources) > 1 or each.tasks for _, each in runs):
+        yield Section("detail", "Each source's score", text, table=table(rows))
     rows = [_labelled(ladders, ladder, row) for ladder in ladders for row in _source_rows(ladder)]
     yield Section("detail", "What the longest run read", table=table(rows))
 
@@ -52,8 +61,10 @@ def _labelled(ladders: Sequence[VariantLadder], ladder: VariantLadder, row: Row)
     return {"Variant": ladder.name, **row} if len(ladders) > 1 else row
 
 
-def _prefixed(ladders: Sequence[VariantLadder], ladder: VariantLadder, note: str) -> str:
-    return f"{ladder.name}: {note}" if len(ladders) > 1 else note
+def _whose(notes: Mapping[str, Sequence[str]]) -> list[str]:
+    """Each note once, after the names of the variants that have it, unless all do."""
+    owners = {note: [name for name in notes if note in notes[name]] for own in notes.values() for note in own}
+    return [note if len(names) == len(notes) else f"{', '.join(names)}: {note}" for note, names in owners.items()]
 
 
 def _target_row(target: TargetResult) -> Row:
@@ -69,6 +80,32 @@ def _target_row(target: TargetResult) -> Row:
         "Observed": observed if target.measured else "",
         "Caveat": "assumes fresh text" if forecast and forecast.assumes_fresh_text else "",
     }
+
+
+def _before_and_after(ladder: VariantLadder) -> Iterator[Row]:
+    """Of each trained target, or else of each budget."""
+    before, metric = ladder.before, ladder.variant.scoring.metric
+    if before is None:
+        return
+    measured = [each for target in ladder.targets for each in target.measured] or ladder.sweep
+    finished = [each for each in measured if not each.result.divergence]
+    for tokens in sorted({each.run.tokens for each in finished}):
+        runs, length = [each for each in finished if each.run.tokens == tokens], {"Tokens": f"{tokens:,}"}
+        for name, after in source_means(runs, metric).items():
+            was = getattr(before.scores.sources[name], metric)
+            cells = {"Before": f"{was:.4f}", "After": f"{after:.4f}", "Change": f"{after / was - 1:+.1%}"}
+            yield length | {"Scored on": name} | cells
+        for name, score in before.tasks.items():
+            was, after = score.accuracy, fmean(each.tasks[name].accuracy for each in runs)
+            cells = {"Before": f"{was:.1%}", "After": f"{after:.1%}", "Change": f"{100 * (after - was):+.1f} points"}
+            yield length | {"Scored on": name} | cells
+
+
+def _position_rows(ladder: VariantLadder) -> Iterator[Row]:
+    if ladder.before and ladder.targets and (after := ladder.targets[-1].by_position):
+        for was, now in zip(ladder.before.by_position, after, strict=True):
+            losses = {"Before": f"{was.loss:.4f}", "After": f"{now.loss:.4f}"}
+            yield {"Source": now.source, "Positions": f"{now.start:,} to {now.stop - 1:,}"} | losses
 
 
 def _task_rows(ladder: VariantLadder, target: TargetResult) -> Iterator[Row]:

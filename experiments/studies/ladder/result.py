@@ -1,16 +1,18 @@
 """What each variant's ladder found: its runs, its law, and each target's forecast and score."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
 from marin_scaling import AccuracyForecast, CandidateConfig, IsoFlopRecord, ModelForecast, SeedDifference
 
-from experiments.runs import Measured, Run, Variant
+from experiments.runs import Measured, Run, Scores, Variant
+from experiments.runs.results import PositionLoss
 from experiments.studies.ladder.analysis import Analysis
 from experiments.studies.settings import Target
+from experiments.tasks import TaskScore
 
 # Up to here, repeated text is about as good as new: Muennighoff et al., arXiv 2305.16264.
 MOST_EPOCHS = 4
@@ -24,6 +26,22 @@ class TaskResult:
     high: float | None = None
     reason: str | None = None
     """Why there is no forecast."""
+
+
+@dataclass(frozen=True)
+class Before:
+    """The scores of the model that a variant starts from."""
+
+    scores: Scores
+    tasks: Mapping[str, TaskScore]
+    by_position: Sequence[PositionLoss]
+
+    def as_json(self, metric: str) -> dict[str, Any]:
+        return {
+            "before": {name: getattr(score, metric) for name, score in self.scores.sources.items()},
+            "tasks_before": {name: score.accuracy for name, score in self.tasks.items()},
+            "by_position_before": [asdict(each) for each in self.by_position],
+        }
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,7 @@ class TargetResult:
     """It reaches further than the runs that the forecast was fitted to."""
     measured: Sequence[Measured] = ()
     against_baseline: SeedDifference | None = None
+    by_position: Sequence[PositionLoss] = ()
 
     @property
     def flops(self) -> float:
@@ -69,7 +88,7 @@ class TargetResult:
         return TaskResult(observed, forecast.value, forecast.low, forecast.high, forecast.reason)
 
     def as_json(self, tasks: Sequence[str]) -> dict[str, Any]:
-        run, forecast, finished = self.runs[0], self.forecast, self.finished
+        run, forecast = self.runs[0], self.forecast
         return {
             "flops": self.flops,
             "forecast": forecast and forecast.loss,
@@ -85,10 +104,8 @@ class TargetResult:
             "optimal_params": self.optimal_params,
             "assumes_fresh_text": bool(forecast and forecast.assumes_fresh_text),
             "is_a_test": self.is_a_test,
-            "sources": {
-                name: fmean(getattr(each.scores.sources[name], self.metric) for each in finished)
-                for name in (finished[0].scores.sources if finished else ())
-            },
+            "sources": source_means(self.measured, self.metric),
+            "by_position": [asdict(each) for each in self.by_position],
             "tasks": {name: asdict(self.task([name])) for name in tasks},
             "mean_accuracy": asdict(self.task(tasks)) if len(tasks) > 1 else None,
             "against_baseline": self.against_baseline and asdict(self.against_baseline),
@@ -106,6 +123,7 @@ class VariantLadder:
     targets: Sequence[TargetResult] = ()
     """By rising cost."""
     notes: Sequence[str] = ()
+    before: Before | None = None
 
     @property
     def name(self) -> str:
@@ -135,17 +153,27 @@ class VariantLadder:
     @property
     def warnings(self) -> list[str]:
         """Beside those of the fit."""
-        return list(dict.fromkeys([*self._run_warnings(), *self.notes]))
+        return list(dict.fromkeys([*self._run_warnings(), *self._broken_limits(), *self.notes]))
 
     def as_json(self) -> dict[str, Any]:
-        analysis = self.analysis
-        return {
+        analysis, scoring = self.analysis, self.variant.scoring
+        before = self.before.as_json(scoring.metric) if self.before else {}
+        return before | {
             "alpha": analysis and analysis.alpha,
             "A": analysis and analysis.A,
             "budgets": [asdict(budget) for budget in analysis.budgets] if analysis else [],
-            "targets": [target.as_json(list(self.variant.scoring.tasks)) for target in self.targets],
+            "targets": [target.as_json(list(scoring.tasks)) | before for target in self.targets],
             "warnings": list(dict.fromkeys([*self.warnings, *(analysis.warnings if analysis else ())])),
         }
+
+    def _broken_limits(self) -> Iterator[str]:
+        for target in self.targets:
+            for name, loss in source_means(target.measured, target.metric).items():
+                if loss > (most := self.variant.max_losses.get(name, math.inf)):
+                    yield (
+                        f"After {target.runs[0].tokens:,} tokens, {name} scores {loss:.4f}, and search.max_forgetting "
+                        f"allows {most:.4f}. The search's runs were shorter. Raise search.flops, or tighten the limit."
+                    )
 
     def _run_warnings(self) -> Iterator[str]:
         measured = self.measured
@@ -159,6 +187,12 @@ class VariantLadder:
             yield f"runs/{run} read {source} {epochs:.1f} times. Repeated text is worth less than new, {caveat}."
         tasks = {name: score for each in measured for name, score in each.tasks.items()}
         yield from (f"tasks.{name}: {note}" for name, score in tasks.items() for note in score.too_long.notes())
+
+
+def source_means(measured: Sequence[Measured], metric: str) -> dict[str, float]:
+    """Each source's score, over the runs that did not diverge."""
+    scores = [each.scores.sources for each in measured if not each.result.divergence]
+    return {name: fmean(getattr(each[name], metric) for each in scores) for name in (scores[0] if scores else ())}
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -10,6 +10,7 @@ from experiments.errors import LadderError
 from experiments.runs import Lab, Measured, Rounds, Variant, together
 from experiments.studies.ladder.climb import check_max_flops, climb, will_climb
 from experiments.studies.ladder.forecast import forecasting
+from experiments.studies.ladder.from_base import check_token_sweep, scoring_positions, scoring_the_base
 from experiments.studies.ladder.report import ladder_sections
 from experiments.studies.ladder.result import VariantLadder
 from experiments.studies.ladder.sweep import grid
@@ -49,6 +50,9 @@ class SweepAndForecast(Study[None]):
         scope = state.scope
         for variant in state.variants:
             with scope.naming(variant.name):
+                if variant.recipe.base:
+                    check_token_sweep(scope, variant, _sweeps_sizes(state))
+                    continue
                 for budget in scope.budgets:
                     require_sizes(variant, "budgets", budget, least=3)
                 check_max_flops(scope, variant)
@@ -61,11 +65,12 @@ class SweepAndForecast(Study[None]):
     def expected(self, state: State) -> Expected:
         scope, notes = state.scope, []
         climbs = scope.sweep.strategy == "climb"
-        if scope.budgets and climbs:
+        sweeps_sizes = scope.budgets and _sweeps_sizes(state)
+        if sweeps_sizes and climbs:
             notes.append("A climb chooses its runs round by round, and usually trains far fewer than the grid.")
-        elif scope.budgets and scope.sweep.extra_sizes:
+        elif sweeps_sizes and scope.sweep.extra_sizes:
             notes.append(f"A budget whose minimum is not bracketed gets up to {scope.sweep.extra_sizes} more runs.")
-        if scope.budgets and any(target.tokens for target in scope.targets):
+        if sweeps_sizes and any(target.tokens for target in scope.targets):
             notes.append(
                 "A target of a chosen size may add long runs of small models, for up to a quarter of its cost."
             )
@@ -95,7 +100,8 @@ class TrainTargets(Study[None]):
             targets = [(ladder.variant, target) for ladder in forecast.ladders for target in ladder.targets]
             return Expected([(variant, run) for variant, target in targets for run in target.runs])
         runs = [(variant, run) for variant in state.variants for run in scope.expected_target_runs(variant)]
-        return Expected(runs, is_provisional=scope.has_a_forecast and any(target.flops for target in scope.targets))
+        by_law = scope.has_a_forecast and _sweeps_sizes(state)
+        return Expected(runs, is_provisional=by_law and any(target.flops for target in scope.targets))
 
     def rounds(self, lab: Lab, state: State) -> Rounds[State]:
         forecast = state.result(LadderResult)
@@ -104,19 +110,25 @@ class TrainTargets(Study[None]):
         return state.adding(LadderResult([baseline, *(_against(baseline, each, len(others)) for each in others)]))
 
 
+def _sweeps_sizes(state: State) -> bool:
+    return not all(variant.recipe.base for variant in state.variants)
+
+
 def _sweeping(lab: Lab, scope: Scope, variant: Variant) -> Rounds[VariantLadder]:
     if will_climb(scope, variant):
         return VariantLadder(variant, (yield from climb(lab, scope, variant)), has_climbed=True)
     notes = []
     if scope.sweep.strategy == "climb":
         notes.append("There are too few budgets for a climb to save anything, so the sweep is a grid.")
-    return VariantLadder(variant, (yield from grid(lab, scope, variant)), notes=notes)
+    before = yield from scoring_the_base(lab, variant)
+    return VariantLadder(variant, (yield from grid(lab, scope, variant)), notes=notes, before=before)
 
 
 def _training(lab: Lab, ladder: VariantLadder) -> Rounds[VariantLadder]:
     scoring = ladder.variant.scoring
     measured = yield from together(lab.measuring("Targets", target.runs, scoring) for target in ladder.targets)
-    return replace(ladder, targets=[replace(t, measured=own) for t, own in zip(ladder.targets, measured, strict=True)])
+    trained = [replace(target, measured=own) for target, own in zip(ladder.targets, measured, strict=True)]
+    return replace(ladder, targets=(yield from together(scoring_positions(lab, ladder.variant, t) for t in trained)))
 
 
 def _against(baseline: VariantLadder, ladder: VariantLadder, comparisons: int) -> VariantLadder:

@@ -13,7 +13,7 @@ def grid(lab: Lab, scope: Scope, variant: Variant) -> Rounds[list[Measured]]:
     """The likeliest sizes, and then more for each budget whose minimum is not bracketed, up to `extra_sizes`."""
     measured = yield from lab.measuring("Sweep", scope.grid_runs(variant), variant.scoring)
     added: Counter[float] = Counter()
-    while measured and not mostly_diverged(measured):
+    while measured and not variant.recipe.base and not mostly_diverged(measured):
         sizes = [
             (flops, size) for flops, size in _next_sizes(variant, measured) if added[flops] < scope.sweep.extra_sizes
         ]

@@ -22,9 +22,10 @@ class SearchResult:
     checked_gain: float
     """The share of the given mixture's loss that the found one saved, in runs with new seeds."""
     measured: Sequence[Measured]
+    max_losses: dict[str, float]
 
     def as_json(self) -> dict[str, Any]:
-        return {"search": asdict(self.found) | {"checked_gain": self.checked_gain}}
+        return {"search": asdict(self.found) | {"checked_gain": self.checked_gain, "max_losses": self.max_losses}}
 
     def sections(self) -> Iterator[AnySection]:
         found, relation = self.found, "better" if self.checked_gain > 0 else "WORSE"
@@ -39,7 +40,11 @@ class SearchResult:
             table=table(found.source_rows),
             plots=(WeightsPlot(found.given, found.weights),),
         )
-        yield Section("result" if self.checked_gain > 0 else "warning", "Check of the proposed mixture", check)
+        for name, most in self.max_losses.items():
+            check += f" The law has {name} at {found.losses[name]:.4f}, where {most:.4f} is allowed."
+        had_to_lose = any(found.given_losses[name] > most for name, most in self.max_losses.items())
+        is_expected = self.checked_gain > 0 or had_to_lose
+        yield Section("result" if is_expected else "warning", "Check of the proposed mixture", check)
         yield from warnings_section(found.warnings)
         yield MixtureDiagnostics(found)
 

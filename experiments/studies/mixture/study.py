@@ -12,6 +12,7 @@ from marin_scaling import (
     MixtureProposal,
     MixtureRun,
     ScalingError,
+    check_mixture_counts,
     design_mixtures,
     fit_mixture_law,
     next_mixtures,
@@ -19,7 +20,7 @@ from marin_scaling import (
 from pydantic import Field
 
 from experiments.errors import LadderError, suggestion
-from experiments.runs import Lab, Measured, Rounds, Run, Variant
+from experiments.runs import Lab, Measured, Round, Rounds, Run, Variant
 from experiments.studies.mixture.result import SearchResult
 from experiments.studies.study import Expected, State, Study
 from experiments.tables import Count, Name, Positive, Seed, Table, Weight, Whole
@@ -35,6 +36,7 @@ class Search(Table):
     flops: Positive | None = None
     runs: Annotated[Whole, Field(ge=4, le=5000)] = 32
     objective: dict[Name, Weight] = {}
+    max_forgetting: dict[Name, Weight] = {}
     pull: Weight = 0.0
     checks: Count = 2
     seed: Seed = 0
@@ -48,7 +50,18 @@ class SearchMixture(Study[Search]):
     def check(self, state: State) -> None:
         searcher = self._searcher(state)
         searcher.limits(state.available(searcher.variant))
-        searcher.objective  # noqa: B018
+        scoring = searcher.variant.scoring
+        losses = len(scoring.sources) + len(scoring.tasks.keys() & searcher.objective)
+        try:
+            check_mixture_counts(self.settings.runs, len(searcher.variant.data.weights), losses)
+        except ScalingError as error:
+            raise LadderError(f"search: {error} Each source under `validation` is one loss.") from error
+        for name in self.settings.max_forgetting:
+            if searcher.variant.recipe.base is None:
+                raise LadderError("search.max_forgetting: without `init` there is nothing to forget.")
+            if name not in scoring.sources:
+                hint = suggestion(name, scoring.sources)
+                raise LadderError(f"search.max_forgetting: {name!r} is not a scored source. {hint}")
 
     def expected(self, state: State) -> Expected:
         searcher = self._searcher(state)
@@ -60,7 +73,10 @@ class SearchMixture(Study[Search]):
     def rounds(self, lab: Lab, state: State) -> Rounds[State]:
         searcher = self._searcher(state)
         result = yield from searcher.search(lab, state.available(searcher.variant))
-        variants = [_mixed(each, result.found.weights) if each.mixture == FOUND else each for each in state.variants]
+        variants = [
+            replace(_mixed(each, result.found.weights), max_losses=result.max_losses) if each.mixture == FOUND else each
+            for each in state.variants
+        ]
         return state.adding(result, variants=tuple(variants))
 
     def _searcher(self, state: State) -> "Searcher":
@@ -103,7 +119,8 @@ class Searcher:
                 )
         if given and not any(given.values()):
             raise LadderError("search.objective: no weight is above zero.")
-        return given or dict.fromkeys(scoring.sources, 1.0)
+        unlimited = [name for name in scoring.sources if name not in self.settings.max_forgetting]
+        return given or dict.fromkeys(unlimited or scoring.sources, 1.0)
 
     def limits(self, available: Mapping[str, int]) -> MixtureLimits:
         """Raises if no mixture meets them. A source whose size is not `available` yet has no limit on its epochs."""
@@ -139,7 +156,8 @@ class Searcher:
         return [self._run(weights, available, "proxy", settings.seed) for weights in mixtures]
 
     def search(self, lab: Lab, available: Mapping[str, int]) -> Rounds[SearchResult]:
-        settings, limits = self.settings, self.limits(available)
+        settings, max_losses = self.settings, (yield from self._max_losses(lab))
+        limits = replace(self.limits(available), max_losses=max_losses)
         tasks = {name: task for name, task in self.variant.scoring.tasks.items() if name in self.objective}
         scoring = replace(self.variant.scoring, tasks=tasks)
         measured: list[Measured] = []
@@ -171,7 +189,16 @@ class Searcher:
         given_loss, found_loss = (
             fmean(map(self._objective, side)) for side in (checks[: len(seeds)], checks[len(seeds) :])
         )
-        return SearchResult(found, 1 - found_loss / given_loss, [*measured, *checks])
+        return SearchResult(found, 1 - found_loss / given_loss, [*measured, *checks], max_losses)
+
+    def _max_losses(self, lab: Lab) -> Rounds[dict[str, float]]:
+        if not (allowed := self.settings.max_forgetting):
+            return {}
+        scoring = self.variant.scoring
+        step = lab.scores_before(self.variant.any_run(), scoring)
+        yield Round("Score the base model", steps=[step])
+        before = lab.result(step).sources
+        return {name: getattr(before[name], scoring.metric) * (1 + share) for name, share in allowed.items()}
 
     def _run(self, weights: Mapping[str, float], available: Mapping[str, int], role: str, seed: int) -> Run:
         """Each source is cut down as the run is, so that it repeats as often as it will in the target."""

@@ -7,10 +7,12 @@ from experiments.runs.cleaning import CleanKey
 from experiments.runs.mixture import Stages
 from experiments.runs.parts import PartKey
 from experiments.runs.recipes import RecipeChoice
+from experiments.studies.settings import InitKey
 from experiments.tables import Name, Table
 
 
 class VariantTable(Table):
+    init: InitKey = None
     optimizer: PartKey | None = None
     schedule: PartKey | None = None
     model: PartKey | None = None
