@@ -1,10 +1,7 @@
 """The commands that build a cache, and look inside one."""
 
 import json
-import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -14,7 +11,15 @@ from marin_data._build.tokenize import TokenizeConfig, tokenize
 from marin_data._cache.finished import Cache, TokenizedCache
 from marin_data._cache.layout import SPLITS
 from marin_data._cache.statistics import statistics_of
-from marin_data._cli.terminal import json_option, options, print_table, printable, progress_bar, text_options
+from marin_data._cli.terminal import (
+    json_option,
+    options,
+    print_table,
+    printable,
+    progress_bar,
+    text_options,
+    worker_pool,
+)
 from marin_data._errors import DataError
 from marin_data._mixture.config import lm_mixture_data_config
 from marin_data._mixture.validation import validation_set
@@ -87,8 +92,7 @@ def verify(cache: str) -> None:
 
 def _build(workers: int, **settings: Any) -> TokenizedCache:
     config = TokenizeConfig(**settings)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) if workers > 1 else nullcontext()
-    with pool as executor, progress_bar("Tokenizing") as progress:
+    with worker_pool(workers) as executor, progress_bar("Tokenizing") as progress:
         return tokenize(config, executor, progress=progress)
 
 

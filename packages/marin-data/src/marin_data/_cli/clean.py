@@ -1,10 +1,7 @@
 """The command that cleans a corpus."""
 
 import json
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +9,7 @@ import click
 
 from marin_data._clean.config import CleanConfig, Cleaned
 from marin_data._clean.run import clean
-from marin_data._cli.terminal import json_option, print_table, printable, progress_bar, text_options
+from marin_data._cli.terminal import json_option, print_table, printable, progress_bar, text_options, worker_pool
 from marin_data._errors import DataError
 from marin_data._text.formats import read_records
 from marin_data._text.source import TextSource, find_inputs
@@ -73,8 +70,7 @@ def clean_command(
         against={path: _texts_at(path, source.text_key) for path in against},
         shard_bytes=shard_bytes,
     )
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) if workers > 1 else nullcontext()
-    with pool as executor, progress_bar("Cleaning") as progress:
+    with worker_pool(workers) as executor, progress_bar("Cleaning") as progress:
         result = clean(config, executor, progress)
     if as_json:
         click.echo(json.dumps(asdict(result)))

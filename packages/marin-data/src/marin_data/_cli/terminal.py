@@ -1,7 +1,9 @@
 """What the commands share: options, tables and progress."""
 
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, get_args
 
 import click
@@ -35,6 +37,10 @@ text_options = options(
     click.option("--format", type=click.Choice(get_args(Format)), help="Read every file as this, whatever its suffix."),
     click.option("--skip-bad-records", is_flag=True, help="Count and leave out records that cannot be read."),
 )
+
+
+def worker_pool(workers: int) -> AbstractContextManager[Executor | None]:
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) if workers > 1 else nullcontext()
 
 
 @contextmanager
