@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from marin_scaling import Comparison, IsoFlopRecord, VariantComparison, compare_labels, compare_seeds, compare_variants
+from marin_scaling import (
+    Comparison,
+    IsoFlopRecord,
+    SeedDifference,
+    VariantComparison,
+    compare_labels,
+    compare_seeds,
+    compare_variants,
+)
 
 from experiments.runs import Lab, Measured, Rounds, Run, together
-from experiments.studies.ladder.result import VariantLadder
+from experiments.studies.ladder.result import TargetResult, VariantLadder
 from experiments.studies.ladder.study import LadderResult
 from experiments.studies.scope import Scope
 from experiments.studies.study import Expected, State, Study
@@ -77,17 +85,12 @@ class CompareTargets(Study[None]):
         baseline, *others = _ladders(state)
         twice, both_ways = cleaning_differently(state.variants), {}
         for place, ladder in enumerate(others):
-            targets = list(ladder.targets)
-            for index, own in enumerate(targets if ladder.name in twice else ()):
-                partner = next(each for each in baseline.targets if each.target == own.target)
-                sides = (scoring_on_all(lab, baseline.variant, side.measured) for side in (partner, own))
-                losses = [replace(own, measured=rescored).losses for rescored in (yield from together(sides))]
-                assert own.against_baseline
-                both_ways[ladder.name] = BothWays(
-                    own.against_baseline, compare_seeds(losses[0], losses[1], len(others))
-                )
-                targets[index] = replace(own, against_baseline=both_ways[ladder.name].together)
-            others[place] = replace(ladder, targets=targets)
+            if ladder.name in twice and ladder.targets:
+                each_target = (_both_ways(lab, baseline, own, len(others)) for own in ladder.targets)
+                judged = yield from together(each_target)
+                pairs = zip(ladder.targets, judged, strict=True)
+                targets = [replace(own, against_baseline=both.together) for own, both in pairs]
+                others[place], both_ways[ladder.name] = replace(ladder, targets=targets), judged[-1]
         ladders, is_the_verdict = [baseline, *others], not state.scope.has_a_forecast
         return state.adding(LadderResult(ladders)).adding(TargetVerdicts(ladders, is_the_verdict, both_ways))
 
@@ -100,6 +103,16 @@ def judge(
 
 def compare_laws(records: Sequence[IsoFlopRecord], budgets: Sequence[float]) -> list[Comparison]:
     return list(compare_labels(records, budgets))
+
+
+def _both_ways(
+    lab: Lab, baseline: VariantLadder, own: TargetResult, comparisons: int
+) -> Rounds[BothWays[SeedDifference]]:
+    partner = next(each for each in baseline.targets if each.target == own.target)
+    rescored = yield from together(scoring_on_all(lab, baseline.variant, side.measured) for side in (partner, own))
+    theirs, ours = (replace(own, measured=measured).losses for measured in rescored)
+    assert own.against_baseline
+    return BothWays(own.against_baseline, compare_seeds(theirs, ours, comparisons))
 
 
 def _comparing_laws(lab: Lab, ladders: Sequence[VariantLadder], targets: Sequence[float]) -> Rounds[list[Comparison]]:
