@@ -125,7 +125,7 @@ def _corpora(ladder: Ladder, tables: Mapping[str, VariantTable], bases: Mapping[
                 weights=_mean_shares(list(ladder.weights.values())),
                 tokenizer_name="own" if tokenizer.path == ladder.tokenizer.path else f"variants/{name}",
                 tokenizer_step=step,
-                cores=max(1, ladder.hardware.local_cores // len(used)),
+                cores=max(1, ladder.hardware.local_cores // len(ladder.trained)),
                 tasks={task: file.task() for task, file in ladder.tasks.items()},
             )
     return {name: corpora[tokenizer] for name, tokenizer in tokenizers.items()}

@@ -160,7 +160,7 @@ def _cleaning_sections(cleaned: Mapping[str, Mapping[str, Cleaned]]) -> Iterator
         dropped = {_REASONS[reason]: f"{count:,}" for reason, count in result.dropped.items()}
         sizes = {"Documents": f"{result.documents:,}", "Kept": f"{result.kept:,}"}
         held_out = f"{len(result.held_out_dropped):,}"
-        counts.append({"Source": source, "For": first_few(users), **sizes, **dropped, "Held out": held_out})
+        counts.append({"Source": source, "Variant": first_few(users), **sizes, **dropped, "Held out": held_out})
         samples += [
             {
                 "Why": _REASONS[sample.reason],
