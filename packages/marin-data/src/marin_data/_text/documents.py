@@ -118,7 +118,7 @@ class PieceReader:
     def _advice_if_all_are_bad(self) -> str:
         if self.piece.file.format in PLAIN_FORMATS:
             return "If the file is not data, leave it out"
-        setting = "text_key" if self._parsing.template is None else "the template"
+        setting = "`text_key`" if self._parsing.template is None else "the template"
         return f"No record here can be read, so check {setting} and the format, or leave the file out"
 
 
