@@ -108,6 +108,7 @@ def test_a_new_weight_retrains_but_does_not_retokenize(finished):
     assert re.search(r"train_weights.*prose.*0\.7 -> 0\.5", plan)
 
 
+@pytest.mark.full
 def test_a_check_tries_the_kernels_and_gives_the_plan_its_speed(fresh):
     assert "assume a usual speed" in fresh.delphi("plan", fresh.file).stdout
     said = fresh.delphi("check", fresh.file).stdout
@@ -125,6 +126,7 @@ def stop_once(ladder, is_time, stop):
     return process.communicate(timeout=120)[1], process.returncode
 
 
+@pytest.mark.full
 def test_after_a_kill_and_a_ctrl_c_it_repeats_nothing_and_gives_the_same_losses(fresh, undisturbed):
     def runs():
         return len(list(fresh.store.glob("runs/*/.steps/*.record.json")))

@@ -42,6 +42,7 @@ def test_a_new_seed_trains_one_run_and_the_observed_loss_is_the_mean(finished):
     assert outcome["target"]["observed"] == pytest.approx(fmean(losses))
 
 
+@pytest.mark.full
 def test_a_sweep_that_misses_the_minimum_repairs_itself_within_its_allowance(finished):
     start_from_too_wide(finished, extra_sizes=0)
     with pytest.raises(LadderError, match=r"(?s)give no law.*sweep\.extra_sizes"):
@@ -64,6 +65,7 @@ def diverge(monkeypatch, widths):
     monkeypatch.setattr(marin_train, "train", reckless)
 
 
+@pytest.mark.full
 def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
     diverge(monkeypatch, [48])
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")
@@ -78,6 +80,7 @@ def test_a_diverged_run_is_reported_and_left_out(finished, monkeypatch):
     assert [row["name"] for row in run(finished)["rows"] if not row["bits_per_byte"]] == ["7e08-d48-s0"]
 
 
+@pytest.mark.full
 def test_when_every_run_diverges_the_advice_is_about_the_rate(fresh, monkeypatch):
     diverge(monkeypatch, [2, 8, 48])
     with pytest.raises(LadderError, match=r"9 of the 9 runs .* diverged.*learning rate") as error:
@@ -85,10 +88,14 @@ def test_when_every_run_diverges_the_advice_is_about_the_rate(fresh, monkeypatch
     assert "width" not in str(error.value)
 
 
+@pytest.mark.full
 def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
     finished.edit("weight = 0.7\n", "")
     finished.edit("weight = 0.3\n", "")
-    finished.edit("[recipe]", "[mixtures]\nboth = { prose = 7, code = 3 }\nonly-code = { code = 1 }\n[recipe]")
+    finished.edit(
+        "[recipe]",
+        "[mixtures]\nboth = { prose = 7, code = 3 }\nonly-code = { code = 1 }\n[sweep]\nextra_seeds = 0\n[recipe]",
+    )
     finished.edit("targets = [5e9]", 'title = "<script>alert(1)</script>"')
     outcome = run(finished)
 
@@ -102,6 +109,7 @@ def test_two_mixtures_get_a_law_each_and_a_comparison(finished):
     assert "<script>" not in outcome["page"]
 
 
+@pytest.mark.full
 def test_other_validation_scores_again_and_trains_nothing(finished):
     before = {row["name"]: row for row in run(finished)["rows"]}
     finished.edit("validation_rows = 128", 'validation_rows = 128\nvalidation = ["code"]')
@@ -147,6 +155,7 @@ def test_it_can_stop_at_the_forecast_which_the_plan_then_gives(finished):
     assert f"forecast to score {outcome['target']['forecast']:.4f}" in plan
 
 
+@pytest.mark.full
 def test_a_climb_keeps_within_its_allowance_and_chooses_the_same_runs_again(finished):
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 1.5e9, 2.5e9, 4e9]")
     finished.edit("[recipe]", '[sweep]\nstrategy = "climb"\nseeds = [0, 1]\nmax_flops = 2.4e10\n[recipe]')
@@ -162,6 +171,7 @@ def test_a_target_among_the_budgets_is_called_no_test(finished):
     assert all("no test" in said and "inside the interval" not in said for said in (outcome["text"], outcome["page"]))
 
 
+@pytest.mark.full
 def test_scored_documents_that_are_trained_on_are_left_out_and_named_before_training(finished, capfd):
     lines = (finished.folder / "prose.jsonl").read_text().splitlines(keepends=True)
     (finished.folder / "test.jsonl").write_text("".join([*lines[:50], json.dumps({"text": "Nowhere else. " * 100})]))
@@ -193,6 +203,7 @@ def test_a_stale_run_stops_the_command_before_anything_is_built(finished, monkey
     assert finished.records().keys() == before.keys()
 
 
+@pytest.mark.full
 def test_a_stale_run_is_served_only_on_request(finished, monkeypatch, capfd):
     monkeypatch.setattr(train_settings, "_MOST_LOG_LINES", 7)
     outcome = run(finished, stale="warn")

@@ -22,6 +22,7 @@ def searching(fresh):
     return fresh
 
 
+@pytest.mark.full
 def test_it_drops_noise_repeats_as_the_target_will_and_reuses_its_proxies(searching):
     searching.edit("weight = 0.3", "weight = 0.3\nmin_share = 0.2\nunique_tokens = 5e4")
     outcome = run(searching, until="search")
@@ -40,6 +41,7 @@ def test_it_drops_noise_repeats_as_the_target_will_and_reuses_its_proxies(search
     assert (len(proxies[1] - proxies[0]), len(proxies[1])) == (2, 14)
 
 
+@pytest.mark.full
 def test_the_ladder_then_compares_found_with_given(searching):
     searching.edit("runs = 12", "runs = 8")
     outcome = run(searching, until="forecast")

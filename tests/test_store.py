@@ -73,6 +73,7 @@ def test_notes_in_a_runs_folder_are_kept_and_train_nothing(finished):
     assert (run(finished)["trained"], notes.read_text()) == (0, "mine, edited")
 
 
+@pytest.mark.full
 def test_a_bad_line_is_named_and_either_remedy_works(fresh):
     one_model(fresh)
     good = (text := fresh.folder / "prose.jsonl").read_text()
@@ -87,6 +88,7 @@ def test_a_bad_line_is_named_and_either_remedy_works(fresh):
     assert run(fresh)["trained"] == 1
 
 
+@pytest.mark.full
 def test_garbage_collection_keeps_what_the_ladder_file_wants(fresh):
     one_model(fresh)
     (unwanted,) = run(fresh)["target"]["runs"]

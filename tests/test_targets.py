@@ -19,6 +19,7 @@ def test_one_model_needs_no_sweep_and_gets_no_forecast(fresh):
     assert f"{target['sources']['code']:.4f}" in outcome["page"]
 
 
+@pytest.mark.full
 def test_a_long_target_gets_long_runs_and_a_forecast_of_its_own(finished):
     finished.edit("[5e9]", "[{ width = 8, tokens = 1e6 }]")
     outcome = run(finished, until="forecast")
@@ -30,6 +31,7 @@ def test_a_long_target_gets_long_runs_and_a_forecast_of_its_own(finished):
     assert run(finished, until="forecast")["new"] == []
 
 
+@pytest.mark.full
 def test_a_target_that_repeats_its_text_is_forecast_from_runs_that_repeat_as_often(fresh):
     fresh.edit("weight = 0.7", "weight = 0.7\nunique_tokens = 14e3")
     fresh.edit("weight = 0.3", "weight = 0.3\nunique_tokens = 6e3")
@@ -40,12 +42,13 @@ def test_a_target_that_repeats_its_text_is_forecast_from_runs_that_repeat_as_oft
 
 
 def test_without_such_runs_the_forecast_says_that_it_assumes_fresh_text(finished):
-    finished.edit("[5e9]", "[5.5e9]")
+    finished.edit("[5e9]", "[1.2e10]")
     outcome = run(finished, until="forecast")
     (line,) = [line for line in outcome["text"].splitlines() if "is forecast to score" in line]
     assert "assuming fresh text" in line
 
 
+@pytest.mark.full
 def test_a_new_task_scores_every_run_and_trains_none(finished):
     words = ["the", "is", "of", "to", "and", "in"]
     items = [{"context": "Now", "choices": [f" {word}", " qzx"], "answer": 0} for word in words]

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from experiments.cli import main
 from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
-from experiments.runs.saved_model import find_model
+from experiments.runs.saved_model import find_model, start_of_text
 from experiments.tasks import Item, Task, TaskFile, TooLong, read_task
 from experiments.tasks.lengths import encode_items
 from experiments.tasks.scoring import Scored, summarize
@@ -363,13 +364,17 @@ def test_an_export_is_scored_like_its_run_and_starts_as_its_tokenizer_says(undis
     file = tmp_path / "export/tokenizer.json"
     as_llama_3 = {"post_processor": {"type": "Sequence", "processors": [template]}}
     file.write_text(json.dumps(json.loads(file.read_bytes()) | as_llama_3))
-    assert export.prefix() == [257]
+    (tmp_path / "export/marin_train_export.json").unlink()  # Its checksums would refuse the edit.
+    assert start_of_text(export.finished_weights()) == [257]
     assert evaluate(export.folder, task).stdout not in (evaluate(run, task).stdout, "")
 
 
 def test_eval_refuses_a_run_that_did_not_finish_and_a_file_that_exists(run, tmp_path):
     task = write(tmp_path / "task.jsonl", OWN)
     assert "--samples needs a new file" in evaluate(run, task, "--samples", task).stderr
-    (manifest,) = shutil.copytree(run, tmp_path / "run").glob("checkpoints/final-*/checkpoint.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | {"step": 1}))
+    for file in shutil.copytree(run, tmp_path / "run").glob("checkpoints/final-*/checkpoint*.json"):
+        manifest = json.loads(file.read_bytes()) | {"step": 1}
+        del manifest["crc32"]
+        crc32 = zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
+        file.write_text(json.dumps(manifest | {"crc32": crc32}))
     assert "has not finished" in evaluate(tmp_path / "run", task).stderr

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from in_process import run
@@ -26,6 +27,7 @@ def test_the_grid_ends_within_a_step_of_the_best_even_if_it_starts_where_runs_di
     assert loss(grid.best) <= 3 * 0.5**2 + 1e-9
 
 
+@pytest.mark.full
 def test_rates_that_are_far_too_low_are_raised_before_the_sweep(fresh, undisturbed):
     fresh.edit("max_batch = 8", "max_batch = 8, learning_rate = 1.4e-3, adam_lr = 4.4e-3")
     fresh.edit("[recipe]", "[tune]\n[sweep]\nexpected = { alpha = 0.7, A = 0.02 }\n[recipe]")

@@ -20,6 +20,7 @@ def with_variants(ladder, **variants):
     ladder.edit("[recipe]", f"{tables}[recipe]")
 
 
+@pytest.mark.full
 def test_a_slower_rate_is_worse_a_copy_is_undecided_and_finished_runs_are_shared(finished):
     with_variants(finished, usual="", slow="overrides = { learning_rate = 2e-4, adam_lr = 6e-4 }", copy="")
     outcome = run(finished, until="forecast")
@@ -66,6 +67,7 @@ def test_without_a_sweep_stages_share_a_trunk_and_targets_are_compared_seed_by_s
     assert outcome["variants"]["code"]["verdict"] == "worse"
 
 
+@pytest.mark.full
 def test_other_tokenizers_are_scored_on_the_same_documents(fresh):
     with_variants(fresh, bytes="", learnt="tokenizer = { train = 400 }")
     fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
@@ -77,6 +79,7 @@ def test_other_tokenizers_are_scored_on_the_same_documents(fresh):
     assert float(second["bits_per_byte"]) == pytest.approx(float(first["bits_per_byte"]), rel=0.25)
 
 
+@pytest.mark.full
 def test_a_worker_trains_and_scores_users_own_classes(fresh):
     parts = 'optimizer = "lion.py:Lion"\nmodel = "squared_relu.py:SquaredRelu"\nschedule = "root_decay.py:RootDecay"'
     with_variants(fresh, mine=parts)
