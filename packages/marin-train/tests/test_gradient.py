@@ -30,7 +30,7 @@ def compiled(config, seq_len):
     plan = make_plan(config, seq_len, jax.devices("cpu"))
 
     def first_step(model, batches):
-        loss, grads, metrics = loss_gradient_and_metrics(model, jax.tree.map(lambda x: x[0], batches), Z_LOSS, plan)
+        loss, grads, metrics, _ = loss_gradient_and_metrics(model, jax.tree.map(lambda x: x[0], batches), Z_LOSS, plan)
         return (grads, loss, metrics) if metrics else (grads, loss)
 
     return plan, quick_jit(first_step)

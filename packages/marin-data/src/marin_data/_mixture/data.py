@@ -125,6 +125,12 @@ class MixtureData:
         with ThreadPoolExecutor(REMOTE_THREADS) as pool:
             return assemble(sources, self.seq_len, pool.map(read, present))
 
+    def row_sources(self, start: int, stop: int) -> list[str]:
+        """The name of the source of each of those rows. It reads no tokens."""
+        start = whole_number("start", start)
+        sources, _ = self._order.between(start, whole_number("stop", stop, start))
+        return [self.sources[source] for source in sources.tolist()]
+
     def batches(
         self, batch_size: int, *, start_step: int = 0, host: int = 0, hosts: int = 1, prefetch: int = 2
     ) -> Iterator[Batch]:

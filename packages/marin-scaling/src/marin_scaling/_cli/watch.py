@@ -31,10 +31,10 @@ def watch(
     with output.one_message():
         course, notes = follow_history(history, name, tokens, metric, column, where)
     if as_json:
-        whole = asdict(course) | {"warnings": notes}
+        whole = asdict(course)
         for point in whole["curve"]:
             point["observed"] = point["observed"] if math.isfinite(point["observed"] or 0) else None
-        output.echo_json(whole)
+        output.echo_json(whole | {"warnings": notes})
         return
     verdict = f"{name} is on track." if course.on_track else f"{name} has left its band."
     if final := course.final:

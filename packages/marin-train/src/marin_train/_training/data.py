@@ -39,7 +39,10 @@ class ValidationSource(RowSource, Protocol):
 
 
 class TrainingData(RowSource, Protocol):
-    """Row i must be a pure function of i. Step s reads the rows from s × batch size."""
+    """Row i must be a pure function of i. Step s reads the rows from s × batch size.
+
+    If it also has `row_sources(start, stop)`, which names the source of each row, the loss is logged by source.
+    """
 
     @property
     def seq_len(self) -> int: ...

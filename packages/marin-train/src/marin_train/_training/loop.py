@@ -4,9 +4,10 @@ import dataclasses
 import logging
 import math
 import numbers
+import operator
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,12 +31,13 @@ from marin_train._parallel.hosts import on_any_host
 from marin_train._storage import Location
 from marin_train._training.config import TrainConfig
 from marin_train._training.data import TrainingData, load_batches
+from marin_train._training.diagnosis import SpikeWatch, loss_by_source
 from marin_train._training.evaluation import Evaluation, check_sources, evaluate_with, evaluation_plan
 from marin_train._training.metrics import Metrics, MetricsLog, evaluation_metrics, is_first_host
 from marin_train._training.pace import Pace
 from marin_train._training.plan import Plan, make_plan
 from marin_train._training.resuming import describe_run
-from marin_train._training.step import abstract_state, compiled_step, initial_state, step_settings
+from marin_train._training.step import BY_ROW, abstract_state, compiled_step, initial_state, step_settings
 from marin_train._training.stopping import DivergenceWatch, sigterm_watch
 
 logger = logging.getLogger(__name__)
@@ -95,7 +97,7 @@ def train(
     if fallback := plan.summary().get("fallback"):
         logger.warning("%s", fallback)
     every, watch = config.eval_every or config.steps, DivergenceWatch(config.model.vocab_size, config.steps)
-    pace = Pace(plan.steps_per_call)
+    pace, spikes = Pace(plan.steps_per_call), SpikeWatch()
 
     with (
         nullcontext(should_stop) if should_stop else sigterm_watch(folder) as is_asked_to_stop,
@@ -144,8 +146,9 @@ def train(
 
                 seconds = time.perf_counter() - started
                 pace.observe(stop - step, seconds)
+                by_source = loss_by_source(data, step, report.pop(BY_ROW))
                 records = _step_records(config, plan, step, report, settings, seconds)
-                _log_until_diverged(records, log, watch, config)
+                _log_until_diverged(map(operator.or_, records, by_source), log, watch, spikes, config)
                 step = stop
                 bar.update(task, completed=step, loss=f"loss {report['train/loss'].mean():.3f}")
                 checkpoints.after_step(step, state, before_save=log.flush)
@@ -201,13 +204,16 @@ def _step_records(
     ]
 
 
-def _log_until_diverged(records: list[Metrics], log: MetricsLog, watch: DivergenceWatch, config: TrainConfig) -> None:
+def _log_until_diverged(
+    records: Iterable[Metrics], log: MetricsLog, watch: DivergenceWatch, spikes: SpikeWatch, config: TrainConfig
+) -> None:
     due, diverged = [], None
     for record in records:
         step = record["step"]
         diverged = watch.verdict(step, record["train/loss"], record["grad/norm/total"])
-        if diverged or step % config.log_every == 0 or step == config.steps:
-            due.append(record)
+        spike = spikes.observe(record["train/loss"])
+        if diverged or spike or step % config.log_every == 0 or step == config.steps:
+            due.append(record | spike)
         if diverged:
             break
     log.write(due)

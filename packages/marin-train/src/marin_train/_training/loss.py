@@ -27,36 +27,45 @@ _SMALL_PARAMETERS = 1_000_000
 
 def loss_gradient_and_metrics(
     model: Transformer, batch: Batch, z_loss: jax.Array, plan: Plan
-) -> tuple[jax.Array, Transformer, dict[str, jax.Array]]:
-    """The weighted mean cross-entropy; the gradient of that, the z-loss and the model's penalties; and its metrics."""
-    specs = weight_specs(plan.model)
+) -> tuple[jax.Array, Transformer, dict[str, jax.Array], jax.Array]:
+    """The weighted mean cross-entropy; the gradient of that, the z-loss and the model's penalties; and its metrics.
 
-    def on_device(model: Transformer, batch: Batch, z_loss: jax.Array) -> tuple[jax.Array, Transformer, Sums]:
+    Last comes each row's part of that mean and of the weights, as [rows, 2].
+    """
+    specs, all_rows = weight_specs(plan.model), len(batch.tokens)
+
+    def on_device(model: Transformer, batch: Batch, z_loss: jax.Array) -> tuple[Any, ...]:
         # One division, by the whole batch's weight, however unevenly microbatches and devices share it.
         total = _sum_over(ROW_AXES, jnp.sum(batch.weights), plan)
         batch = batch._replace(weights=batch.weights / jnp.where(total > 0, total, 1))
         tokens = jnp.maximum(_sum_over(ROW_AXES, jnp.sum(batch.segment_ids != -1, dtype=jnp.float32), plan), 1)
 
-        def objective(model: Transformer, rows: Batch) -> tuple[jax.Array, tuple[jax.Array, Sums]]:
-            objective, nats, sums = _forward(model, rows, z_loss, plan.compute)
-            return objective + sums.get(PENALTY, 0) / tokens, (nats, sums)
+        def objective(model: Transformer, rows: Batch) -> tuple[jax.Array, Any]:
+            objective, nats, sums, by_row = _forward(model, rows, z_loss, plan.compute)
+            return objective + sums.get(PENALTY, 0) / tokens, (nats, sums, by_row)
 
-        def add(total: Any, rows: Batch) -> Any:
-            return jax.tree.map(jnp.add, total, jax.grad(objective, has_aux=True)(model, rows))
+        def add(carry: Any, rows: Batch) -> Any:
+            totals, earlier_rows = carry
+            grads, (nats, sums, by_row) = jax.grad(objective, has_aux=True)(model, rows)
+            queue = jnp.concatenate([earlier_rows[len(by_row) :], by_row])
+            return jax.tree.map(jnp.add, totals, (grads, nats, sums)), queue
 
-        zeros = jax.tree.map(jnp.zeros_like, (model, (z_loss, outline(plan.model).reported)))
-        grads, (loss, sums) = fold_microbatches(add, zeros, batch, plan.microbatch_rows)
+        zeros = jax.tree.map(jnp.zeros_like, (model, z_loss, outline(plan.model).reported))
+        start = zeros, jnp.zeros((len(batch.tokens), 2))
+        (grads, loss, sums), own_rows = fold_microbatches(add, start, batch, plan.microbatch_rows)
+        first_row = lax.axis_index(ROW_AXES) * len(own_rows) if plan.mesh.size > 1 else 0
+        by_row = lax.dynamic_update_slice_in_dim(jnp.zeros((all_rows, 2)), own_rows, first_row, axis=0)
         if _is_worth_one_message(plan):
-            parts, unravel = ravel_pytree((grads, loss, sums))
-            grads, loss, sums = unravel(_sum_over(AXES, parts, plan))
+            parts, unravel = ravel_pytree((grads, loss, sums, by_row))
+            grads, loss, sums, by_row = unravel(_sum_over(AXES, parts, plan))
         else:
             # Along an axis that splits a weight, its gradient is complete already.
             grads = jax.tree.map(lambda g, spec: _sum_over([a for a in AXES if a not in spec], g, plan), grads, specs)
-            loss, sums = jax.tree.map(lambda part: _sum_over(AXES, part, plan), (loss, sums))
-        return loss, grads, as_metrics({name: total / tokens for name, total in sums.items()})
+            loss, sums, by_row = jax.tree.map(lambda part: _sum_over(AXES, part, plan), (loss, sums, by_row))
+        return loss, grads, as_metrics({name: total / tokens for name, total in sums.items()}), by_row
 
     whole = PartitionSpec()
-    on_mesh = _per_device(on_device, (specs, PartitionSpec(ROW_AXES), whole), (whole, specs, whole), plan)
+    on_mesh = _per_device(on_device, (specs, PartitionSpec(ROW_AXES), whole), (whole, specs, whole, whole), plan)
     return on_mesh(model, batch, z_loss)
 
 
@@ -76,14 +85,15 @@ def summed_loss(model: Transformer, batch: Batch, plan: Plan) -> jax.Array:
 
 def _forward(
     model: Transformer, batch: Batch, z_loss: jax.Array, compute: Compute
-) -> tuple[jax.Array, jax.Array, Sums]:
-    """The weighted sums of the cross-entropy with its z-loss and without it, and what the model reported."""
+) -> tuple[jax.Array, jax.Array, Sums, jax.Array]:
+    """The weighted sums of the cross-entropy with and without its z-loss, what the model reported, and rows' sums."""
     ops = Ops(compute, batch.segment_ids)
     hidden, head = model.hidden_states(batch.tokens, ops)
     labels, weights = (compute.own_positions(x).reshape(-1) for x in (batch.labels, batch.weights))
     cross_entropy = choose_cross_entropy(compute.platform, compute.in_c).run
     objective, losses = cross_entropy(hidden.reshape(len(labels), -1), head, labels, weights, z_loss)
-    return objective, jnp.sum(weights * losses), ops.sums()
+    by_row = jnp.stack([weights * losses, weights], axis=-1).reshape(len(batch.tokens), -1, 2).sum(axis=1)
+    return objective, jnp.sum(weights * losses), ops.sums(), by_row
 
 
 def _is_worth_one_message(plan: Plan) -> bool:

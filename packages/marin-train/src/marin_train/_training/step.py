@@ -31,6 +31,8 @@ State = dict[str, Any]
 """The "model" and the "optimizer" state."""
 
 _Z_LOSS = "loss/z"  # No optimizer's field can have this name.
+BY_ROW = "train/rows"
+"""Beside a step's metrics: each row's weighted loss, and its weight."""
 
 
 def abstract_step(
@@ -63,15 +65,17 @@ def compiled_step(plan: Plan, rule: Rule) -> Any:
         def step(index: Any, carry: tuple[State, dict[str, jax.Array]]) -> tuple[State, dict[str, jax.Array]]:
             state, report = carry
             batch, numbers = jax.tree.map(partial(item, index), (batches, settings))
-            loss, grads, reported = loss_gradient_and_metrics(state["model"], batch, numbers.pop(_Z_LOSS), plan)
+            z_loss = numbers.pop(_Z_LOSS)
+            loss, grads, reported, by_row = loss_gradient_and_metrics(state["model"], batch, z_loss, plan)
             optimizer = transformation(rule, numbers, state["model"])
             updates, moments = optimizer.update(grads, state["optimizer"], state["model"])
             state = {"model": optax.apply_updates(state["model"], updates), "optimizer": moments}
-            metrics = {"train/loss": loss, "grad/norm/total": global_norm(grads), **reported}
+            metrics = {"train/loss": loss, "grad/norm/total": global_norm(grads), BY_ROW: by_row, **reported}
             return state, {name: report[name].at[index].set(value) for name, value in metrics.items()}
 
         names = "train/loss", "grad/norm/total", *metric_names(plan.model)
-        carry = state, dict.fromkeys(names, jnp.zeros(plan.steps_per_call))
+        report = dict.fromkeys(names, jnp.zeros(plan.steps_per_call))
+        carry = state, report | {BY_ROW: jnp.zeros((plan.steps_per_call, plan.batch_size, 2))}
         return step(0, carry) if plan.steps_per_call == 1 else lax.fori_loop(0, count, step, carry)
 
     out_shardings = shardings_of(abstract_state(plan, rule)), NamedSharding(plan.mesh, PartitionSpec())
