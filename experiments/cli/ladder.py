@@ -24,11 +24,10 @@ from experiments.workflow.terminal import sections_text
 from experiments.workflow.walk import Workflow, recall
 
 _STAGES = list(dict.fromkeys(study.stage for study in STUDIES if study.stage))
-_ladder_file = click.argument("file", metavar="[LADDER.toml]", required=False, type=click.Path(path_type=Path))
 
 
 @click.command()
-@_ladder_file
+@options.ladder_file
 @click.option(
     "--template", type=click.Choice(["laptop", "gpu", "delphi"]), default="laptop", help="The recipe to start from."
 )
@@ -44,14 +43,14 @@ def init(file: Path | None, template: str) -> None:
 
 
 @click.command(short_help="List a ladder's runs and their cost.")
-@_ladder_file
+@options.ladder_file
 @options.store
 @click.option(
     "--compile", "compile_", is_flag=True, help="Compile each target for its TPU slice, and print its memory."
 )
 def plan(file: Path | None, store: str | None, compile_: bool) -> None:
     """List a ladder's runs, their cost and what is cached, and its forecast if that is known. Nothing is trained."""
-    workflow = _workflow(file, store, only_to_read=True)
+    workflow = workflow_of(file, store, only_to_read=True)
     progress = recall(workflow)
     planned = plan_ladder(workflow, progress)
     click.echo("\n".join(plan_text(planned)))
@@ -62,7 +61,7 @@ def plan(file: Path | None, store: str | None, compile_: bool) -> None:
 
 
 @click.command(short_help="Train a ladder, and write its report.")
-@_ladder_file
+@options.ladder_file
 @options.store
 @options.stale
 @options.as_json
@@ -72,16 +71,16 @@ def run(file: Path | None, store: str | None, stale: Any, as_json: bool, until: 
 
     Without a file it takes the working folder's LADDER.toml, or else a built-in ladder that suits a laptop.
     """
-    outcome = run_workflow(_workflow(file, store, stale, until=until))
+    outcome = run_workflow(workflow_of(file, store, stale, until=until))
     click.echo(json.dumps(outcome.as_json(), indent=2) if as_json else "\n".join(["", *outcome.lines()]))
 
 
 @click.command(short_help="Test and time a ladder's hardware.")
-@_ladder_file
+@options.ladder_file
 @options.store
 def check(file: Path | None, store: str | None) -> None:
     """Try a ladder's hardware and store: its kernels against their references, and its speed."""
-    results = run_checks(_workflow(file, store))
+    results = run_checks(workflow_of(file, store))
     click.echo("\n".join(line for result in results for line in result.lines))
     if problems := [problem for result in results for problem in result.problems]:
         raise LadderError("\n".join(problems))
@@ -89,7 +88,7 @@ def check(file: Path | None, store: str | None) -> None:
 
 
 @click.command(short_help="Write a ladder's model for transformers.")
-@_ladder_file
+@options.ladder_file
 @click.argument("folder", required=False)
 @click.option("--run", "wanted", help="A variant, or a name or a fingerprint from runs.csv.")
 @options.store
@@ -100,25 +99,25 @@ def export(file: Path | None, folder: str | None, wanted: str | None, store: str
         if file is None or file.suffix.lower() == ".toml":
             raise click.UsageError("Give the FOLDER to write.")
         file, folder = None, str(file)
-    workflow = _workflow(file, store, stale)
+    workflow = workflow_of(file, store, stale)
     trial = finished_run(workflow, wanted)
     workflow.lab.export(trial, folder)
     click.echo(f"Wrote {trial.run.label}/{trial.run.name}, of {trial.run.total_params:,} parameters, to {folder}.")
 
 
 @click.command(short_help="Cancel a ladder's Slurm jobs.")
-@_ladder_file
+@options.ladder_file
 @options.store
 def cancel(file: Path | None, store: str | None) -> None:
     """Cancel the Slurm jobs of a ladder's store. Each run saves first, and `delphi run` goes on from there."""
-    workflow = _workflow(file, store)
+    workflow = workflow_of(file, store)
     if not workflow.ladder.hardware.slurm:
         raise LadderError("The ladder has no [hardware.slurm]. Elsewhere, runs stop when `delphi run` is stopped.")
     cancelled = workflow.lab.backend.cancel(workflow.lab.runner.prefix)
     click.echo(f"Cancelled {counted(len(cancelled), 'job')}.")
 
 
-def _workflow(file: Path | None, store: str | None, stale: Any = "error", **options: Any) -> Workflow:
+def workflow_of(file: Path | None, store: str | None, stale: Any = "error", **options: Any) -> Workflow:
     # This process only checks classes and exports weights. Accelerators are for the workers.
     os.environ["JAX_PLATFORMS"] = "cpu"
     return open_workflow(ladder_file(file), store, stale, **options)

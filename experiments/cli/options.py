@@ -1,7 +1,10 @@
 """Options that several commands have."""
 
+from pathlib import Path
+
 import click
 
+ladder_file = click.argument("file", metavar="[LADDER.toml]", required=False, type=click.Path(path_type=Path))
 store = click.option("--store", help="A folder or URL. By default the file's, else $MARIN_PREFIX, else ./marin-store.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 stale = click.option(

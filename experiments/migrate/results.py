@@ -11,6 +11,7 @@ from marin_steps.migration import StoredStep
 from experiments.files import read_bytes
 from experiments.migrate.forms import plain
 from experiments.runs.results import RunResult, Score, Scores, SourceUse, loss_curve
+from experiments.runs.run_log import read_log
 
 
 def run_result(step: StoredStep) -> RunResult:
@@ -22,10 +23,7 @@ def run_result(step: StoredStep) -> RunResult:
 def fine_tuning_result(step: StoredStep) -> RunResult:
     """What it read was not recorded."""
     cause = plain(step.result).get("divergence")
-    try:
-        curve = loss_curve(step.folder)
-    except (OSError, ValueError):  # The log is volatile, so it may be gone or damaged.
-        curve = ()
+    curve = loss_curve(read_log(step.folder))
     return RunResult(cause and f"Training diverged: {cause}.", curve, (), rows_identity="")
 
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from marin_data import Leaks
@@ -15,9 +16,11 @@ from experiments.runs.hardware import Hardware
 from experiments.runs.leaks import leaks_step, require_enough_left
 from experiments.runs.migrated import UNCHECKED, read_migration
 from experiments.runs.mixture import Mixture
+from experiments.runs.reading import Reading
 from experiments.runs.results import RunResult, Scores
 from experiments.runs.rounds import Round, Rounds
 from experiments.runs.run import Run
+from experiments.runs.sample import Sample
 from experiments.runs.scoring import Scoring
 from experiments.runs.scoring_steps import Scorer, base_scorer
 from experiments.runs.staleness import stale_notes
@@ -87,9 +90,14 @@ class Lab:
     def trial(self, run: Run, scoring: Scoring) -> Trial:
         """The steps that train and score the run."""
         resources = self.resources(run)
-        training = training_step(run, resources, trunks=self._trunks, tracking=self.tracking)
+        # Until the leaks are known, no sample is known to be clean.
+        sample = None if scoring.left_out is None else partial(self.sample, run, scoring)
+        training = training_step(run, resources, trunks=self._trunks, tracking=self.tracking, sample=sample)
         scorer = Scorer(run, trained_weights(run, training), scoring, resources, run.folder_name)
-        return Trial(run, training, scorer.on_text(), {name: scorer.on_task(name) for name in scoring.tasks})
+        return Trial(run, training, scorer.on_text(), {name: scorer.on_task(name) for name in scoring.tasks}, sample)
+
+    def sample(self, run: Run, scoring: Scoring) -> Sample:
+        return Sample.of(run, scoring, Reading(self))
 
     def scores_before(self, run: Run, scoring: Scoring) -> ArtifactStep[Scores]:
         """The step that scores the model which the run starts from."""
@@ -174,9 +182,11 @@ class Lab:
 
     def stretches(self, trials: Iterable[Trial]) -> list[Stretch]:
         """Their runs in pieces, with the trunks that they share."""
+        trials = list(trials)
+        samples = {id(trial.run): trial.sample for trial in trials}
 
         def trunk_of(run: Run, until: int) -> ArtifactStep[RunResult]:
-            return training_step(run, self.resources(run), until=until, trunks=self._trunks)
+            return training_step(run, self.resources(run), until=until, trunks=self._trunks, sample=samples[id(run)])
 
         return stretches(trials, trunk_of)
 

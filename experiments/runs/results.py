@@ -1,12 +1,11 @@
 """What training and scoring leave in the store. The names and fields of these classes are a stored format."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Self
 
-from experiments.files import read_bytes
+from experiments.runs.run_log import Points, Record, Spike
 
 _CURVE_POINTS = 60
 _CACHES = "tokens/"
@@ -53,7 +52,7 @@ class SourceUse:
 
     @property
     def source(self) -> str:
-        return self.name.removeprefix(_CACHES)
+        return source_name(self.name)
 
 
 @dataclass(frozen=True)
@@ -67,15 +66,19 @@ class RunResult:
     """Equal for two runs only if they read the same batches."""
     took_a_step: bool = field(default=True, metadata={"fingerprint": "never"})
     """False where it only found its last checkpoint."""
+    sample_curves: dict[str, Points] = field(default_factory=dict, metadata={"fingerprint": "never"})
+    spikes: tuple[Spike, ...] = field(default=(), metadata={"fingerprint": "never"})
 
     @property
     def unique_tokens(self) -> int:
         return sum(min(use.tokens, use.available_tokens) for use in self.sources)
 
 
-def loss_curve(run_folder: str) -> tuple[tuple[int, float], ...]:
-    # The log, unlike the callback, also has the steps from before an interruption.
-    records = map(json.loads, read_bytes(f"{run_folder}/metrics.jsonl").splitlines())
+def source_name(cache_name: str) -> str:
+    return cache_name.removeprefix(_CACHES)
+
+
+def loss_curve(records: list[Record]) -> tuple[tuple[int, float], ...]:
     points = [
         (record["throughput/total_tokens"], record["train/loss"])
         for record in records

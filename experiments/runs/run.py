@@ -21,6 +21,7 @@ from experiments.runs.train_settings import (
     own_code,
 )
 from experiments.runs.weights import VocabularyChange, with_rope_theta
+from experiments.runs.watching import Watch
 
 if TYPE_CHECKING:
     from marin_train import TrainConfig
@@ -73,6 +74,7 @@ class Run:
     role: str = field(default="", compare=False)
     resources: Resources | None = field(default=None, compare=False)
     """In place of what the lab's hardware gives each run."""
+    watch: Watch | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if min(self.tokens, self.batch_size, self.seq_len) <= 0:

@@ -8,6 +8,7 @@ from marin_steps import ArtifactStep, Resources, StepContext
 from experiments.runs.onward import run_data
 from experiments.runs.results import RunResult
 from experiments.runs.run import Run
+from experiments.runs.sample import Sample
 from experiments.runs.saved_model import SavedModel
 from experiments.runs.train_settings import TrainSettings, is_users_own
 from experiments.runs.training import Training, train_run
@@ -27,6 +28,7 @@ def training_step(
     until: int | None = None,
     trunks: Mapping[str, str] | None = None,
     tracking: Tracking | None = None,
+    sample: Callable[[], Sample] | None = None,
     chosen: Callable[[StepContext], TrainSettings] | None = None,
     name: str | None = None,
 ) -> ArtifactStep[RunResult]:
@@ -52,6 +54,8 @@ def training_step(
             trunk=(trunks or {}).get(fingerprint),
             cpu_devices=cpu_devices(run, resources),
             trackers=tracking.of(f"{run.label}/{run.name}", fingerprint) if tracking and not until else None,
+            sample=sample() if sample and not ctx.is_fingerprint else None,
+            watch=run.watch,
         )
 
     step = ArtifactStep(

@@ -1,9 +1,10 @@
 """What a training step does on its worker. marin_train is imported only there, since it starts JAX."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from marin_data import LmDataConfig, TextEncoder
+from marin_data import DataError, LmDataConfig, TextEncoder
 from marin_steps import current_step
 
 from experiments.errors import LadderError
@@ -12,8 +13,10 @@ from experiments.runs.devices import claim_devices
 from experiments.runs.migrated import read_migration
 from experiments.runs.onward import Onward
 from experiments.runs.results import RunResult, SourceUse, loss_curve
+from experiments.runs.run_log import read_log, sample_curves, spikes_in
+from experiments.runs.sample import Sample, SampleRows, WatchedData
 from experiments.runs.train_settings import TrainSettings
-from experiments.runs.watching import Trackers, Watcher
+from experiments.runs.watching import Trackers, Watch, Watcher
 from experiments.runs.weights import EXECUTION, Weights
 
 
@@ -31,19 +34,32 @@ class Training:
     """The folder of a run whose steps are this one's first, bit for bit."""
     cpu_devices: int = field(default=1, metadata=EXECUTION)
     trackers: Trackers | None = field(default=None, metadata=EXECUTION)
+    sample: Sample | None = field(default=None, metadata=EXECUTION)
+    watch: Watch | None = field(default=None, metadata=EXECUTION)
+
+    def open_data(self) -> Any:
+        return self.data.open(self.settings.seq_len, total_rows=self.settings.batch_size * self.settings.steps)
+
+    def load_start(self) -> tuple[Any, Any]:
+        """The base model, if there is one, and the trainer's config."""
+        base = _load_base(self.init, self.data.tokenizer) if self.init else None
+        return base, self.settings.train_config(base.config if base else None)
 
 
 def train_run(run: Training) -> RunResult:
     claim_devices(run.cpu_devices)
-    from marin_train import Diverged, train
+    from marin_train import CheckpointConfig, Diverged, Preempted, train
 
     here, settings = current_step(), run.settings
     last_step = run.until or settings.steps
-    data = run.data.open(settings.seq_len, total_rows=settings.batch_size * settings.steps)
-    base = _load_base(run.init, run.data.tokenizer) if run.init else None
-    config = settings.train_config(base.config if base else None)
+    data = WatchedData(run.open_data(), _open_sample(run.sample))
+    base, config = run.load_start()
+    config = replace(config, eval_every=run.sample and run.sample.every)
+    if run.watch and run.watch.checkpoints > 1:
+        every = math.ceil(settings.steps / run.watch.checkpoints)
+        config = replace(config, checkpoints=CheckpointConfig(keep_every_steps=every))
     divergence = None
-    with Watcher(last_step, run.trackers, config) as watcher:
+    with Watcher(last_step, run.trackers, config, run.watch, run.output_path) as watcher:
         try:
             train(
                 config,
@@ -53,25 +69,39 @@ def train_run(run: Training) -> RunResult:
                 callback=watcher,
                 progress=False,
                 continue_from=_interrupted_attempt(run, config, data, base) or run.trunk,
-                should_stop=lambda: here.stopping,
+                should_stop=lambda: here.stopping or bool(watcher.reason_to_stop),
                 until=run.until,
                 accept_edits=True,  # The fingerprint and the runner watch the code.
             )
         except Diverged as error:
             divergence = f"Training diverged: {error.cause}."
-    curve: tuple[tuple[int, float], ...] = ()
+        except Preempted:
+            if watcher.reason_to_stop and not here.stopping:
+                advice = "It has saved and stopped. To go on, remove `stop` under [watch]."
+                raise LadderError(f"The run {watcher.reason_to_stop} {advice}") from None
+            raise
+    log = read_log(run.output_path) if here.rank == 0 else []
     if here.rank == 0:
-        curve = loss_curve(run.output_path)
         # So that the run's folder is a whole model, even after the token caches are deleted.
         copy_folder(run.data.tokenizer, f"{run.output_path}/tokenizer")
     rows = settings.batch_size * last_step
     return RunResult(
         divergence=divergence,
-        curve=curve,
+        curve=loss_curve(log),
         sources=tuple(SourceUse(u.name, u.share, u.tokens, u.available_tokens, u.epochs) for u in data.usage(rows)),
         rows_identity=data.identity(rows),
         took_a_step=watcher.first_step != last_step,
+        sample_curves=sample_curves(log, settings.steps),
+        spikes=spikes_in(log),
     )
+
+
+def _open_sample(sample: Sample | None) -> dict[str, SampleRows]:
+    try:
+        return {sample.name: SampleRows(sample)} if sample else {}
+    except DataError as error:  # The sample is no input of the step, so nothing has rebuilt a cache that was deleted.
+        current_step().say(f"The run gets no curve, and training goes on: {error}")
+        return {}
 
 
 def _load_base(init: Weights, tokenizer: str) -> Any:

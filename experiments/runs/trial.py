@@ -1,7 +1,7 @@
 """A run with the steps that train and score it, and the same with their results."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from marin_scaling import IsoFlopRecord
@@ -10,6 +10,7 @@ from marin_steps import ArtifactStep
 
 from experiments.runs.results import RunResult, Scores
 from experiments.runs.run import Run
+from experiments.runs.sample import Sample
 from experiments.runs.scoring_steps import TaskResult
 from experiments.tasks import TaskScore
 
@@ -20,6 +21,7 @@ class Trial:
     training: ArtifactStep[RunResult]
     scores: ArtifactStep[Scores]
     tasks: Mapping[str, ArtifactStep[TaskResult]]
+    sample: Callable[[], Sample] | None = field(default=None, compare=False)
 
     @property
     def scoring_steps(self) -> list[ArtifactStep[Any]]:

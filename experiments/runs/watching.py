@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
+from marin_scaling import Course, CurveForecast
 from marin_steps import current_step
 
+from experiments.runs.run_log import Points, read_log, sample_curves
 from experiments.tables import Location, Table, Text
 
 Metrics = dict[str, Any]
@@ -23,6 +25,27 @@ class Trackers:
     group: str
     wandb: str | None
     tensorboard: str | None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What a target's score on the sample, which the log has under `key`, is held against."""
+
+    key: str
+    band: CurveForecast | None
+    stop: bool
+    checkpoints: int
+
+
+def departure(course: Course) -> str | None:
+    """Where the run first left its band, as the end of a sentence."""
+    for point in course.curve:
+        if point.observed is not None and not point.low <= point.observed <= point.high:
+            return (
+                f"left its band at {point.share:.0%} of its length: it scored {point.observed:.4f} on the sample, "
+                f"where {point.low:.4f} to {point.high:.4f} was expected."
+            )
+    return None
 
 
 class Tracking(Table):
@@ -96,11 +119,16 @@ class _TensorBoard:
 class Watcher:
     """The trainer's callback. A tracker that fails is named once and dropped, and the run goes on."""
 
-    def __init__(self, last_step: int, trackers: Trackers | None, config: Any) -> None:
+    def __init__(
+        self, last_step: int, trackers: Trackers | None, config: Any, watch: Watch | None, folder: str
+    ) -> None:
         self.first_step: int | None = None
+        self.reason_to_stop: str | None = None
         self._last_step, self._trackers, self._config = last_step, trackers, config
+        self._watch, self._folder = watch, folder
+        self._points: Points = ()
         self._open: dict[str, _Tracker] = {}
-        self._note = ""
+        self._note = self._flag = ""
 
     def __enter__(self) -> Self:
         return self
@@ -117,12 +145,30 @@ class Watcher:
             self._start(metrics)
         if "train/loss" in metrics:
             self._note = f"loss {metrics['train/loss']:.3f}"
-        current_step().progress(step / self._last_step, self._note)
+        if self._watch and self._watch.key in metrics:
+            metrics = metrics | self._judge(self._watch, step, metrics[self._watch.key])
+        current_step().progress(step / self._last_step, self._note + self._flag)
         for name, tracker in list(self._open.items()):
             with self._forgiving(name):
                 tracker.log(step, {k: v for k, v in metrics.items() if isinstance(v, int | float) and k != "step"})
 
+    def _judge(self, watch: Watch, step: int, loss: float) -> Metrics:
+        if not watch.band:
+            return {}
+        self._points += ((step / self._config.steps, loss),)
+        course = watch.band.follow(self._points)
+        self._flag = "" if course.on_track else ", off track"
+        if finding := departure(course):
+            current_step().say(f"Warning: the run {finding}")
+        metrics: Metrics = {"watch/on_track": int(course.on_track)}
+        if latest := next((point for point in reversed(course.curve) if point.observed), None):
+            metrics |= {"watch/low": latest.low, "watch/high": latest.high}
+            self.reason_to_stop = finding if watch.stop and loss > latest.high and not course.on_track else None
+        return metrics | ({"watch/final": course.final.loss} if course.final else {})
+
     def _start(self, metrics: Metrics) -> None:
+        if self._watch:
+            self._points = sample_curves(read_log(self._folder), self._config.steps).get(self._watch.key, ())
         if fallback := metrics.get("run/fallback"):
             current_step().say(fallback)
         kinds: dict[str, type[_Tracker]] = {"wandb": _WeightsAndBiases, "tensorboard": _TensorBoard}

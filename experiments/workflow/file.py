@@ -1,5 +1,6 @@
 """Reading a ladder file, with errors that name the key."""
 
+import hashlib
 import tomllib
 import typing
 from collections.abc import Iterator
@@ -24,7 +25,9 @@ def read_ladder(path: str | Path, folder: str | Path | None = None) -> Ladder:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise LadderError(f"{path} is over {MAX_FILE_BYTES:,} bytes, which is the limit for a ladder file.")
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return Ladder.model_validate(content, context={"folder": folder or path.parent})
+        ladder = Ladder.model_validate(content, context={"folder": folder or path.parent})
+        ladder._digest = hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+        return ladder
     except OSError as error:
         raise LadderError(f"Cannot read {path}: {error.strerror}. `delphi init` writes a ladder file.") from error
     except UnicodeDecodeError as error:

@@ -7,7 +7,8 @@ from typing import Any
 from marin_steps import ArtifactStep
 
 from experiments.files import open_file
-from experiments.runs import Part, Variant
+from experiments.runs import Part, Run, Variant
+from experiments.runs.run_log import Spike
 from experiments.runs.staleness import stale_notes
 from experiments.studies.sections import AnySection, Row, Section, table, warnings_section
 from experiments.workflow.run_table import run_rows, write_run_table
@@ -39,7 +40,15 @@ def sections_of(workflow: Workflow, progress: Progress) -> list[AnySection]:
             warnings.append(section.text)
         else:
             rest.append(section)
+    if rows := [_spike_row(run, spike) for run, spike in spikes(progress)]:
+        text = "Steps at which the training loss jumped. `delphi rows` shows what a run read there."
+        rest.append(Section("detail", "Spikes", text, table=table(rows)))
     return [*answers, *warnings_section(warnings), *rest]
+
+
+def spikes(progress: Progress) -> list[tuple[Run, Spike]]:
+    runs = {each.trial.training: each for each in progress.measured}
+    return [(each.run, spike) for each in runs.values() for spike in each.result.spikes]
 
 
 def report_step(workflow: Workflow, progress: Progress) -> ArtifactStep[None]:
@@ -71,6 +80,11 @@ def write_report(report: Report) -> None:
     if drawn[0].number and drawn[0].figures:
         with open_file(f"{report.folder}/figure.png", "wb") as file:
             drawn[0].figures[0].savefig(file, format="png", dpi=200)
+
+
+def _spike_row(run: Run, spike: Spike) -> Row:
+    losses = {"Loss": f"{spike.loss:.3f}", "Before": f"{spike.usual:.3f}"}
+    return {"Run": f"{run.label}/{run.name}", "Step": spike.step, **losses, "Worst source": spike.source or ""}
 
 
 def _recipe_row(workflow: Workflow, variant: Variant) -> Row:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from experiments.runs import Round
 from experiments.studies.sections import AnySection, Section
 from experiments.workflow.preflight import preflight
-from experiments.workflow.report import REPORT_FILE, RUNS_FILE, report_step, sections_of
+from experiments.workflow.report import REPORT_FILE, RUNS_FILE, report_step, sections_of, spikes
 from experiments.workflow.settings import STUDIES
+from experiments.workflow.status import read_list, write_list
 from experiments.workflow.terminal import sections_text
 from experiments.workflow.walk import Progress, Workflow, walk
 
@@ -32,6 +33,7 @@ class Outcome:
             "stale": len(lab.stale),
             "metric": self.workflow.ladder.metric,
             "baseline": state.variants[0].name,
+            "spikes": [{"name": run.name, "label": run.label, **asdict(spike)} for run, spike in spikes(self.progress)],
             "warnings": [],
         }
         for keys in *(study.json_if_not_asked for study in STUDIES), *(r.as_json() for r in state.results.values()):
@@ -52,6 +54,8 @@ def run_workflow(workflow: Workflow) -> Outcome:
     lab = workflow.lab
     with lab.working():
         progress = walk(workflow, _Builder(workflow))
+        if lab.built or read_list(workflow.ladder, lab.runner) is None:
+            write_list(workflow, progress)
         report = report_step(workflow, progress)
         lab.build(Round("Write the report", steps=[report]))
     return Outcome(workflow, progress, lab.runner.path(report))
@@ -75,6 +79,7 @@ class _Builder:
                 self._check_later_runs(progress)
             if trains:
                 self._show(sections_of(self._workflow, progress))
+                write_list(self._workflow, progress)
             self._has_built = True
         lab.build(round_)
         return True

@@ -9,6 +9,7 @@ from experiments.errors import suggestion
 from experiments.runs import Hardware, Source, Tokenizer, Tracking
 from experiments.runs.mixture import Stages
 from experiments.runs.recipes import RecipeChoice
+from experiments.studies.curves.study import ForecastCurves, WatchTable
 from experiments.studies.ladder.study import SweepAndForecast, TrainTargets
 from experiments.studies.mixture.study import FOUND, GIVEN, Search, SearchMixture
 from experiments.studies.settings import InitKey, Sweep, Target
@@ -28,6 +29,7 @@ STUDIES: tuple[type[Study[Any]], ...] = (
     TuneRates,
     SweepAndForecast,
     CompareSweeps,
+    ForecastCurves,
     TrainTargets,
     CompareTargets,
 )
@@ -57,8 +59,12 @@ class Ladder(Table):
     tune: TuneKey = None
     search: Search | None = None
     tasks: dict[Name, TaskFile] = {}
+    watch: WatchTable = Field(default_factory=WatchTable)
     tracking: Tracking | None = None
     hardware: Hardware = Field(default_factory=Hardware)
+
+    _digest: str = ""
+    """Of the file's keys and values, which are the same wherever it lies."""
 
     @cached_property
     def weights(self) -> dict[str, dict[str, float]]:

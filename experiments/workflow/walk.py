@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from marin_steps import StepContext
-
 from experiments.errors import LadderError
 from experiments.files import exists
 from experiments.runs import Corpus, Lab, Measured, Round, Trial
+from experiments.runs.reading import Reading
 from experiments.studies.study import Expected, State, Study
 from experiments.workflow.settings import STUDIES, Ladder
 from experiments.workflow.variants import BaseRuns, first_state
@@ -101,24 +100,10 @@ def recall(workflow: Workflow) -> Progress:
         if lacking.keys() - arithmetic.keys():
             return False
         for step in (arithmetic[key] for key in lacking):
-            lab.assume(step, step.run(step.build_config(_Reading(lab))))
+            lab.assume(step, step.run(step.build_config(Reading(lab))))
         return True
 
     return walk(workflow, finish)
-
-
-class _Reading(StepContext):
-    is_fingerprint = False
-    output_path = ""
-
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
-
-    def artifact_path(self, step: Any) -> str:
-        return self._lab.runner.path(step)
-
-    def resolved(self, step: Any) -> Any:
-        return self._lab.result(step)
 
 
 def _up_to(stage: str | None, studies: list[Study[Any]]) -> list[Study[Any]]:

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from marin_steps._backends.in_process import InProcess
 from marin_steps._code.loading import split_name
@@ -30,7 +30,7 @@ from marin_steps._settling import Settler
 from marin_steps._store.aliases import Aliases
 from marin_steps._store.claims import claim, default_owner
 from marin_steps._store.garbage import Garbage, Wanted, collect
-from marin_steps._store.lease import Leases
+from marin_steps._store.lease import Leases, is_active, newest
 from marin_steps._store.records import Store
 from marin_steps._summary import Entry, Failure, Summary
 
@@ -92,6 +92,17 @@ class StepRunner:
     def is_intact(self, step: ArtifactStep[Any]) -> bool:
         """Whether it has a result, and all its files are there too."""
         return self._inspected(step).is_intact
+
+    def state(self, key: str) -> Literal["finished", "running", "failed", "stopped", "waiting"]:
+        """A quick look at the step with that key, from any machine. It checks neither its files nor its code."""
+        with self._store_errors():
+            if self._store.files.read(self._store.record_path(key)) is not None:
+                return "finished"
+            attempts, owner = newest(self._store, key)
+            if is_active(owner):
+                return "running"
+            partial = self._store.find_partial(key).value if attempts else None
+        return "waiting" if partial is None else "failed" if partial.failed else "stopped"
 
     def plan(self, steps: Iterable[ArtifactStep[Any]]) -> list[Entry]:
         """What `run` would do and why, inputs first. It writes nothing. It omits deleted steps that nothing needs."""

@@ -100,7 +100,7 @@ class CurveForecast:
     def _judged(self, points: Iterable[tuple[float, float]]) -> dict[float, float]:
         """The last evaluation in each twentieth of the run, from the first share that the finished runs show."""
         in_order = sorted((float(share), float(loss)) for share, loss in points)
-        last = {_cell(share): (share, loss) for share, loss in in_order if share >= self.shares[0] - 1e-9}
+        last = {_cell(share): (share, loss) for share, loss in in_order if share >= 0.98 * self.shares[0]}
         return dict(last.values())
 
 

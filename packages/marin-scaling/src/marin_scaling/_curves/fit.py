@@ -6,7 +6,6 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from marin_scaling._arrays import Floats
 from marin_scaling._curves.band import POINTS, CurveForecast, Interval, even_shares
@@ -31,6 +30,8 @@ class RunCurve(NamedTuple):
 
 def forecast_curve(finished: Iterable[RunCurve], end: ModelForecast) -> CurveForecast:
     """The curve that leads to `end`, for a run with the schedule of the finished ones."""
+    from scipy.special import stdtrit  # It is slow to import.
+
     sound = [run for run in finished if run.points and all(0 < x < math.inf for x in _losses(run))]
     shares = even_shares(median(min(run.points)[0] for run in sound) if sound else 1)
     runs = [run for run in sound if min(run.points)[0] <= shares[0] + 1e-9]

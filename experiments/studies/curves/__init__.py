@@ -1,0 +1,1 @@
+"""Each target's curve: forecast before it starts, and followed as it goes."""
