@@ -40,7 +40,7 @@ class Listed:
 
 def list_runs(workflow: Workflow, progress: Progress) -> list[Listed]:
     lab, metric = workflow.lab, workflow.ladder.metric
-    trials = {(t.run.label, t.training): t for t in (*progress.expected_trials(lab), *progress.trials)}
+    trials = {(t.run.label, t.training): t for t in (*progress.trials, *progress.expected_trials(lab))}
     trunk_of = {stretch.step: stretch.trunk for stretch in lab.stretches(trials.values())}
     listed = []
     for trial in trials.values():
