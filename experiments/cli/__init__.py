@@ -15,7 +15,7 @@ from experiments.cli.eval import evaluate
 from experiments.cli.ladder import cancel, check, export, init, plan, run
 from experiments.cli.migrate import migrate
 from experiments.cli.sft import chat, sft
-from experiments.cli.watch import status
+from experiments.cli.watch import lock, rows, status, verify
 from experiments.errors import LadderError
 from experiments.runs.staleness import stale_notes
 
@@ -40,6 +40,9 @@ class _Commands(click.Group):
             sys.exit(130)
 
 
-@click.group(cls=_Commands, commands=[init, plan, check, run, status, cancel, export, evaluate, sft, chat, migrate])
+@click.group(
+    cls=_Commands,
+    commands=[init, plan, check, run, status, rows, cancel, lock, verify, export, evaluate, sft, chat, migrate],
+)
 def main() -> None:
     """Reproducible scaling ladders: from text and a budget to a checked forecast, and on to a chat model."""

@@ -9,6 +9,7 @@ import click
 
 from experiments.cli import options
 from experiments.errors import LadderError
+from experiments.verifying.lock import lock_path
 from experiments.wording import counted
 from experiments.workflow.checking import run_checks
 from experiments.workflow.choosing import finished_run
@@ -101,7 +102,9 @@ def export(file: Path | None, folder: str | None, wanted: str | None, store: str
         file, folder = None, str(file)
     workflow = workflow_of(file, store, stale)
     trial = finished_run(workflow, wanted)
-    workflow.lab.export(trial, folder)
+    path = lock_path(ladder_file(file))
+    lock = path.read_bytes() if path.is_file() else b""
+    workflow.lab.export(trial, folder, lock if trial.training.fingerprint().encode() in lock else None)
     click.echo(f"Wrote {trial.run.label}/{trial.run.name}, of {trial.run.total_params:,} parameters, to {folder}.")
 
 

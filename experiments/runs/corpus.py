@@ -95,7 +95,7 @@ class Corpus:
             f"token-counts/{source}", "1", count_tokens, lambda ctx: ctx.artifact_path(cache), quiet=True
         )
 
-    def _text(self, ctx: StepContext, name: str) -> TextSource:
+    def text(self, ctx: StepContext, name: str) -> TextSource:
         held_out = ctx.artifact_path(self.held_out[name]) if name in self.held_out else None
         return self.sources[name].text(ctx.artifact_path(self.texts[name]), held_out)
 
@@ -112,12 +112,12 @@ class Corpus:
 
         def build_config(ctx: StepContext) -> CleanText:
             return CleanText(
-                self._text(ctx, name),
+                self.text(ctx, name),
                 ctx.output_path,
                 cleaning.dedup,
                 cleaning.filter,
                 cleaning.filter_code,
-                {other: self._text(ctx, other) for other in sources},
+                {other: self.text(ctx, other) for other in sources},
                 {other: self._tasks[other].pinned for other in tasks},
                 self.sources[name].shard_bytes or CleanConfig.shard_bytes,
             )
@@ -128,7 +128,7 @@ class Corpus:
         """Cleaned text has the raw text's name and version, from which a mixture derives the order of its rows."""
 
         def build_config(ctx: StepContext) -> TokenizeConfig:
-            text = self._text(ctx, name)
+            text = self.text(ctx, name)
             if name in self.cleanings:
                 text = CleanConfig(text, ctx.artifact_path(self.cleanings[name])).cleaned_source
             return TokenizeConfig(
@@ -162,7 +162,7 @@ class Corpus:
         """It learns from the raw text, so that variants which differ only in cleaning share it."""
 
         def build_config(ctx: StepContext) -> LearnTokenizerConfig:
-            texts = {name: self._text(ctx, name) for name in weights}
+            texts = {name: self.text(ctx, name) for name in weights}
             return LearnTokenizerConfig(texts, weights, size, ctx.output_path)
 
         return ArtifactStep(f"tokenizers/learnt-{size}", self.settings.version, learn_tokenizer, build_config)

@@ -11,6 +11,7 @@ from marin_steps import ArtifactStep, Entry, Resources, StepRunner, step
 
 from experiments.errors import LadderError
 from experiments.files import exists
+from experiments.runs.card import model_card, write_beside
 from experiments.runs.export import export_run
 from experiments.runs.hardware import Hardware
 from experiments.runs.leaks import leaks_step, require_enough_left
@@ -79,13 +80,25 @@ class Lab:
         """Trains and scores whatever the store lacks."""
         return self.follow(self.measuring("Training", runs, scoring))
 
-    def export(self, trial: Trial, folder: str) -> None:
-        """Writes a run's model and tokenizer for transformers. It is trained first, if the store lacks its weights."""
+    def export(self, trial: Trial, folder: str, lock: bytes | None = None) -> None:
+        """Writes a run's model, tokenizer and model card for transformers, with a ladder's `lock` if there is one.
+
+        It is trained and scored first, if the store lacks its weights or its scores.
+        """
         with self.working():
-            self._run([trial.training])
+            self._run([trial.training, *trial.scoring_steps])
         if divergence := self.result(trial.training).divergence:
             raise LadderError(f"{trial.run.name} left no model to export. {divergence}")
         export_run(trial.run, self.runner.path(trial.training), folder)
+        write_beside(folder, "README.md", model_card(self._read(trial), lock).encode())
+        if lock:
+            write_beside(folder, "LADDER.lock", lock)
+
+    def open_data(self, trial: Trial) -> Any:
+        """The rows that the run's training step opens. Call it inside `working`, which builds deleted caches."""
+        if lacking := [cache for cache in trial.run.data.corpus.caches.values() if not self.runner.is_intact(cache)]:
+            self._run(lacking)
+        return trial.training.build_config(Reading(self)).open_data()
 
     def trial(self, run: Run, scoring: Scoring) -> Trial:
         """The steps that train and score the run."""

@@ -1,6 +1,5 @@
 """What a training step does on its worker. marin_train is imported only there, since it starts JAX."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,9 +54,8 @@ def train_run(run: Training) -> RunResult:
     data = WatchedData(run.open_data(), _open_sample(run.sample))
     base, config = run.load_start()
     config = replace(config, eval_every=run.sample and run.sample.every)
-    if run.watch and run.watch.checkpoints > 1:
-        every = math.ceil(settings.steps / run.watch.checkpoints)
-        config = replace(config, checkpoints=CheckpointConfig(keep_every_steps=every))
+    if run.watch:
+        config = replace(config, checkpoints=CheckpointConfig(keep_every_steps=run.watch.keep_every(settings.steps)))
     divergence = None
     with Watcher(last_step, run.trackers, config, run.watch, run.output_path) as watcher:
         try:
@@ -88,12 +86,16 @@ def train_run(run: Training) -> RunResult:
     return RunResult(
         divergence=divergence,
         curve=loss_curve(log),
-        sources=tuple(SourceUse(u.name, u.share, u.tokens, u.available_tokens, u.epochs) for u in data.usage(rows)),
+        sources=source_uses(data, rows),
         rows_identity=data.identity(rows),
         took_a_step=watcher.first_step != last_step,
         sample_curves=sample_curves(log, settings.steps),
         spikes=spikes_in(log),
     )
+
+
+def source_uses(data: Any, rows: int) -> tuple[SourceUse, ...]:
+    return tuple(SourceUse(u.name, u.share, u.tokens, u.available_tokens, u.epochs) for u in data.usage(rows))
 
 
 def _open_sample(sample: Sample | None) -> dict[str, SampleRows]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -35,6 +36,9 @@ class Watch:
     band: CurveForecast | None
     stop: bool
     checkpoints: int
+
+    def keep_every(self, steps: int) -> int:
+        return math.ceil(steps / self.checkpoints)
 
 
 def departure(course: Course) -> str | None:

@@ -39,10 +39,28 @@ def finished_run(workflow: Workflow, wanted: str | None, may_score: bool = True)
     trials = finished_trials(lab, progress)
     if not trials:
         raise LadderError("The ladder has no finished run. `delphi run` trains them.")
+    return _only_match(lab, trials, wanted, "finished run")
+
+
+def started_run(workflow: Workflow, wanted: str | None) -> Trial:
+    """Like `finished_run`, but it may still be going, and it builds nothing."""
+    lab, progress = workflow.lab, recall(workflow)
+    trials = [*progress.trials, *finished_trials(lab, progress)]
+    if not trials:
+        raise LadderError("The ladder has started no run. `delphi run` trains them.")
+    if wanted is not None and wanted not in (variant.name for variant in progress.state.variants):
+        return _only_match(lab, trials, wanted, "run")
+    targets = [trial for trial in trials if trial.run.role == "target" and wanted in (None, trial.run.label)]
+    if progress.remaining and targets:
+        return max(targets, key=lambda trial: trial.run.budget or trial.run.flops)
+    return best_target(progress, wanted)
+
+
+def _only_match(lab: Lab, trials: Sequence[Trial], wanted: str, kind: str) -> Trial:
     matches = list({trial.training: trial for trial in trials if _answers_to(lab, trial, wanted)}.values())
     if not matches:
         names = [f"{trial.run.label}/{trial.run.name}" for trial in trials]
-        raise LadderError(f"--run: the ladder has no finished run {wanted!r}. {suggestion(wanted, names)}")
+        raise LadderError(f"--run: the ladder has no {kind} {wanted!r}. {suggestion(wanted, names)}")
     if len(matches) > 1:
         raise LadderError(f"--run: {wanted!r} could be any of these. Give a fingerprint.\n{_listing(matches)}")
     return matches[0]
