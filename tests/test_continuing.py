@@ -14,10 +14,10 @@ from experiments.errors import LadderError
 from experiments.offline.byte_tokenizer import ByteTokenizer, write_byte_tokenizer
 from experiments.runs import saved_model
 from experiments.runs.onward import run_data
+from experiments.runs.reading import Reading
 from experiments.workflow import opening
 from experiments.workflow.choosing import finished_run
 from experiments.workflow.running import run_workflow
-from experiments.workflow.walk import _Reading
 
 SOURCES = """
 validation_rows = 32
@@ -140,7 +140,7 @@ def test_a_run_goes_on_to_rows_that_its_base_has_not_read(finished):
     first, second = workflow.start.scope.expected_target_runs(workflow.start.variants[0])
 
     def tokens(each, start, stop):
-        return run_data(each, _Reading(workflow.lab)).open(16, total_rows=stop).rows(start, stop).tokens
+        return run_data(each, Reading(workflow.lab)).open(16, total_rows=stop).rows(start, stop).tokens
 
     base, rows = first.init, first.rows
     following = tokens(base, base.rows, base.rows + 2 * rows)

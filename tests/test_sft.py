@@ -57,6 +57,10 @@ def test_fine_tuning_teaches_the_reply_and_the_end_of_turn(tuned):
     ]
 
 
+def test_the_chat_model_has_a_card(tuned):
+    assert "| Start | Another model's weights |" in Path(tuned[2]["model"], "README.md").read_text()
+
+
 def test_a_second_fine_tuning_builds_nothing(tuned, undisturbed):
     assert json.loads(undisturbed.delphi(*tuned[1], "--json").stdout)["built"] == 0
 

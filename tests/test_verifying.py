@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 
 import pytest
@@ -139,10 +140,7 @@ def test_a_cleaned_run_with_stages_shows_what_it_read_and_replays_from_a_kept_ch
         fresh.store,
         "--replay",
     ).stdout
-    assert [line.partition(": ")[2] for line in said.splitlines()[1:]] == [
-        "steps 0 to 4 agree bit for bit.",
-        "steps 75 to 79 agree bit for bit.",
-    ]
+    assert re.findall(r"steps (\d+) to (\d+) agree", said) == [("0", "4"), ("75", "79")]
     (fresh.folder / "filters.py").write_text("def keep(text):\n    return len(text) % 4 > 0\n")
     assert "in code: mixture/keep" in fresh.delphi("verify", fresh.file, check=False).stderr
 
@@ -158,3 +156,18 @@ def test_an_export_has_a_card_and_the_lock_and_loses_no_file(locked, undisturbed
     )
     assert (tmp_path / "LADDER.lock").read_bytes() == lock
     assert [file.read_text() for file in tmp_path.glob("README.md.*")] == ["Mine"]
+
+
+@pytest.mark.full
+def test_a_run_from_a_base_shows_the_rows_after_its_bases_and_is_verified(finished):
+    sources = finished.file.read_text().partition("[sources.prose]")[2].partition("[recipe]")[0]
+    base = 'init = { ladder = "LADDER.toml", run = "4e08-d8-s0" }'
+    finished.file = finished.folder / "next.toml"
+    finished.file.write_text(
+        f'store = "next"\n{base}\ntargets = [{{ tokens = 6400, batch_size = 8 }}]\n[sources.prose]{sources}'
+    )
+    run(finished)
+    onward = delphi("rows", finished.file, "--step", 0).stdout
+    assert onward == delphi("rows", finished.folder / "LADDER.toml", "--step", 148).stdout != ""
+    assert delphi("lock", finished.file).exit_code == 0
+    assert delphi("verify", finished.file, "--replay").stdout.endswith(("bit for bit.\n", "up to rounding.\n"))

@@ -13,12 +13,12 @@ from experiments.cli.ladder import workflow_of
 from experiments.errors import LadderError
 from experiments.runs.card import versions
 from experiments.verifying.lock import lock_path, read_lock, write_lock
-from experiments.verifying.replay import claim_cpu_devices, replay
+from experiments.verifying.replay import replay
 from experiments.verifying.verify import verify_against
 from experiments.wording import counted
 from experiments.workflow.choosing import started_run
 from experiments.workflow.file import default_ladder, read_ladder
-from experiments.workflow.opening import ladder_file, open_workflow
+from experiments.workflow.opening import ladder_file
 from experiments.workflow.report import sections_of
 from experiments.workflow.rows import rows_at, rows_text
 from experiments.workflow.status import list_runs, read_list, status_section, statuses
@@ -80,22 +80,16 @@ def verify(file: Path | None, store: str | None, replays: bool) -> None:
     for name, version in versions().items():
         if version != locked["versions"].get(name):
             click.echo(f"Note: the lock was made with {name} {locked['versions'].get(name)}, and this is {version}.")
-    if replays:
-        claim_cpu_devices()
     with tempfile.TemporaryDirectory() as scratch:
-        workflow = open_workflow(ladder_file(file), store or scratch, only_to_read=True)
+        workflow = workflow_of(file, store or scratch, only_to_read=True)
         with workflow.lab.working():
             runs = verify_against(workflow, locked)
-        click.echo(
-            f"The text, code, tokenizer and forecasts, and the rows of {counted(len(runs), 'run')}, match {path}."
-        )
-        differing = []
-        for trial, entry in runs if replays else ():
-            outcomes = replay(workflow.lab, trial, entry["replay"])
-            if not outcomes:
-                click.echo(f"{entry['name']} is not replayed: its log was gone when the lock was written.")
-            for stretch, agreement in outcomes:
-                click.echo(f"{entry['name']}: steps {stretch['from']} to {stretch['to'] - 1} {agreement}.")
-                differing += [entry["name"]] if agreement == "do not agree" else []
-    if differing:
-        raise LadderError(f"The replay of {differing[0]} does not agree with the lock.")
+        click.echo(f"The inputs, the forecasts and the rows of {counted(len(runs), 'run')} match {path}.")
+        outcomes = replay(workflow.lab, runs) if replays else []
+    for name, stretch, agreement in outcomes:
+        click.echo(f"{name}: steps {stretch['from']} to {stretch['to'] - 1} {agreement}.")
+    for name in (entry["name"] for _, entry in runs if replays and not entry["replay"]):
+        click.echo(f"{name} is not replayed: its log was gone when the lock was written.")
+    for name, _, agreement in outcomes:
+        if agreement == "do not agree":
+            raise LadderError(f"The replay of {name} does not agree with the lock.")

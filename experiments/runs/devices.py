@@ -4,7 +4,7 @@ import contextlib
 
 from marin_steps import current_step
 
-MOST_CPU_DEVICES = 4
+_MOST_CPU_DEVICES = 4
 
 
 def claim_devices(cpu_devices: int) -> None:
@@ -16,4 +16,4 @@ def claim_devices(cpu_devices: int) -> None:
         initialize_distributed(here.coordinator, here.hosts, here.rank)
         return
     with contextlib.suppress(RuntimeError):  # JAX has started in this process, and keeps its devices.
-        jax.config.update("jax_num_cpu_devices", min(cpu_devices, MOST_CPU_DEVICES))
+        jax.config.update("jax_num_cpu_devices", min(cpu_devices, _MOST_CPU_DEVICES))

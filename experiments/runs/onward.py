@@ -37,6 +37,9 @@ class LaterRows:
     def rows(self, start: int, stop: int) -> Any:
         return self._data.rows(self._first + start, self._first + stop)
 
+    def row_sources(self, start: int, stop: int) -> Any:
+        return self._data.row_sources(self._first + start, self._first + stop)
+
     def trace(self, row: int) -> Any:
         return self._data.trace(self._first + row)
 

@@ -20,8 +20,8 @@ from experiments.runs.train_settings import (
     model_config,
     own_code,
 )
-from experiments.runs.weights import VocabularyChange, with_rope_theta
 from experiments.runs.watching import Watch
+from experiments.runs.weights import VocabularyChange, with_rope_theta
 
 if TYPE_CHECKING:
     from marin_train import TrainConfig

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from experiments.files import write_whole
 from experiments.runs.weights import EXECUTION
 
 
@@ -12,6 +13,7 @@ class Export:
     folder: str
     context_length: int = field(metadata=EXECUTION)
     """The run's own fingerprint covers it."""
+    card: str = field(metadata=EXECUTION)
 
 
 def export(config: Export) -> None:
@@ -19,3 +21,4 @@ def export(config: Export) -> None:
 
     model = load_model(config.run, finished=True)
     save_hf(model, config.folder, tokenizer=config.tokenizer, context_length=config.context_length)
+    write_whole(f"{config.folder}/README.md", config.card.encode())

@@ -10,6 +10,7 @@ from marin_steps import ArtifactStep, Resources, StepContext
 
 from experiments.errors import LadderError
 from experiments.runs import Lab, Measured, Numerics, Round, Rounds, Run, Scoring, training_step
+from experiments.runs.card import model_card
 from experiments.runs.saved_model import SavedModel
 from experiments.sft.chats import CHATS, Chats
 from experiments.sft.export import Export, export
@@ -145,7 +146,7 @@ class FineTuning:
 
         def export_config(ctx: StepContext) -> Export:
             folders = ctx.artifact_path(tuned.trial.training), ctx.artifact_path(chats.tokenizer), ctx.output_path
-            return Export(*folders, tuned.run.context_length)
+            return Export(*folders, tuned.run.context_length, "" if ctx.is_fingerprint else model_card(tuned))
 
         def check_config(ctx: StepContext) -> TurnCheck:
             limits = self.prompts, self.max_new_tokens, seq_len

@@ -2,16 +2,19 @@
 
 import math
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from experiments.errors import trainer_errors
+from marin_steps import Resources, step
+
 from experiments.files import exists
-from experiments.runs import Lab, Trial
-from experiments.runs.devices import MOST_CPU_DEVICES
+from experiments.runs import Hardware, Lab, Round, Trial
+from experiments.runs.devices import claim_devices
 from experiments.runs.reading import Reading
 from experiments.runs.run_log import read_log
+from experiments.runs.training import Training
 from experiments.verifying.facts import Facts
 
 Agreement = Literal["agree bit for bit", "agree up to rounding", "do not agree"]
@@ -37,47 +40,55 @@ def replay_facts(lab: Lab, trial: Trial) -> list[Facts]:
     return facts
 
 
-def claim_cpu_devices() -> None:
-    """As many as any run has had, so that each can be replayed on its own mesh. Call it before JAX starts."""
-    import jax
+def replay(lab: Lab, runs: Sequence[tuple[Trial, Facts]]) -> list[tuple[str, Facts, Agreement]]:
+    """Each run's name, a stretch of its steps, and how well they agree. They run on this machine's workers."""
+    hardware = Hardware(gpus=lab.hardware.gpus)
+    steps = []
+    for trial, entry in runs:
+        training = trial.training.build_config(Reading(lab))
+        for stretch, checkpoint in _starts(lab, trial, entry["replay"]):
+            # The bits depend on the threads too, so a worker gets the cores that the run had.
+            cores = max(math.prod(stretch["mesh"]), lab.resources(trial.run).cpus)
+            resources = Resources(cpus=min(cores, hardware.local_cores), gpus=hardware.gpus)
+            options: dict[str, Any] = {"resources": resources, "affinity": trial.training.affinity, "quiet": True}
+            again = step(_train_again, name="replay", **options)(training, stretch, checkpoint)
+            steps.append((entry["name"], stretch, again))
+    with tempfile.TemporaryDirectory() as scratch:
+        local = Lab(scratch, hardware)
+        with local.working():
+            local.build(Round("Replay", steps=[again for *_, again in steps]))
+        return [(name, stretch, _agreement(stretch, local.result(again))) for name, stretch, again in steps]
 
-    with suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", MOST_CPU_DEVICES)
 
-
-def replay(lab: Lab, trial: Trial, stretches: list[Facts]) -> list[tuple[Facts, Agreement]]:
-    """From the start, and from the last kept checkpoint that the store has."""
-    folders = [lab.runner.path(stretch.step) for stretch in lab.stretches([trial])]
+def _starts(lab: Lab, trial: Trial, stretches: list[Facts]) -> list[tuple[Facts, str | None]]:
+    """The run's start, and the last kept checkpoint that the store has."""
+    folders = [lab.runner.path(each.step) for each in lab.stretches([trial])]
     checkpoints = [
         (stretch, checkpoint)
         for stretch in stretches
         for folder in folders
         if exists(checkpoint := f"{folder}/checkpoints/step-{stretch['from']:08d}")
     ]
-    starts = [(stretch, None) for stretch in stretches if stretch["from"] == 0]
-    return [(stretch, _agreement(lab, trial, stretch, where)) for stretch, where in (*starts, *checkpoints[-1:])]
+    return [*((stretch, None) for stretch in stretches if stretch["from"] == 0), *checkpoints[-1:]]
 
 
-def _agreement(lab: Lab, trial: Trial, locked: Facts, checkpoint: str | None) -> Agreement:
+def _train_again(training: Training, locked: Facts, checkpoint: str | None) -> dict[str, float]:
+    claim_devices(devices := math.prod(locked["mesh"]))
     import jax
     from marin_train import Diverged, MeshConfig, train
 
-    training = trial.training.build_config(Reading(lab))
-    records: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as folder, trainer_errors():
-        base, config = training.load_start()
-        mesh = MeshConfig(*locked["mesh"]) if math.prod(locked["mesh"]) <= jax.device_count() else MeshConfig()
-        config = replace(config, mesh=mesh, compute_dtype=locked["dtype"], log_every=1)
-        options: dict[str, Any] = {
-            "progress": False,
-            "continue_from": checkpoint,
-            "until": locked["to"],
-            "accept_edits": True,
-        }
-        with suppress(Diverged):  # The locked run may have diverged at this very step.
-            train(config, training.open_data(), folder, base, records.append, **options)
-    end = next((record for record in records if record["step"] == locked["to"] and "train/loss" in record), {})
-    if all(end.get(key) == locked[key] for key in _COMPARED):
+    base, config = training.load_start()
+    mesh = MeshConfig(*locked["mesh"]) if devices <= jax.device_count() else MeshConfig()
+    config = replace(config, mesh=mesh, compute_dtype=locked["dtype"], log_every=1)
+    data, records = training.open_data(), list[Facts]()
+    # The locked run may have diverged at this very step.
+    with tempfile.TemporaryDirectory() as folder, suppress(Diverged):
+        train(config, data, folder, base, records.append, False, checkpoint, until=locked["to"], accept_edits=True)
+    return {key: each[key] for each in records for key in _COMPARED if each["step"] == locked["to"] and key in each}
+
+
+def _agreement(locked: Facts, found: dict[str, float]) -> Agreement:
+    if all(found.get(key) == locked[key] for key in _COMPARED):
         return "agree bit for bit"
-    is_close = math.isclose(end.get("train/loss", math.inf), locked["train/loss"], rel_tol=_ROUNDING[locked["dtype"]])
+    is_close = math.isclose(found.get("train/loss", math.inf), locked["train/loss"], rel_tol=_ROUNDING[locked["dtype"]])
     return "agree up to rounding" if is_close else "do not agree"
