@@ -12,6 +12,8 @@ from marin_data import MixtureData
 from miniature import Miniature
 
 from experiments.cli import main
+from experiments.workflow.opening import open_workflow
+from experiments.workflow.running import run_workflow
 
 
 def delphi(*arguments):
@@ -116,23 +118,23 @@ def test_a_cleaned_run_with_stages_shows_what_it_read_and_replays_from_a_kept_ch
     fresh.edit("[5e9]", "[{ width = 8, tokens = 12800, batch_size = 8 }]")
     fresh.edit("weight = 0.7", 'weight = 0.7\nclean = { filter = "filters.py:keep" }')
     fresh.edit("[recipe]", "[watch]\ncheckpoints = 4\n[recipe]")
-    read, plain_rows = {}, MixtureData.rows
+    log, plain_rows = {}, MixtureData.rows
 
     def rows(data, start, stop):
         batch = plain_rows(data, start, stop)
-        read.update(zip(range(start, stop), batch.tokens.tolist(), strict=True))
+        log.update(zip(range(start, stop), batch.tokens.tolist(), strict=True))
         return batch
 
-    with monkeypatch.context() as patch:
-        patch.setattr(MixtureData, "rows", rows)
-        run(fresh)
+    monkeypatch.setattr(MixtureData, "rows", rows)
+    run(fresh)
+    read = log.copy()
     shown = json.loads(delphi("rows", fresh.file, "--step", 80, "--json").stdout)["rows"]
     lines = (fresh.folder / "prose.jsonl").read_text().splitlines()
     for number, row in enumerate(shown, 80 * 8):
         text = row["segments"][0]["text"].partition("<|")[0]
         assert bytes(token for token in read[number] if token < 256).startswith(text.strip("\ufffd").encode())
         assert text.strip("\ufffd") in json.loads(lines[row["segments"][0]["line"] - 1])["text"]
-    delphi("lock", fresh.file)
+    assert "Wrote" in delphi("lock", fresh.file).output
     said = delphi(
         "verify",
         fresh.file,
@@ -159,15 +161,18 @@ def test_an_export_has_a_card_and_the_lock_and_loses_no_file(locked, undisturbed
 
 
 @pytest.mark.full
-def test_a_run_from_a_base_shows_the_rows_after_its_bases_and_is_verified(finished):
-    sources = finished.file.read_text().partition("[sources.prose]")[2].partition("[recipe]")[0]
-    base = 'init = { ladder = "LADDER.toml", run = "4e08-d8-s0" }'
-    finished.file = finished.folder / "next.toml"
-    finished.file.write_text(
+def test_a_run_from_a_base_shows_the_rows_after_its_bases_and_is_verified(fresh):
+    fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
+    fresh.edit("[5e9]", "[{ width = 8, tokens = 12800, batch_size = 8 }, { width = 8, tokens = 2560, batch_size = 8 }]")
+    short = min(run(fresh)["rows"], key=lambda row: int(row["tokens"]))["name"]
+    sources = fresh.file.read_text().partition("[sources.prose]")[2].partition("[recipe]")[0]
+    base = f'init = {{ ladder = "LADDER.toml", run = "{short}" }}'
+    fresh.file = fresh.folder / "next.toml"
+    fresh.file.write_text(
         f'store = "next"\n{base}\ntargets = [{{ tokens = 6400, batch_size = 8 }}]\n[sources.prose]{sources}'
     )
-    run(finished)
-    onward = delphi("rows", finished.file, "--step", 0).stdout
-    assert onward == delphi("rows", finished.folder / "LADDER.toml", "--step", 148).stdout != ""
-    assert delphi("lock", finished.file).exit_code == 0
-    assert delphi("verify", finished.file, "--replay").stdout.endswith(("bit for bit.\n", "up to rounding.\n"))
+    run_workflow(open_workflow(fresh.file, only_to_read=True))
+    onward = delphi("rows", fresh.file, "--step", 0).stdout
+    assert onward == delphi("rows", fresh.folder / "LADDER.toml", "--step", 20).stdout != ""
+    assert delphi("lock", fresh.file).exit_code == 0
+    assert delphi("verify", fresh.file, "--replay").stdout.endswith(("bit for bit.\n", "up to rounding.\n"))
