@@ -163,7 +163,7 @@ def test_an_export_has_a_card_and_the_lock_and_loses_no_file(locked, undisturbed
 @pytest.mark.full
 def test_a_run_from_a_base_shows_the_rows_after_its_bases_and_is_verified(fresh):
     fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", "")
-    fresh.edit("[5e9]", "[{ width = 8, tokens = 12800, batch_size = 8 }, { width = 8, tokens = 2560, batch_size = 8 }]")
+    fresh.edit("[5e9]", "[{ width = 8, tokens = 12800, batch_size = 8 }, { width = 8, tokens = 6400, batch_size = 8 }]")
     short = min(run(fresh)["rows"], key=lambda row: int(row["tokens"]))["name"]
     sources = fresh.file.read_text().partition("[sources.prose]")[2].partition("[recipe]")[0]
     base = f'init = {{ ladder = "LADDER.toml", run = "{short}" }}'
@@ -173,6 +173,6 @@ def test_a_run_from_a_base_shows_the_rows_after_its_bases_and_is_verified(fresh)
     )
     run_workflow(open_workflow(fresh.file, only_to_read=True))
     onward = delphi("rows", fresh.file, "--step", 0).stdout
-    assert onward == delphi("rows", fresh.folder / "LADDER.toml", "--step", 20).stdout != ""
+    assert onward == delphi("rows", fresh.folder / "LADDER.toml", "--step", 50).stdout != ""
     assert delphi("lock", fresh.file).exit_code == 0
     assert delphi("verify", fresh.file, "--replay").stdout.endswith(("bit for bit.\n", "up to rounding.\n"))
