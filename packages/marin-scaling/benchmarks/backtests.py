@@ -1,6 +1,6 @@
 """Forecasts of real runs that the fit has not seen, and the plain method to set them against."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,11 +68,18 @@ def plain_forecast(runs: Runs, flops: float) -> float:
     minima = fit_scaling_laws(runs).minima_records
     if len(minima) < _FEWEST_BUDGETS:
         return np.nan
-    compute, loss = np.array([(m.flops / flops, m.loss_at_optimal) for m in minima]).T
-    best = (np.inf, np.nan)
-    for gamma in np.geomspace(0.005, 1, 400):
-        design = np.stack([np.ones_like(compute), compute**-gamma], axis=1)
-        floor, k = np.linalg.lstsq(design, loss)[0]
-        if floor >= 0:
-            best = min(best, (np.sum((design @ (floor, k) - loss) ** 2), floor + k))
-    return best[1]
+    return floor_law([(minimum.flops, minimum.loss_at_optimal) for minimum in minima])(flops)
+
+
+def floor_law(points: Sequence[tuple[float, float]]) -> Callable[[float], float]:
+    """E + k C^-gamma by least squares through (FLOPs, loss) pairs, with E not below zero."""
+    compute, loss = np.array(points).T
+    unit, fits = compute.max(), []
+    for gamma in np.geomspace(0.005, 1, 200):
+        power = (compute / unit) ** -gamma
+        k = np.cov(power, loss)[0, 1] / np.var(power, ddof=1)
+        floor = max(loss.mean() - k * power.mean(), 0)
+        k = power @ (loss - floor) / (power @ power)
+        fits.append((np.sum((floor + k * power - loss) ** 2), floor, k, gamma))
+    _, floor, k, gamma = min(fits)
+    return lambda flops: floor + k * (flops / unit) ** -gamma

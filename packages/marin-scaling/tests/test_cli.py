@@ -38,6 +38,16 @@ def test_json_holds_the_librarys_numbers(fit):
     ]
 
 
+def test_each_prediction_gains_the_model_to_serve(fit):
+    arguments = "--predict", "1e20", "--serve-tokens", "2T"
+    (prediction,) = json.loads(fit(table(RUNS), "--json", *arguments).stdout)["runs"]["predictions"]
+    serving = prediction["serving"]
+    totals = [each["params"] * (6 * each["tokens"] + 2 * 2e12) for each in (serving, prediction)]
+    assert 0.2 < serving["saving"] == pytest.approx(1 - totals[0] / totals[1])
+    assert f"{serving['saving']:.0%}" in fit(table(RUNS), *arguments).stdout
+    assert "Add --predict" in fit(table(RUNS), "--serve-tokens", "2T").output
+
+
 def test_too_few_runs_give_reasons_and_valid_json(fit):
     result = fit("params,tokens,loss\n1e8,2e9,3.1\n2e8,1e9,nan\n", "--json", "--predict", "1e21")
     (label,) = json.loads(result.stdout, parse_constant=pytest.fail).values()

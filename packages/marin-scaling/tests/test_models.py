@@ -16,6 +16,7 @@ from marin_scaling import (
     forecast_loss,
     forecast_models,
     long_runs,
+    serving_model,
     smaller_models,
 )
 from sweeps import BUDGETS, LAW, grid, laws, sweep
@@ -72,6 +73,29 @@ def test_neither_order_nor_the_losss_unit_changes_a_forecast():
     assert (3 * in_bits.loss, 3 * in_bits.high) == pytest.approx((forecast.loss, forecast.high), rel=1e-4)
 
 
+def test_three_runs_give_a_forecast():
+    (forecast,) = forecast_models(grid(sizes=(5e7, 1.5e8, 4e8), lengths=[20]), [(1.2e9, 5e10)])
+    assert forecast.low < LAW.loss(1.2e9, 5e10) < forecast.high < 1.3 * forecast.low
+
+
+@pytest.mark.parametrize("served", [1e6, 2e11, 2e12])
+def test_the_model_to_serve_costs_least_in_training_and_serving_together(served):
+    params, tokens = LAW.optimal_split(1e21)
+    sizes = params * np.geomspace(0.15, 1, 500)
+    lengths = (LAW.B / (LAW.loss(params, tokens) - LAW.E - LAW.A * sizes**-LAW.alpha)) ** (1 / LAW.beta)
+    costs = sizes * (6 * lengths + 2 * served)
+    found = serving_model(sweep(), 1e21, served)
+    assert found.params == pytest.approx(sizes[costs.argmin()], rel=0.1)
+    assert LAW.loss(found.params, found.tokens) == pytest.approx(LAW.loss(params, tokens), rel=0.003)
+    assert found.saving == pytest.approx(1 - costs.min() / costs[-1], abs=0.03)
+    assert found.saving_low <= found.saving <= found.saving_high
+
+
+def test_a_model_to_serve_may_be_one_of_given_sizes_and_is_named_when_far_beyond_the_runs():
+    found = serving_model(sweep(sizes=(0.55, 1.05, 1.8)), 1e21, 1e14, sizes=[1e6, 5e8, 2e9])
+    assert (found.params, "far beyond the longest run" in found.warnings[0]) == (5e8, True)
+
+
 def test_a_model_unlike_the_runs_is_named():
     models = {"longest run": (2e8, 1e12), "shortest run": (4e9, 1e9), "smallest run": (5e6, 2e8), "": (4e8, 1e10)}
     for phrase, forecast in zip(models, forecast_models(grid(), models.values()), strict=True):
@@ -85,7 +109,7 @@ def test_a_model_unlike_the_runs_is_named():
         (grid(), (7e9,), "A model is"),
         (grid(), ("7B", "2T"), "A model is"),
         (grid(), (7e9, math.nan), "finite number"),
-        (grid()[:4], (7e9, 2e12), "needs 5 usable runs"),
+        (grid()[:2], (7e9, 2e12), "needs 3 usable runs"),
         (grid(sizes=[1e8], lengths=(5, 10, 20, 40, 80)), (7e9, 2e12), "all of one size"),
     ],
 )

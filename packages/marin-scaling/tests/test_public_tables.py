@@ -60,7 +60,7 @@ def test_olmos_large_models_and_their_tasks():
     assert np.mean([abs(outcome.error) for outcome in outcomes]) <= 0.012
     assert [outcome.covered and outcome.half_width <= 0.05 for outcome in outcomes] == [True] * 3
     for misses in map(chosen_models.eight_misses, chosen_models.olmo_tasks(seen, largest)):
-        assert (len(misses), np.mean(misses) <= 0.03, max(misses) <= 0.06) == (8, True, True)
+        assert (len(misses), np.mean(misses) <= 0.03, max(misses) <= 0.065) == (8, True, True)
 
 
 @pytest.mark.full

@@ -117,7 +117,6 @@ def test_labels_stay_text(read):
         (CLEAN + "Total,1.2e20,1.2e9,2.1e10,5.875\n", "Skipped 1 .*line 4", RUNS),
         (CLEAN.replace("loss", "val_loss"), "taken from column 'val_loss'", RUNS),
         (CLEAN.replace("two words", "Wiki"), "differ only in case", [RUNS[0], replace(RUNS[1], label="Wiki")]),
-        ("flops,params,tokens,loss\n15,1e8,2e9,3\n", "three columns' units", [IsoFlopRecord(2e9, 3, 15, 1e8, "runs")]),
         ("flops,params,tokens,loss\n1.5e12,125,2e9,3\n", "125 param", [IsoFlopRecord(2e9, 3, 1.5e12, 125, "runs")]),
     ],
 )

@@ -111,6 +111,20 @@ def test_pooled_experiments_name_their_column_and_the_advice_works(read, column,
     assert read(rows, where=dict([where])) == (SIZES, "")
 
 
+def test_a_tuning_grid_is_not_taken_for_pooled_experiments(read):
+    rows = [
+        row | {"name": "", "peak_lr": rate, "loss": row["loss"] + 20 * rate} for row in ROWS for rate in (1e-3, 4e-3)
+    ]
+    assert "'peak_lr', so this is a tuning grid" in read(rows)[1]
+
+
+def test_flops_that_are_not_training_compute_are_refused_and_the_advice_works(read):
+    rows = [row | {"flops": 6 * row["params"]} for row in ROWS]
+    with pytest.raises(ScalingError, match="not each run's training compute"):
+        read(rows)
+    assert read(rows, columns={"flops": ""})[0] == SIZES
+
+
 def test_pooled_experiments_without_a_column_are_noticed(read):
     rows = ROWS + [row | {"name": row["name"] + "b", "loss": 1.1 * row["loss"]} for row in ROWS]
     assert "same size and tokens have losses about 10% apart" in read(rows)[1]

@@ -33,6 +33,11 @@ def test_a_gain_that_changes_with_scale(growth, trend):
     assert widths == sorted(widths)
 
 
+def test_a_shrinking_gain_fades_and_never_turns_into_a_loss():
+    found = compared(runs_of(multiplier=1.3, growth=0.85, noise=0.001, seeds=2), [1e21, 1e25])
+    assert found.budgets[-1].multiplier > found.targets[0].multiplier > found.targets[1].multiplier > 1
+
+
 def test_pairing_cancels_the_noise_that_both_share():
     runs = runs_of(multiplier=1.2, seeds=3, structure={"run": 0.3, "start": 3})
     unpaired = [replace(run, seed=(run.seed + 1) % 3) if run.label == "variant" else run for run in runs]
@@ -133,7 +138,7 @@ def test_a_variant_that_always_diverged_is_worse():
 
 
 def test_variants_and_looks_widen_the_intervals_alike():
-    runs = runs_of(multiplier=1.2, variants=3)
+    runs = runs_of(multiplier=1.2, variants=3, seeds=2)
     alone = [run for run in runs if run.label in ("baseline", "variant")]
     assert compared(runs) == compare_variants(alone, "baseline", looks=3)["variant"]
     assert compared(runs).low < compared(alone).low

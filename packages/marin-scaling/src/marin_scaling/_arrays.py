@@ -9,6 +9,8 @@ from marin_scaling._records import IsoFlopRecord
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+# The half-width of a 95% interval, in standard deviations.
+Z_95 = 1.96
 
 
 def column(runs: Sequence[IsoFlopRecord], field: str) -> Floats:

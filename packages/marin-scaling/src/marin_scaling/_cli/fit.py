@@ -42,6 +42,12 @@ def _shares(context: click.Context, parameter: click.Parameter, values: Sequence
 @click.option("--accuracy", metavar="COLUMNS", multiple=True, help="Tasks to forecast, such as 'acc_*'. Repeatable.")
 @click.option("--chance", metavar="COLUMN=SHARE", multiple=True, callback=_shares, help="A task's score by guessing.")
 @click.option("--smaller", is_flag=True, help="Show what smaller models need to reach the optimal one's loss.")
+@click.option(
+    "--serve-tokens",
+    metavar="TOKENS",
+    callback=options.count,
+    help="The tokens that the model will serve. Show the model that is cheapest to train and serve.",
+)
 @options.column
 @options.where
 @click.option("--report", metavar="FILE.html", type=click.Path(dir_okay=False, path_type=Path), help="Write a report.")
@@ -58,6 +64,7 @@ def fit(
     accuracy: Sequence[str],
     chance: dict[str, float],
     smaller: bool,
+    serve_tokens: float | None,
     column: dict[str, str],
     where: dict[str, str],
     report: Path | None,
@@ -68,6 +75,8 @@ def fit(
     for flag, given in (("--accuracy", accuracy), ("--smaller", smaller), ("--unique-tokens", unique_tokens)):
         if given and not (predict or model):
             raise click.UsageError(f"{flag} needs something to forecast. Add --predict or --model.")
+    if serve_tokens and not predict:
+        raise click.UsageError("--serve-tokens needs a budget whose loss to reach. Add --predict.")
     if chance and not accuracy:
         raise click.UsageError("--chance is for the tasks that --accuracy names.")
     # A model's own corpus comes first.
@@ -77,7 +86,8 @@ def fit(
             raise ScalingError(f"The report would overwrite the runs in {runs}. Give it another name.")
         table = read_run_table(runs, metric, column, where, accuracy)
         records, notes = table.runs, table.notes
-        analyses = analyse(records, Question(predict, models, unique_tokens, chance, smaller or bool(report)))
+        question = Question(predict, models, unique_tokens, chance, smaller or bool(report), serve_tokens=serve_tokens)
+        analyses = analyse(records, question)
         compared = comparisons(analyses, predict) if as_json else []
         if report or figures:
             _draw(analyses, notes, metric or "Loss", f"Scaling laws of {runs.name}", report, figures)
@@ -114,9 +124,16 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
     forecasts = [{k: v for k, v in asdict(each).items() if k != "warnings"} for each in analysis.every_forecast]
     for fields, accuracy in zip(forecasts, map(asdict, analysis.accuracies), strict=False):
         fields |= {"accuracy": accuracy["tasks"], "mean_accuracy": accuracy["mean"]}
+    if analysis.question.serve_tokens:
+        for index, fields in enumerate(forecasts[: len(analysis.forecasts)]):
+            fields["serving"] = asdict(analysis.serving[index]) if analysis.serving else None
     forecaster = analysis.forecaster
-    errors = forecaster.ensemble.backtest_errors() if forecaster else {}
-    weights = forecaster.ensemble.weights if forecaster else {}
+    methods = {}
+    if forecaster:
+        methods["trend" if forecaster.trend else "coupled"] = {
+            "weight": 1.0,
+            "backtest_error": forecaster.backtest_error(),
+        }
     return {
         "alpha": analysis.law.alpha if analysis.law else None,
         "A": analysis.law.A if analysis.law else None,
@@ -126,7 +143,7 @@ def _as_json(analysis: Analysis, compared: list[Comparison], notes: list[str]) -
         "models": forecasts[len(analysis.forecasts) :],
         "smaller_models": [asdict(model) for model in analysis.smaller],
         "surface_law": forecaster.surface_law._asdict() if forecaster and forecaster.surface_law else None,
-        "methods": {name: {"weight": weights[name], "backtest_error": errors[name]} for name in weights},
+        "methods": methods,
         "budgets": [{field: getattr(budget, field) for field in _BUDGET_FIELDS} for budget in analysis.sweep.budgets],
         "next_run": run._asdict() if (run := analysis.next_run()) else None,
         "left_out": [
@@ -143,10 +160,12 @@ def _blocks(analyses: list[Analysis], notes: list[str]) -> list[str]:
         blocks.append(f"{output.heading(analysis.label)}\n{output.paragraph(tables.summary(analysis))}")
         if analysis.sweep.budgets:
             blocks += [output.aligned(tables.budget_rows(analysis)), tables.BRACKETED]
-        for rows in (tables.method_rows, tables.forecast_rows, tables.model_rows, tables.accuracy_rows):
+        for rows in (tables.forecast_rows, tables.model_rows, tables.accuracy_rows):
             blocks.append(output.aligned(rows(analysis)))
         if analysis.smaller:
             blocks.append(f"{tables.TRADE}:\n{output.aligned(tables.trade_rows(analysis))}")
+        if analysis.serving:
+            blocks.append(f"{tables.SERVING}:\n{output.aligned(tables.serving_rows(analysis))}")
         blocks += [tables.advice(analysis), output.warnings(analysis.warnings)]
     if len(analyses) > 1:
         blocks.append("To learn which label is better, use `marin-scaling compare`.")

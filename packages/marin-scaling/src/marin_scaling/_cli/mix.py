@@ -12,8 +12,8 @@ from marin_scaling._errors import ScalingError
 from marin_scaling._mixture.law import fit_mixture_law
 from marin_scaling._mixture.limits import MixtureLimits, check_known, shares
 from marin_scaling._mixture.runs import MixtureRun
+from marin_scaling._mixture.table import Mixtures, read_mixture_table, read_mixtures
 from marin_scaling._table.columns import words
-from marin_scaling._table.mixtures import Mixtures, read_mixture_table, read_mixtures
 from marin_scaling._table.sheet import matches, naming
 from marin_scaling._text import count
 

@@ -8,9 +8,9 @@ import click
 
 from marin_scaling._cli import options, output
 from marin_scaling._errors import ScalingError
-from marin_scaling._table.tuning import read_tuning_table
 from marin_scaling._tuning.grid import TuningRun, grid_edges
 from marin_scaling._tuning.law import Tuned, TuningLaw, TuningPrior, fit_tuning
+from marin_scaling._tuning.table import read_tuning_table
 
 
 @click.command()
@@ -70,11 +70,11 @@ def _fit_each(labels: Mapping[str, list[TuningRun]], prior: TuningPrior) -> dict
 
 
 def _as_json(law: TuningLaw | str, tuned: list[Tuned], runs: list[TuningRun], notes: list[str]) -> dict[str, object]:
-    methods = {} if isinstance(law, str) else law.methods
+    methods = {} if isinstance(law, str) else {"narrow bowl": {"weight": 1.0, "backtest_excess": law.backtest_excess}}
     return {
         "models": [asdict(one) for one in tuned],
         "exponents": None if isinstance(law, str) else law.exponents,
-        "methods": {name: {"weight": weight, "backtest_excess": excess} for name, (weight, excess) in methods.items()},
+        "methods": methods,
         "edges": [asdict(edge) for edge in grid_edges(runs)],
         "warnings": [*notes, *([law] if isinstance(law, str) else law.warnings)],
     }

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.accuracy import AccuracyForecast, predict_accuracy
 from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
-from marin_scaling._forecast.budgets import SmallerModel, trade, within_corpus
+from marin_scaling._forecast.budgets import within_corpus
 from marin_scaling._forecast.compare import Comparison, compare, usual_budgets
 from marin_scaling._forecast.models import AnyModel, ChosenModel, ModelForecast, predict_models
 from marin_scaling._forecast.optimal import Forecast, Forecaster, fit_forecaster
+from marin_scaling._forecast.smaller import Serving, SmallerModel, cheapest_to_serve, trade
 from marin_scaling._isoflop.budget import has_failed_next
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, sweep_warnings
 from marin_scaling._labels import by_label_as_given
@@ -42,6 +43,7 @@ class Question:
     chance: Mapping[str, float] = field(default_factory=dict)
     wants_trade: bool = False
     observed: Sequence[IsoFlopRecord] = ()
+    serve_tokens: float | None = None
 
     def models(self, label: str) -> Sequence[AnyModel]:
         return self.chosen.get(label, ()) if isinstance(self.chosen, Mapping) else self.chosen
@@ -64,6 +66,7 @@ class Analysis:
     models: Sequence[ModelForecast] = ()
     accuracies: Sequence[AccuracyForecast] = ()
     smaller: Sequence[SmallerModel] = ()
+    serving: Sequence[Serving] = ()
     warnings: tuple[str, ...] = ()
 
     @property
@@ -145,23 +148,27 @@ def _analyse(label: str, index: int, sweep: Sweep, question: Question) -> Analys
         analysis = replace(analysis, forecaster=forecaster, forecasts=forecaster.predict(question.budgets))
         analysis = analysis.with_warnings(*forecaster.warnings())
     analysis = _with_trade(_with_tasks(_with_models(analysis)))
-    return analysis.with_warnings(*(note for each in analysis.every_forecast for note in each.warnings))
+    return analysis.with_warnings(
+        *(note for each in (*analysis.every_forecast, *analysis.serving) for note in each.warnings)
+    )
 
 
 def _with_models(analysis: Analysis) -> Analysis:
-    """Chosen models, and a corpus that runs out."""
+    """Chosen models, a corpus that runs out, and the models to serve."""
     question, models = analysis.question, analysis.question.models(analysis.label)
-    needed = models or (analysis.forecasts and (question.unique_tokens or analysis.has_tasks))
+    needed = models or (analysis.forecasts and (question.unique_tokens or question.serve_tokens or analysis.has_tasks))
     if not needed and not (analysis.forecasts and question.wants_trade):
         return analysis
     try:
         model_forecaster = fit_model_forecaster(analysis.sweep)
     except ScalingError as error:
-        note = f"Chosen models, repeated text and tasks have no forecast. {error}"
+        note = f"Chosen models, repeated text, serving and tasks have no forecast. {error}"
         return analysis.with_warnings(note) if needed else analysis
     forecasts = within_corpus(model_forecaster, analysis.forecasts, question.unique_tokens)
+    served, corpus = question.serve_tokens, question.unique_tokens
     return replace(
         analysis,
+        serving=[cheapest_to_serve(model_forecaster, each, served, corpus) for each in forecasts] if served else (),
         model_forecaster=model_forecaster,
         forecasts=forecasts,
         models=predict_models(model_forecaster, models),

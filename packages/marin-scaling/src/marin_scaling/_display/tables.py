@@ -4,20 +4,15 @@ import math
 from collections.abc import Sequence
 
 from marin_scaling._display.analysis import Analysis
-from marin_scaling._forecast.budgets import LARGEST_TRADE
 from marin_scaling._forecast.models import ModelForecast
 from marin_scaling._forecast.optimal import Forecast
+from marin_scaling._forecast.smaller import LARGEST_TRADE
 from marin_scaling._isoflop.budget import Budget, has_failed_next
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._text import count, plural, printable, scientific
 
 Rows = list[dict[str, str]]
 
-METHOD_NAMES = {
-    "trend": "Drifting power law above a floor",
-    "coupled": "Coupled surface",
-    "additive": "Additive surface",
-}
 _DESIGNS = {
     "isoflop": " of an IsoFLOP sweep, which tries several model sizes at each budget of compute",
     "climb": " of a climbing sweep, which tries several model sizes only at its smallest budgets",
@@ -25,6 +20,7 @@ _DESIGNS = {
     "scatter": "",
 }
 TRADE = "The optimal model, and smaller ones that reach its loss"
+SERVING = "The model that reaches the same loss for the least compute in training and serving together"
 BRACKETED = "A budget is bracketed when its best model lies between a smaller and a larger one that both did worse."
 
 
@@ -36,6 +32,8 @@ def summary(analysis: Analysis) -> str:
     text += f" Optimal tokens = {analysis.law.A:.4g} × FLOPs^{analysis.law.alpha:.4f}."
     if analysis.sweep.law and analysis.forecaster and (surface := analysis.forecaster.surface_law):
         text += f" The loss surface gives {surface.A:.4g} × FLOPs^{surface.alpha:.4f}."
+    if analysis.forecaster and (error := analysis.forecaster.backtest_error()) is not None:
+        text += f" In a backtest, the smaller budgets forecast the largest third with a mean error of {error:.2%}."
     return text
 
 
@@ -50,8 +48,8 @@ def forecast_rows(analysis: Analysis) -> Rows:
     return [
         {
             "FLOPs": scientific(forecast.flops),
-            "Parameters": count(forecast.params),
-            "Tokens": count(forecast.tokens),
+            "Optimal parameters": count(forecast.params),
+            "Optimal tokens": count(forecast.tokens),
             "Tokens, 95%": f"{count(forecast.tokens_low)} to {count(forecast.tokens_high)}",
             **({"Epochs": _epochs(forecast)} if analysis.question.unique_tokens else {}),
             **_loss_cells(forecast),
@@ -104,11 +102,25 @@ def trade_rows(analysis: Analysis) -> Rows:
     return [
         {
             "Parameters": count(model.params),
-            "Tokens": count(model.tokens) if model.tokens else "",
-            "FLOPs": scientific(model.flops) if model.flops else "",
+            "Tokens": count(model.tokens) if model.tokens else "out of reach",
+            "FLOPs": scientific(model.flops) if model.flops else "out of reach",
             "Compute": f"{model.compute_multiple:.2f}×" if model.compute_multiple else f"> {LARGEST_TRADE:g}×",
         }
         for model in analysis.smaller
+    ]
+
+
+def serving_rows(analysis: Analysis) -> Rows:
+    return [
+        {
+            "Loss as at": scientific(optimal.flops),
+            "Parameters": count(model.params),
+            "Tokens": count(model.tokens),
+            "Training FLOPs": scientific(model.flops),
+            "Compute saved": f"{model.saving:.0%}",
+            "Saved, 95%": f"{model.saving_low:.0%} to {model.saving_high:.0%}",
+        }
+        for optimal, model in zip(analysis.forecasts, analysis.serving, strict=False)
     ]
 
 
@@ -160,17 +172,3 @@ def _bracketed(analysis: Analysis, budget: Budget) -> str:
     if budget not in analysis.sweep.to_bracket:
         return "yes" if budget.bracketed else "not needed in a climb"
     return f"no: add {budget.extend} models" if budget.runs and not has_failed_next(budget) else "no"
-
-
-def method_rows(analysis: Analysis) -> Rows:
-    if analysis.forecaster is None:
-        return []
-    ensemble = analysis.forecaster.ensemble
-    return [
-        {
-            "Method": METHOD_NAMES[name],
-            "Backtest error": "not tested" if error is None else f"{error:.2%}",
-            "Weight": f"{ensemble.weights[name]:.0%}",
-        }
-        for name, error in ensemble.backtest_errors().items()
-    ]

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, Indices, evenly_spread, log_column
+from marin_scaling._arrays import Z_95, Floats, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.any_model import FEWEST_SETTINGS, ModelForecaster, fit_model_forecaster
-from marin_scaling._forecast.backtest import Backtest, Estimate, average, cuts, variance_factor
+from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
 from marin_scaling._forecast.models import AnyModel, as_points, priced, shows_repeats
-from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._labels import only_label
 from marin_scaling._laws.link import fit_link
@@ -22,9 +20,7 @@ from marin_scaling._table.reader import Runs
 
 # The best runs must beat chance, or else the worst runs, by this much.
 _LEAST_RISE = 0.03
-# Misses below this come from the choice of a task's items, and give no route any credit.
-_GOOD_MISS = 0.01
-_MOST_RUNS = 100
+_FEWEST_RUNS, _MOST_RUNS = 5, 100
 
 
 @dataclass(frozen=True)
@@ -45,28 +41,6 @@ class AccuracyForecast:
     mean: Accuracy
 
 
-@dataclass(frozen=True)
-class _Task:
-    """The runs that have a score. `routes` holds their log losses, and the logs of the task's bits per byte."""
-
-    points: Points
-    accuracy: Floats
-    routes: dict[str, Floats]
-    chance: float | None
-
-    def only(self, runs: Indices) -> "_Task":
-        routes = {name: values[runs] for name, values in self.routes.items()}
-        return _Task(self.points[runs], self.accuracy[runs], routes, self.chance)
-
-    def predict(self, points: Points, loss: Estimate | None = None) -> dict[str, Estimate]:
-        """The accuracy by each route. `loss` is a better forecast of the log loss than one surface gives."""
-        estimates = {}
-        for name, values in self.routes.items():
-            driver = loss if loss and name == "loss" else _by_surface(self.points, values, points)
-            estimates[name] = Estimate(*fit_link(values, self.accuracy, self.chance).predict(*driver))
-        return estimates
-
-
 def forecast_accuracy(
     records: Runs, models: Iterable[AnyModel], *, chance: Mapping[str, float] | None = None
 ) -> list[AccuracyForecast]:
@@ -84,19 +58,17 @@ def predict_accuracy(
         return []
     points = as_points(priced(models, forecaster.runs))
     points = points if shows_repeats(forecaster.runs) else points.fresh()
-    loss = forecaster.predict(points)
+    loss = forecaster.mean(points), forecaster.variance(points)
 
     columns = {name: [own.get(name, TaskScore(name, math.nan)) for own in scores] for name in names}
-    tasks = {
-        name: _forecast(_task(forecaster, column, chance.get(name)), points, loss) for name, column in columns.items()
-    }
-    averages = np.mean([[score.accuracy for score in column] for column in columns.values()], axis=0)
-    guess = float(np.mean([chance[name] for name in names])) if chance.keys() == set(names) else None
-    means = _forecast(_task(forecaster, [TaskScore("mean", share) for share in averages], guess), points, loss)
-    by_model = [{name: tasks[name][index] for name in names} for index in range(len(models))]
-    return [
-        AccuracyForecast(own, _agreeing(mean, list(own.values()))) for own, mean in zip(by_model, means, strict=True)
-    ]
+    tasks = {name: _forecast(forecaster, column, chance.get(name), points, loss) for name, column in columns.items()}
+    if len(names) == 1:
+        means = tasks[names[0]]
+    else:
+        averages = np.mean([[score.accuracy for score in column] for column in columns.values()], axis=0)
+        guess = float(np.mean([chance[name] for name in names])) if chance.keys() == set(names) else None
+        means = _forecast(forecaster, [TaskScore("mean", share) for share in averages], guess, points, loss)
+    return [AccuracyForecast({name: tasks[name][index] for name in names}, mean) for index, mean in enumerate(means)]
 
 
 def _check(names: Sequence[str], scores: Sequence[Mapping[str, TaskScore]], chance: Mapping[str, float]) -> None:
@@ -110,57 +82,40 @@ def _check(names: Sequence[str], scores: Sequence[Mapping[str, TaskScore]], chan
             raise ScalingError(f"Accuracies are shares from 0 to 1, and {name!r} has {share:g}.")
 
 
-def _task(forecaster: ModelForecaster, scores: Sequence[TaskScore], chance: float | None) -> _Task:
-    accuracy = np.array([score.accuracy for score in scores], dtype=np.float64)
-    bits = np.array([score.bits_per_byte for score in scores], dtype=np.float64)
-    routes, scored = {"loss": log_column(forecaster.runs, "metric")}, np.isfinite(accuracy)
-    has_bits = scored & (bits > 0) & (bits < math.inf)
-    if has_bits.sum() >= max(FEWEST_SETTINGS, 0.75 * scored.sum()):
-        routes["bits"], scored = np.log(np.where(has_bits, bits, 1)), has_bits
-    runs = np.flatnonzero(scored)
-    return _Task(forecaster.points, accuracy, routes, chance).only(runs[evenly_spread(len(runs), _MOST_RUNS)])
-
-
-def _forecast(task: _Task, points: Points, loss: Estimate) -> list[Accuracy]:
-    if reason := _why_not(task):
+def _forecast(
+    forecaster: ModelForecaster,
+    scores: Sequence[TaskScore],
+    chance: float | None,
+    points: Points,
+    forecast_loss: tuple[Floats, Floats],
+) -> list[Accuracy]:
+    """`forecast_loss` is the mean and the variance of the log loss at `points`."""
+    accuracy, bits = np.array([(score.accuracy, score.bits_per_byte) for score in scores], dtype=np.float64).T
+    runs = np.flatnonzero(np.isfinite(accuracy))
+    runs = runs[evenly_spread(len(runs), _MOST_RUNS)]
+    loss = log_column(forecaster.runs, "metric")[runs]
+    if reason := _why_not(accuracy[runs], loss, chance):
         return [Accuracy(None, None, None, reason)] * len(points)
-    if "bits" in task.routes and not _rises_as_it_falls(task.accuracy, task.routes["bits"]):
-        task = replace(task, routes={"loss": task.routes["loss"]})
-    weights, widening = _backtest(task)
-    mean, variance = average(weights, task.predict(points, loss))
-    reach = Z_95 * np.sqrt(widening * variance)
+    routes = [fit_link(loss, accuracy[runs], chance).predict(*forecast_loss)]
+
+    runs = runs[(bits[runs] > 0) & (bits[runs] < math.inf)]
+    if len(runs) >= max(_FEWEST_RUNS, 0.75 * len(loss)) and _rises_as_it_falls(accuracy[runs], np.log(bits[runs])):
+        surface = fit_posterior(forecaster.points[runs], np.log(bits[runs]))
+        link = fit_link(np.log(bits[runs]), accuracy[runs], chance)
+        routes.append(link.predict(surface.mean(points), surface.variance(points)))
+    means, variances = np.array(routes).transpose(1, 0, 2)
+    mean, reach = means.mean(axis=0), Z_95 * np.sqrt(variances.mean(axis=0) + means.var(axis=0))
     return [Accuracy(*row) for row in np.clip([mean, mean - reach, mean + reach], 0, 1).T.tolist()]
 
 
-def _backtest(task: _Task) -> tuple[dict[str, Floats], float]:
-    """Each route's weight, and the factor on the variance, from forecasts of the larger runs by the smaller."""
-    backtests = [
-        Backtest(task.accuracy[above], task.only(below).predict(task.points[above]))
-        for below, above in cuts(task.points.flops)
-        if len(below) >= FEWEST_SETTINGS
-    ]
-    weights = {}
-    for name in task.routes:
-        misses = [np.log1p(np.mean(test.errors(name) ** 2) / _GOOD_MISS**2) for test in backtests]
-        # As for the loss: the likelihood of errors of unknown scale, where n backtests count as sqrt(n).
-        weights[name] = np.exp(-np.sum(misses) / (2 * math.sqrt(len(backtests) or 1)))
-    return weights, max(1.0, variance_factor(weights, backtests))
-
-
-def _by_surface(seen: Points, values: Floats, points: Points) -> Estimate:
-    posterior = fit_posterior(seen, values, "coupled")
-    return Estimate(posterior.mean(points), posterior.variance(points))
-
-
-def _why_not(task: _Task) -> str | None:
-    runs, loss = len(task.accuracy), task.routes["loss"]
-    if runs < FEWEST_SETTINGS:
-        return f"it takes {FEWEST_SETTINGS} usable runs with a score, and there are {runs}"
-    ranked, few = task.accuracy[loss.argsort(kind="stable")], max(2, runs // 6)
+def _why_not(accuracy: Floats, loss: Floats, chance: float | None) -> str | None:
+    if len(loss) < _FEWEST_RUNS:
+        return f"it takes {_FEWEST_RUNS} usable runs with a score, and there are {len(loss)}"
+    ranked, few = accuracy[loss.argsort(kind="stable")], max(2, len(loss) // 6)
     best, worst = ranked[:few].mean(), ranked[-few:].mean()
-    if task.chance is not None and best < task.chance + _LEAST_RISE:
+    if chance is not None and best < chance + _LEAST_RISE:
         return "even the best runs answer it by chance"
-    if not _rises_as_it_falls(task.accuracy, loss) or (task.chance is None and best < worst + _LEAST_RISE):
+    if not _rises_as_it_falls(accuracy, loss) or (chance is None and best < worst + _LEAST_RISE):
         return "better runs hardly score higher, as when all answer by chance"
     return None
 
@@ -169,14 +124,3 @@ def _rises_as_it_falls(accuracy: Floats, loss: Floats) -> bool:
     """Whether their correlation is below zero by a t statistic of 3."""
     varies = np.ptp(accuracy) > 0 and np.ptp(loss) > 0
     return bool(varies and np.corrcoef(loss, accuracy)[0, 1] < -3 / math.sqrt(len(loss) + 7))
-
-
-def _agreeing(mean: Accuracy, tasks: Sequence[Accuracy]) -> Accuracy:
-    """The mean's own forecast, moved to the mean of the tasks' where each has one."""
-    values = [task.value for task in tasks if task.value is not None]
-    if len(tasks) == 1:
-        return tasks[0]
-    if len(values) < len(tasks) or mean.value is None or mean.low is None or mean.high is None:
-        return mean
-    shift = float(np.mean(values)) - mean.value
-    return Accuracy(mean.value + shift, max(0.0, mean.low + shift), min(1.0, mean.high + shift))

@@ -84,5 +84,5 @@ def compare(forecasters: Mapping[str, Forecaster], budgets: list[float]) -> list
 
 def _multiple(forecaster: Forecaster, flops: float, loss: float) -> float | None:
     extra = np.linspace(0, math.log(LARGEST_MULTIPLE), 29)
-    curve = np.minimum.accumulate(forecaster.ensemble.predict(math.log(flops) + extra)[0])
+    curve = np.minimum.accumulate(forecaster.mean(math.log(flops) + extra))
     return math.exp(np.interp(-math.log(loss), -curve, extra)) if curve[-1] <= math.log(loss) else None

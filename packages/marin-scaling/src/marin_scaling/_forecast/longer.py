@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from marin_scaling._arrays import Floats
+from marin_scaling._arrays import Z_95, Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.models import ChosenModel, ModelForecast
 from marin_scaling._records import IsoFlopRecord
@@ -15,7 +15,6 @@ _EXPONENTS, _USUAL_EXPONENT, _EXPONENT_STD = np.linspace(0.01, 1, 100), 0.25, 0.
 _NOISES, _USUAL_NOISE = np.geomspace(1e-4, 0.1, 60), 0.003
 # The standard error of the form itself: a share of the forecast change, and of the loss for each e-fold of tokens.
 _DRIFT_SHARE, _DRIFT = 0.15, 0.002
-_Z_95 = 1.96
 
 
 def forecast_longer(records: Iterable[IsoFlopRecord], models: Sequence[ChosenModel]) -> list[ModelForecast]:
@@ -32,7 +31,7 @@ def forecast_longer(records: Iterable[IsoFlopRecord], models: Sequence[ChosenMod
         loss, std = _predict(log_tokens, losses, math.log(model.tokens))
         if loss <= 0:
             raise ScalingError(f"The runs say nothing of {model.tokens:.3g} tokens. Add longer ones.")
-        low, high = (loss * math.exp(side * _Z_95 * std / loss) for side in (-1, 1))
+        low, high = (loss * math.exp(side * Z_95 * std / loss) for side in (-1, 1))
         size = model.params, model.tokens, model.unique_tokens, model.flops or 6 * model.params * model.tokens
         warnings = ("Some runs repeat their text, which bends the curve.",) if repeats else ()
         is_repeated = (model.unique_tokens or model.tokens) < model.tokens

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, column
+from marin_scaling._arrays import Z_95, Floats, column
 from marin_scaling._errors import ScalingError
 from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
 from marin_scaling._forecast.optimal import Forecast, too_far_to_check
-from marin_scaling._forecast.trend import Z_95
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Costs, Points
@@ -24,6 +23,7 @@ from marin_scaling._text import count
 _FEWEST_EPOCHS = 1.95
 # The multiple of the runs' range, in size, length or epochs, beyond which a forecast says so.
 _NOTABLY_BEYOND = 2.0
+_FEW_SETTINGS = 6
 # Beyond these multiples of the runs' sizes and tokens, a number was surely typed in other units.
 _LEAST, _MOST = 1e-3, 1e8
 FRESH_TEXT = (
@@ -84,8 +84,7 @@ def predict_models(forecaster: ModelForecaster, models: Iterable[AnyModel]) -> l
     points = as_points(checked)
     assumes_fresh_text = (points.epochs > 0) & (not shows_repeats(forecaster.runs))
     points = points if shows_repeats(forecaster.runs) else points.fresh()
-    mean, variance = forecaster.predict(points)
-    reach = Z_95 * np.sqrt(variance)
+    mean, reach = forecaster.mean(points), Z_95 * np.sqrt(forecaster.variance(points))
     losses = np.exp(np.clip([mean, mean - reach, mean + reach], -700, 700)).T.tolist()
     forecasts = []
     for index, (params, tokens, unique_tokens, flops) in enumerate(checked):
@@ -141,7 +140,7 @@ def _check_units(name: str, value: float, seen: Floats) -> None:
 def _unlike_the_runs(seen: Points, point: Points) -> Iterator[str]:
     if (longer := math.exp(point.length[0] - seen.length.max())) > _NOTABLY_BEYOND:
         yield (
-            f"A model has {count(longer)} times the tokens for each parameter of the longest run. "
+            f"A model lies far beyond the longest run, with {count(longer)} times its tokens for each parameter. "
             "A few long runs of small models would narrow its interval."
         )
     if (shorter := math.exp(seen.length.min() - point.length[0])) > _NOTABLY_BEYOND:
@@ -159,6 +158,6 @@ def _warnings(forecaster: ModelForecaster, point: Points) -> tuple[str, ...]:
         epochs_wanted, epochs_seen = math.exp(point.epochs[0]), math.exp(seen.epochs.max())
         notes.append(f"A model has {count(epochs_wanted)} epochs, and no run has more than {count(epochs_seen)}.")
     notes += too_far_to_check(math.exp(point.flops[0] - seen.flops.max()))
-    if (directions := forecaster.directions(point)) and not any(map(forecaster.backtests, directions)):
-        notes.append("There are too few runs for a backtest, so a model's interval rests on assumptions alone.")
+    if len(forecaster.surface.points) < _FEW_SETTINGS:
+        notes.append("There are fewer runs than the surface has parameters, so the forecast leans on published fits.")
     return tuple(notes)

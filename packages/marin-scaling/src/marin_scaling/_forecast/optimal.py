@@ -6,15 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from marin_scaling._arrays import Floats
+from marin_scaling._arrays import Z_95, Floats
 from marin_scaling._errors import ScalingError
-from marin_scaling._forecast.ensemble import Ensemble, fit_ensemble
-from marin_scaling._forecast.trend import Z_95
-from marin_scaling._isoflop.grouping import group_by_budget
+from marin_scaling._forecast.frontier import near_surface, require_two_budgets, trace_frontier
 from marin_scaling._isoflop.laws import ScalingFit, Sweep, fit_sweep, line_through
 from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Costs
-from marin_scaling._laws.surface import LossSurface
+from marin_scaling._laws.posterior import Posterior
+from marin_scaling._laws.trend import Frontier, Trend, fit_trend
 from marin_scaling._records import IsoFlopRecord, positive
 from marin_scaling._table.reader import Runs
 
@@ -50,20 +49,42 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Forecaster:
-    """`law` is the IsoFLOP law, or else the best surface's, or else the line through the best runs.
+    """The loss follows the frontier's `trend`. A grid or a scatter has none, and follows its `surface`.
 
-    A climb with under three bracketed budgets takes its surface's, which all its runs inform.
+    `law` is the IsoFLOP law, or else the surface's, or else the line through the runs.
     """
 
     sweep: Sweep
-    ensemble: Ensemble
+    frontier: Frontier
+    trend: Trend | None
+    surface: Posterior | None
     law: ScalingFit
     surface_law: ScalingFit | None
 
     @property
     def flops_range(self) -> tuple[float, float]:
-        flops = self.ensemble.methods.frontier.flops
-        return math.exp(flops[0]), math.exp(flops[-1])
+        return math.exp(self.frontier.flops[0]), math.exp(self.frontier.flops[-1])
+
+    def mean(self, log_flops: Floats) -> Floats:
+        """An optimal run's log loss."""
+        if self.trend:
+            return self.trend.mean(log_flops)
+        assert self.surface
+        return self.surface.mean(self.surface.law.optimal_points(log_flops))
+
+    def variance(self, log_flops: Floats) -> Floats:
+        if self.trend:
+            return self.trend.variance(log_flops)
+        assert self.surface
+        return self.surface.variance(self.surface.law.optimal_points(log_flops))
+
+    def backtest_error(self) -> float | None:
+        """The mean relative miss at the frontier's upper third, of a trend through the rest."""
+        kept = 2 * len(self.frontier.flops) // 3
+        if not self.trend or kept < 2:
+            return None
+        forecast = fit_trend(self.frontier.first(kept)).mean(self.frontier.flops[kept:])
+        return float(np.abs(forecast - self.frontier.loss[kept:]).mean())
 
     def predict(self, flops: Iterable[float]) -> list[Forecast]:
         budgets = [positive("A budget to forecast", budget) for budget in flops]
@@ -75,9 +96,9 @@ class Forecaster:
                     "Check that both are in FLOPs."
                 )
         x = np.log(budgets)
-        loss, loss_std = self.ensemble.predict(x)
-        tokens = _log_tokens(self.law, x)
-        loss_reach, tokens_reach = Z_95 * loss_std, Z_95 * self._tokens_std(x)
+        loss, tokens = self.mean(x), self.law.log_tokens(x)
+        loss_reach = Z_95 * np.sqrt(self.variance(x))
+        tokens_reach = np.hypot(Z_95 * self._tokens_std(x), self._gap_to_surface(x))
         logs = [tokens, Costs.of(self.sweep.usable).params_for(x - tokens), loss, loss - loss_reach, loss + loss_reach]
         logs += [tokens - tokens_reach, tokens + tokens_reach]
         rows = np.exp(np.clip(logs, -700, 700)).T.tolist()
@@ -95,32 +116,30 @@ class Forecaster:
             notes.append("The law of optimal tokens comes from the loss surface, not from parabolas.")
         elif self.surface_law:
             ends = np.log(self.flops_range)
-            gaps = _log_tokens(self.surface_law, ends) - _log_tokens(self.law, ends)
-            if np.abs(gaps).max() > _NOTABLE_GAP:
+            gaps = self._gap_to_surface(ends)
+            if np.any(np.abs(gaps) > np.maximum(_NOTABLE_GAP, Z_95 * self._tokens_std(ends))):
                 notes.append(
-                    f"The loss surface disagrees with the parabolas: its alpha is {self.surface_law.alpha:.3f}, not "
-                    f"{self.law.alpha:.3f}, and it wants {math.exp(gaps[0]):.2f} times the tokens at the smallest "
-                    f"budget and {math.exp(gaps[1]):.2f} times at the largest. Parabolas are biased on wide or "
-                    "off-centre grids, and a surface where its form does not fit."
+                    "The loss surface disagrees with the parabolas: it wants up to "
+                    f"{math.exp(max(gaps, key=abs)):.2f} times their tokens. Add sizes near each budget's best."
                 )
-        if not self.ensemble.backtests:
+        if len(self.frontier.flops) < 3:
             notes.append("There are too few budgets for a backtest, so the intervals rest on assumptions alone.")
         return tuple(notes)
 
+    def _gap_to_surface(self, x: Floats) -> Floats:
+        return (self.surface_law or self.law).log_tokens(x) - self.law.log_tokens(x)
+
     def _tokens_std(self, x: Floats) -> Floats:
-        """The error of the fitted line, the drift of its slope, and its distance from the surfaces' optima."""
+        """The error of the fitted line, and the drift of its slope."""
         optima = [(budget.flops, budget.optimal_tokens) for budget in self.sweep.budgets if budget.optimal_tokens]
         if self.law == self.sweep.law:
             seen, tokens = np.log(optima).T
-            squares = np.sum((tokens - _log_tokens(self.law, seen)) ** 2)
+            squares = np.sum((tokens - self.law.log_tokens(seen)) ** 2)
             variance = (squares + _USUAL_SCATTER**2) / (len(seen) - 1)
         else:
             seen, variance = np.log(self.flops_range), (2 * _USUAL_SCATTER) ** 2
         variance *= 1 / len(seen) + (x - seen.mean()) ** 2 / np.sum((seen - seen.mean()) ** 2)
         variance += (_ALPHA_DRIFT * (x - np.clip(x, seen[0], seen[-1]))) ** 2
-        for name, surface in self.ensemble.methods.surfaces.items():
-            gap = _log_tokens(_law_of(surface), x) - _log_tokens(self.law, x)
-            variance += self.ensemble.weights[name] * gap**2
         return np.asarray(np.sqrt(variance))
 
 
@@ -139,13 +158,20 @@ def as_budgets(flops: float | Iterable[float]) -> list[float]:
     return list(flops) if isinstance(flops, Iterable) else [flops]
 
 
-def fit_forecaster(sweep: Sweep, backtest: bool = True) -> Forecaster:
+def fit_forecaster(sweep: Sweep) -> Forecaster:
     sweep = _in_budget_units(sweep)
-    ensemble = fit_ensemble(sweep.usable, sweep.budgets, backtest)
-    surface_law = _law_of(ensemble.best_surface) if ensemble.best_surface else None
+    require_two_budgets(sweep.usable)
+    surface = near_surface(sweep)
+    frontier = trace_frontier(sweep, surface)
+    surface_law = _law_of(surface, frontier.flops[-1]) if surface else None
+    # With so few parabolas, the surface is the better guide: all the climb's runs inform it.
     few_parabolas = sweep.is_climb and sum(budget.bracketed for budget in sweep.budgets) < 3
-    law = (None if few_parabolas else sweep.law) or surface_law or _law_of_best_runs(sweep)
-    return Forecaster(sweep, ensemble, law, surface_law)
+    law = (None if few_parabolas else sweep.law) or surface_law
+    law = law or line_through([(run.flops, run.tokens) for run in sweep.usable])
+    if law is None:
+        raise ScalingError("The runs span too little compute to say how tokens grow with it. Add a budget.")
+    trend = fit_trend(frontier) if sweep.is_isoflop or surface is None else None
+    return Forecaster(sweep, frontier, trend, surface, law, surface_law)
 
 
 def _in_budget_units(sweep: Sweep) -> Sweep:
@@ -160,20 +186,7 @@ def _in_budget_units(sweep: Sweep) -> Sweep:
     return replace(sweep, usable=list(converted(sweep.usable)), budgets=budgets)
 
 
-def _log_tokens(law: ScalingFit, log_flops: Floats) -> Floats:
-    return math.log(law.A) + law.alpha * log_flops
-
-
-def _law_of(surface: LossSurface) -> ScalingFit:
-    total = surface.alpha + surface.beta
-    balance = math.log(surface.beta * surface.B) - math.log(surface.alpha * surface.A)
-    log_a = (balance - surface.alpha * math.log(6)) / total
-    return ScalingFit(surface.alpha / total, math.exp(min(max(log_a, -200.0), 200.0)))
-
-
-def _law_of_best_runs(sweep: Sweep) -> ScalingFit:
-    best = [min(group, key=lambda run: run.metric) for group in group_by_budget(sweep.usable).values()]
-    for runs in (best, sweep.usable):
-        if law := line_through([(run.flops, run.tokens) for run in runs]):
-            return law
-    raise ScalingError("The runs span too little compute to say how tokens grow with it. Add a budget.")
+def _law_of(surface: Posterior, log_flops: float) -> ScalingFit:
+    tokens, further = surface.law.optimal_points(np.array([log_flops, log_flops + 1])).tokens.tolist()
+    alpha = further - tokens
+    return ScalingFit(alpha, math.exp(min(max(tokens - alpha * log_flops, -200.0), 200.0)))

@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from marin_scaling._arrays import Floats
 from marin_scaling._errors import ScalingError, ScalingWarning
 from marin_scaling._isoflop.budget import Budget, Parabola, fit_budget, has_failed_next, is_thin
-from marin_scaling._isoflop.screening import screen
 from marin_scaling._labels import by_label
 from marin_scaling._recipes.candidate import CandidateConfig, ScalingHeuristic
 from marin_scaling._records import IsoFlopRecord, LeftOut, describe, positive
+from marin_scaling._screening import screen
 from marin_scaling._table.reader import Runs
 from marin_scaling._text import count, scientific
 
@@ -30,6 +31,9 @@ class ScalingFit(NamedTuple):
 
     def optimal_tokens(self, flops: float) -> float:
         return float(self.A * positive("flops", flops) ** self.alpha)
+
+    def log_tokens(self, log_flops: Floats) -> Floats:
+        return math.log(self.A) + self.alpha * log_flops
 
 
 @dataclass(frozen=True)

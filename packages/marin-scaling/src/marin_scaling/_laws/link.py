@@ -7,12 +7,17 @@ import numpy as np
 
 from marin_scaling._arrays import Floats
 
+# benchmarks/choose_priors.py tries other values of STEEPNESS, SHORTFALL_SCALE and LOSS_POWER.
 # Of the sigmoid's logit: its rise as log loss falls by 1, and its value at the best run.
-_STEEPNESS = np.geomspace(1.5, 60, 24)
-_LOGITS = np.linspace(-6, 5, 45)
-# The share of the way from the best accuracy seen to 1 that is never gained. Most tasks can be almost solved.
-_SHORTFALLS = np.array([0.0, 0.05, 0.15, 0.3, 0.5, 0.8])
-_SHORTFALL_SCALE = 0.25
+_STEEPNESSES = np.geomspace(1.5, 60, 20)
+_LOGITS = np.linspace(-6, 5, 34)
+# The steepness is log-normal: a centre, and the factor that one standard deviation spans.
+STEEPNESS = (6.0, 1.8)
+# The share of the way from the best accuracy seen to 1 that is never gained, and the scale of its exponential prior.
+_SHORTFALLS = np.array([0.0, 0.1, 0.25, 0.45, 0.65, 0.85, 1.0])
+SHORTFALL_SCALE = 0.25
+# A run counts as the best loss over its own, to this power: the weakest models say little about strong ones.
+LOSS_POWER = 8.0
 # A weak model scores a little off chance, since it prefers short or common answers.
 _OFF_CHANCE = 0.02
 # A prior counts as one more residual where there are few. Real ones are correlated, so more runs than this add nothing.
@@ -47,16 +52,20 @@ class Link:
 
 
 def fit_link(log_loss: Floats, accuracy: Floats, chance: float | None) -> Link:
-    shapes = np.array(list(itertools.product(_STEEPNESS, _LOGITS)))
+    shapes = np.array(list(itertools.product(_STEEPNESSES, _LOGITS)))
     ends, log_prior = _ends(accuracy, chance)
-    risen = _sigmoid(shapes[:, 1:] + shapes[:, :1] * (log_loss.min() - log_loss))
+    log_prior = log_prior - (np.log(shapes[:, :1] / STEEPNESS[0]) / np.log(STEEPNESS[1])) ** 2 / 2
+    height = log_loss - log_loss.min()
+    share = np.exp(-LOSS_POWER * height) / np.exp(-LOSS_POWER * height).sum()
+    runs = 1 / (share @ share)
+    risen = _sigmoid(shapes[:, 1:] - shapes[:, :1] * height)
     # For one shape the accuracy is linear in the two ends, so the squared error is a quadratic form in them.
     basis = np.stack([1 - risen, risen], axis=1)
-    quadratic = np.einsum("ei,sij,ej->se", ends, basis @ basis.transpose(0, 2, 1), ends, optimize=True)
-    squares = quadratic - 2 * (basis @ accuracy) @ ends.T + accuracy @ accuracy
-    variance = (squares + _USUAL_NOISE**2) / max(1, len(accuracy) - 2)
+    quadratic = np.einsum("ei,sij,ej->se", ends, basis * share @ basis.transpose(0, 2, 1), ends, optimize=True)
+    mean_square = quadratic - 2 * (basis * share @ accuracy) @ ends.T + share @ accuracy**2
+    variance = (runs * mean_square + _USUAL_NOISE**2) / max(1, runs - 2)
 
-    log_posterior = log_prior - min(len(accuracy), _MOST_INDEPENDENT) / 2 * np.log(variance)
+    log_posterior = log_prior - min(runs, _MOST_INDEPENDENT) / 2 * np.log(variance)
     weight = np.exp(log_posterior - log_posterior.max())
     shape, end = np.nonzero(weight > 1e-3)
     weight = weight[shape, end] / weight[shape, end].sum()
@@ -67,11 +76,11 @@ def fit_link(log_loss: Floats, accuracy: Floats, chance: float | None) -> Link:
 def _ends(accuracy: Floats, chance: float | None) -> tuple[Floats, Floats]:
     """Pairs of a floor and a ceiling, and the log prior of each."""
     if chance is None:
-        floors = np.linspace(0, accuracy.min() + _OFF_CHANCE, 24)
+        floors = np.linspace(0, np.quantile(accuracy, 0.25) + _OFF_CHANCE, 16)
     else:
         floors = np.maximum(chance + _OFF_CHANCE * np.linspace(-3, 3, 13), 0)
     floor, shortfall = np.array(list(itertools.product(floors, _SHORTFALLS))).T
-    log_prior = -shortfall / _SHORTFALL_SCALE - (0 if chance is None else ((floor - chance) / _OFF_CHANCE) ** 2 / 2)
+    log_prior = -shortfall / SHORTFALL_SCALE - (0 if chance is None else ((floor - chance) / _OFF_CHANCE) ** 2 / 2)
     return np.stack([floor, 1 - shortfall * (1 - accuracy.max())], axis=1), log_prior
 
 

@@ -13,8 +13,7 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread
 from marin_scaling._laws.points import Points
-from marin_scaling._laws.repeats import Law, priors
-from marin_scaling._laws.surface import Form
+from marin_scaling._laws.repeats import PRIOR_MEAN, PRIOR_STD, Law
 
 # In e-folds of compute, and the e-folds of size or of length over which a departure changes.
 _DEPARTURE, _REACH = 0.3, 3.0
@@ -35,7 +34,6 @@ _MOST_POINTS = 300
 class Posterior:
     """`departure_scale` and `noise_scale` multiply their priors. `run_weights` are below 1 for a run that looks bad."""
 
-    form: Form
     law: Law
     points: Points
     loss: Floats
@@ -56,19 +54,24 @@ class Posterior:
         """Of one new run's log loss."""
         return np.maximum(np.diag(self.covariance(new, new)), 0) + self.noise(new)
 
+    def variance_of_difference(self, a: Points, b: Points) -> Floats:
+        """Of each expected log loss of `a` less that of its partner in `b`."""
+        of_a, shared, of_b = (np.diag(self.covariance(*pair)) for pair in ((a, a), (a, b), (b, b)))
+        return np.asarray(np.maximum(of_a - 2 * shared + of_b, 0))
+
     def noise(self, new: Points) -> Floats:
         """The variance between runs of one setting."""
         squared_scale = self.law.fall(new) ** 2 + self.law.cost_of_repeats(new) ** 2
         return (self.noise_scale * _NOISE) ** 2 * squared_scale + 1e-8
 
     def _prior_mean(self, new: Points) -> Floats:
-        return self.law.log_loss(new) + self.law.slopes(new) @ (priors(self.form)[0] - self.law.parameters)
+        return np.asarray(self.law.log_loss(new) + self.law.slopes(new) @ (PRIOR_MEAN - self.law.parameters))
 
     def _prior_covariance(self, a: Points, b: Points) -> Floats:
         return self._law_covariance(a, b) + self.departure_scale**2 * self._departure(a, b)
 
     def _law_covariance(self, a: Points, b: Points) -> Floats:
-        return (self.law.slopes(a) * priors(self.form)[1] ** 2) @ self.law.slopes(b).T
+        return np.asarray((self.law.slopes(a) * PRIOR_STD**2) @ self.law.slopes(b).T)
 
     def _departure(self, a: Points, b: Points) -> Floats:
         size, length, epochs, crowding = (
@@ -98,15 +101,15 @@ class Posterior:
 
         if covariance is None:
             covariance = self.departure_scale**2 * self._departure(self.points, self.points) + np.diag(self._scatter)
-        whiten, (mean, std) = np.linalg.inv(np.linalg.cholesky(covariance)), priors(self.form)
+        whiten = np.linalg.inv(np.linalg.cholesky(covariance))
 
         def residuals(parameters: Floats) -> Floats:
             misfit = replace(self.law, parameters=parameters).log_loss(self.points) - self.loss
-            return np.concatenate([whiten @ misfit, (parameters - mean) / std])
+            return np.concatenate([whiten @ misfit, (parameters - PRIOR_MEAN) / PRIOR_STD])
 
         def slopes(parameters: Floats) -> Floats:
             law = replace(self.law, parameters=parameters)
-            return np.vstack([whiten @ law.slopes(self.points), np.diag(1 / std)])
+            return np.vstack([whiten @ law.slopes(self.points), np.diag(1 / PRIOR_STD)])
 
         best = least_squares(residuals, self.law.parameters, slopes, method="lm", x_scale="jac", ftol=1e-7, max_nfev=80)
         return replace(self, law=replace(self.law, parameters=best.x))
@@ -134,13 +137,13 @@ class Posterior:
         return replace(self, run_weights=np.minimum(run_weights, 1))
 
 
-def fit_posterior(points: Points, loss: Floats, form: Form) -> Posterior:
+def fit_posterior(points: Points, loss: Floats) -> Posterior:
     """`loss` is each point's log loss. Each round fits the law, then the scales, then each run's weight."""
     sample = evenly_spread(len(points), _MOST_POINTS)
     points, loss = points[sample], loss[sample]
-    law = Law(priors(form)[0], float(points.size.mean()), float(points.tokens.mean()), float(loss.min()))
+    law = Law(PRIOR_MEAN, float(points.size.mean()), float(points.tokens.mean()), float(loss.min()))
     # Departures scale with the law's slope, so the first fit, which has no law yet, does without them.
-    posterior = Posterior(form, law, points, loss, np.ones(len(loss))).with_best_law(0.02**2 * np.eye(len(loss)))
+    posterior = Posterior(law, points, loss, np.ones(len(loss))).with_best_law(0.02**2 * np.eye(len(loss)))
     for _ in range(_ROUNDS - 1):
         posterior = posterior.with_likely_scales().with_run_weights().with_best_law()
     return posterior.with_likely_scales()

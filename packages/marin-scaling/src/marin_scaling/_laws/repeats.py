@@ -6,43 +6,29 @@ is large for its corpus learns it by heart, which adds a penalty (after arXiv 26
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from marin_scaling._arrays import Floats
-from marin_scaling._laws.points import Points
-from marin_scaling._laws.surface import Form, LossSurface
+from marin_scaling._laws.points import LOG_6, Points
 
-
-class Prior(NamedTuple):
-    mean: float
-    deviation: float
-
-
-# Each parameter may take any real value. Losses are shares of the lowest seen, and sizes are about the runs' centre.
+# Normal priors, as a mean and a std. Losses are shares of the lowest seen, and sizes are about the runs' centre.
 _PRIORS = {
-    "logit of the floor": Prior(0.0, 1.5),
-    "log of the reducible loss": Prior(-0.5, 3.0),
-    "log of the model's term over the data's": Prior(0.0, 3.0),
-    "log of the mean exponent": Prior(math.log(0.28), 0.6),
-    "log of alpha over beta": Prior(0.0, 0.3),
-    "log of k": Prior(math.log(0.6), 0.7),
-    "log of the repeats after which an epoch is worth 1/e": Prior(math.log(15), 1.0),
-    "log of the penalty at 16 epochs, with a parameter for each unique token": Prior(math.log(0.02), 1.5),
-    "log of the penalty's exponent in log epochs": Prior(math.log(3.5), 0.4),
-    "log of its exponent in parameters for each unique token": Prior(0.0, 0.4),
+    "logit of the floor": (0.0, 1.5),
+    "log of the reducible loss": (-0.5, 3.0),
+    "log of the model's term over the data's": (0.0, 1.5),
+    "log of the mean exponent": (math.log(0.28), 0.6),
+    "log of alpha over beta": (0.0, 0.3),
+    "log of k": (math.log(0.6), 0.7),
+    "log of the repeats after which an epoch is worth 1/e": (math.log(15), 1.0),
+    "log of the penalty at 16 epochs, with a parameter for each unique token": (math.log(0.02), 1.5),
+    "log of the penalty's exponent in log epochs": (math.log(3.5), 0.4),
+    "log of its exponent in parameters for each unique token": (0.0, 0.4),
 }
-_ADDITIVE = {"log of k": Prior(0.0, 1e-4)}
+PRIOR_MEAN, PRIOR_STD = np.array(list(_PRIORS.values())).T
 # Far outside every prior, and short of overflow.
 _LARGEST_PARAMETER = 25.0
 _STEP = 1e-5
-
-
-def priors(form: Form) -> tuple[Floats, Floats]:
-    mean, deviation = np.array(list((_PRIORS | _ADDITIVE if form == "additive" else _PRIORS).values())).T
-    return mean, deviation
 
 
 @dataclass(frozen=True)
@@ -71,17 +57,14 @@ class Law:
     def cost_of_repeats(self, points: Points) -> Floats:
         return self.log_loss(points) - self.log_loss(points.fresh())
 
-    def on_fresh_text(self) -> LossSurface:
-        floor, level, balance, exponent, skew, log_k = self.parameters[:6].tolist()
-        alpha, beta, k = math.exp(exponent + skew / 2), math.exp(exponent - skew / 2), math.exp(log_k)
-        log_a = (self.loss + level + balance / 2 + alpha * self.size) / k
-        log_b = (self.loss + level - balance / 2 + beta * self.tokens) / k
-        a, b = (math.exp(min(value, 700)) / 2 for value in (log_a, log_b))
-        return LossSurface(
-            E=math.exp(self.loss) / (1 + math.exp(-floor)), A=a, B=b, alpha=alpha / k, beta=beta / k, k=k
-        )
+    def optimal_points(self, log_flops: Floats) -> Points:
+        """The runs on fresh text with the lowest loss: where the two terms fall equally fast."""
+        _, _, balance, exponent, skew, log_k = np.clip(self.parameters[:6], -_LARGEST_PARAMETER, _LARGEST_PARAMETER)
+        alpha, beta = math.exp(exponent + skew / 2), math.exp(exponent - skew / 2)
+        growth = log_flops - LOG_6 - self.size - self.tokens
+        return Points.at(log_flops, self.tokens + (alpha * growth - balance - skew * math.exp(log_k)) / (alpha + beta))
 
-    def _log_loss(self, parameters: NDArray[np.float64], points: Points) -> Floats:
+    def _log_loss(self, parameters: Floats, points: Points) -> Floats:
         bounded = np.clip(parameters, -_LARGEST_PARAMETER, _LARGEST_PARAMETER)
         floor, level, balance, exponent, skew, log_k, log_patience, penalty, by_epochs, by_crowding = bounded
         alpha, beta, k = np.exp(exponent + skew / 2), np.exp(exponent - skew / 2), np.exp(log_k)

@@ -9,9 +9,9 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, evenly_spread, log_column
 from marin_scaling._errors import ScalingError
-from marin_scaling._isoflop.screening import screen
 from marin_scaling._labels import only_label
 from marin_scaling._records import LeftOut, positive
+from marin_scaling._screening import screen
 from marin_scaling._table.reader import Runs
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Form = Literal["additive", "coupled"]
 Objective = Literal["huber", "squared"]
-FORMS: tuple[Form, ...] = ("coupled", "additive")
 
 # The solver works on centred logarithms and on the loss over its geometric mean, where all six are of order one:
 # the floor, the two terms' log sizes, their exponents times k, and log k.
@@ -74,14 +73,12 @@ def fit_loss_surface(
             raise ScalingError(f"Unknown {name} {value!r}. Choose {' or '.join(map(repr, get_args(choices)))}.")
     screened = screen(only_label(records))
     logs = np.stack([log_column(screened.usable, field) for field in ("params", "tokens", "metric")])
-    surface = solve_surface(logs, form, objective, positive("delta", delta), equal_exponents)
+    surface = _solve(logs, form, objective, positive("delta", delta), equal_exponents)
     return replace(surface, left_out=tuple(screened.left_out))
 
 
-def solve_surface(
-    logs: Floats, form: Form, objective: Objective, delta: float, equal_exponents: bool = False, quick: bool = False
-) -> LossSurface:
-    """`logs` is the logarithm of [params, tokens, loss] x run. `quick` settles for about four digits of the loss."""
+def _solve(logs: Floats, form: Form, objective: Objective, delta: float, equal_exponents: bool) -> LossSurface:
+    """`logs` is the logarithm of [params, tokens, loss] x run."""
     free = np.eye(6)[: 5 if form == "additive" else 6]
     if equal_exponents:
         free[3, 4] = 1.0
@@ -92,12 +89,10 @@ def solve_surface(
     centre = logs.mean(axis=1)
     data = logs - centre[:, None]
 
-    starts = np.clip(_starts(data, form, quick)[:, own], *bounds)
+    starts = np.clip(_starts(data, form)[:, own], *bounds)
     sample = _Misfit(data[:, evenly_spread(data.shape[1], _RUNS_IN_SEARCH)], free, objective, delta)
     rough = min((sample.minimise(start, bounds, 1e-4, most_steps=25) for start in starts), key=lambda fit: fit.cost)
-    best = _Misfit(data, free, objective, delta).minimise(
-        rough.x, bounds, 1e-7 if quick else 1e-14, most_steps=100 if quick else 500
-    )
+    best = _Misfit(data, free, objective, delta).minimise(rough.x, bounds, 1e-14, most_steps=500)
 
     # The solver only ever approaches a bound.
     at_lower, at_upper = (np.isclose(best.x, bound, rtol=0, atol=1e-6) for bound in bounds)
@@ -135,8 +130,8 @@ def _check_identifiable(logs: Floats, unknowns: int, equal_exponents: bool) -> N
         )
 
 
-def _starts(data: Floats, form: Form, quick: bool) -> Floats:
-    floors, exponents = ((0.2, 0.8), (0.3,)) if quick else ((0.1, 0.5, 0.9), (0.15, 0.5))
+def _starts(data: Floats, form: Form) -> Floats:
+    floors, exponents = (0.1, 0.5, 0.9), (0.15, 0.5)
     k = 1.0 if form == "additive" else 0.5
     lowest = math.exp(data[2].min())
     return np.array(

@@ -15,7 +15,7 @@ from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.points import MixturePoints
 from marin_scaling._mixture.proposal import SHIFT, MixtureProposal, MixtureSkill
 from marin_scaling._mixture.runs import tabulate
-from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
+from marin_scaling._mixture.table import MixtureRuns, as_mixture_runs
 
 _FEWEST_TO_TRUST, _LEAST_RANK_TO_TRUST = 8, 0.7
 # Shares that differ by less than this may differ only by their rounding.

@@ -11,7 +11,7 @@ from marin_scaling._mixture.limits import MixtureLimits, Region, check_known, di
 from marin_scaling._mixture.loss_model import fit_loss_models
 from marin_scaling._mixture.objective import Objective
 from marin_scaling._mixture.runs import FEWEST_MIXTURES, MixtureRun, tabulate
-from marin_scaling._table.mixtures import MixtureRuns, as_mixture_runs
+from marin_scaling._mixture.table import MixtureRuns, as_mixture_runs
 
 _DRAWS_FOR_A_DESIGN, _DRAWS_FOR_A_ROUND = 6, 256
 # In nats: mixtures nearer than the first are one, and a round keeps the second between its own where it can.

@@ -11,15 +11,15 @@ import numpy as np
 
 from marin_scaling._arrays import evenly_spread
 from marin_scaling._errors import ScalingError, ScalingWarning
-from marin_scaling._forecast.frontier import near_posterior
+from marin_scaling._forecast.frontier import near_surface
 from marin_scaling._forecast.optimal import fit_forecaster
-from marin_scaling._isoflop.grouping import group_by_budget
+from marin_scaling._grouping import group_by_budget
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
-from marin_scaling._isoflop.screening import bad_size
 from marin_scaling._labels import only_label
 from marin_scaling._laws.points import Points
 from marin_scaling._planning.design import Design, checked_options, not_yet_run, same_runs
 from marin_scaling._records import IsoFlopRecord, positive
+from marin_scaling._screening import bad_size
 from marin_scaling._table.reader import Runs, as_records
 
 Grid = dict[float, list[IsoFlopRecord]]
@@ -138,16 +138,17 @@ def _opening(sweep: Sweep, grid: Grid, untried: Grid, min_runs: int) -> list[Iso
 def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowance: float) -> list[IsoFlopRecord]:
     """How best to spend all that is left: the likeliest size at each new budget, then the best gains for their cost.
 
-    Gains alone would skip budgets, since they take the surface's form on trust and only a backtest can check it.
+    Gains alone would skip budgets, since they take the surface's form on trust and only more budgets can check it.
     """
-    posterior = near_posterior(sweep.usable, "coupled")
-    surface = posterior.law.on_fresh_text()
+    posterior = near_surface(sweep)
+    if posterior is None:
+        return []
     reached = {run.budget for run in sweep.usable}
     options: list[IsoFlopRecord] = []
     first_at_budget: list[int] = []
     for budget in reversed(grid):
-        optimum = surface.optimal_split(budget)[1]
-        near = sorted(grid[budget], key=lambda run: abs(math.log(run.tokens / optimum)))[:_NEAREST]
+        optimum = posterior.law.optimal_points(np.log([budget])).tokens[0]
+        near = sorted(grid[budget], key=lambda run: abs(math.log(run.tokens) - optimum))[:_NEAREST]
         near = [run for run in near if run in untried[budget]]
         left = allowance - sum(options[index].flops for index in first_at_budget)
         if budget not in reached:
@@ -155,7 +156,7 @@ def _plan(sweep: Sweep, grid: Grid, untried: Grid, target_flops: float, allowanc
         options += near
     if not options:
         return []
-    tokens = math.log(surface.optimal_split(target_flops)[1]) + _NEIGHBOURS
+    tokens = posterior.law.optimal_points(np.log([target_flops])).tokens + _NEIGHBOURS
     design = Design.of(posterior, options, Points.of(options).fresh(), Points.at(math.log(target_flops), tokens))
     design = functools.reduce(Design.adding, first_at_budget, design)
     return [options[index] for index in design.filled(allowance, _LEAST_GAIN).chosen]
@@ -171,13 +172,13 @@ def _first_round(plan: list[IsoFlopRecord], untried: Grid, min_runs: int) -> lis
 
 
 def _half_width(sweep: Sweep, target_flops: float) -> float:
-    """Infinite until a backtest has checked the interval."""
+    """Infinite until a third budget has checked the trend."""
     try:
         forecaster = fit_forecaster(sweep)
     except ScalingError:
         return math.inf
     (forecast,) = forecaster.predict([target_flops])
-    return forecast.high / forecast.loss - 1 if forecaster.ensemble.backtests else math.inf
+    return forecast.high / forecast.loss - 1 if len(forecaster.frontier.flops) > 2 else math.inf
 
 
 def _affordable(runs: list[IsoFlopRecord], left: float, finished: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:

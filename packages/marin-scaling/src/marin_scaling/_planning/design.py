@@ -11,10 +11,10 @@ import numpy as np
 
 from marin_scaling._arrays import Floats, column
 from marin_scaling._errors import ScalingError
-from marin_scaling._isoflop.screening import bad_size
 from marin_scaling._laws.points import Points
 from marin_scaling._laws.posterior import Posterior
 from marin_scaling._records import IsoFlopRecord, describe
+from marin_scaling._screening import bad_size
 from marin_scaling._table.reader import Runs, as_records
 
 # A trainer rounds a run to whole steps, and a table its numbers.

@@ -37,6 +37,6 @@ def long_runs(
     forecaster = fit_model_forecaster(fit_sweep(runs))
     wanted = priced(models, forecaster.runs)
     allowance = positive("share", share) * max(model.flops for model in wanted)
-    empty = Design.of(forecaster.methods.posteriors["coupled"], untried, Points.of(untried), as_points(wanted))
+    empty = Design.of(forecaster.surface, untried, Points.of(untried), as_points(wanted))
     best = min((empty.filled(allowance, _LEAST_GAIN, most, power) for power in _COST_POWERS), key=lambda d: d.variance)
     return [untried[index] for index in sorted(best.chosen)]

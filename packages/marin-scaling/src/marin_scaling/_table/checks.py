@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from marin_scaling._arrays import Floats, Indices, codes, log_column
-from marin_scaling._isoflop.screening import TOO_LOW, bad_size, screen
 from marin_scaling._records import IsoFlopRecord, epochs
-from marin_scaling._table.columns import is_loss, key
+from marin_scaling._screening import TOO_LOW, bad_size, screen
+from marin_scaling._table.columns import candidates, is_loss, key
 from marin_scaling._table.sheet import Sheet
 from marin_scaling._table.tasks import bits_column
 
@@ -31,18 +31,26 @@ _MOST_RUNS = 2000
 _MOST_SHOWN = 5
 
 
+def implausible_flops(runs: Sequence[IsoFlopRecord]) -> str | None:
+    cost = statistics.median([run.flops / (6 * run.params) / run.tokens for run in _sized(runs)] or [1])
+    if 1 / _PLAUSIBLE_COST < cost < _PLAUSIBLE_COST:
+        return None
+    return (
+        f"FLOPs are {cost:.2g} times 6 × parameters × tokens, so they are not each run's training compute. Check the "
+        "three columns' units. Scale one, as with --column 'flops=flops*1e18', or leave it unread with --column flops=."
+    )
+
+
 def odd_units(runs: Sequence[IsoFlopRecord]) -> list[str]:
-    sizes = [(run.tokens, run.params, run.flops) for run in runs if run.tokens > 0 and run.params > 0 and run.flops > 0]
-    if not sizes:
-        return []
-    cost = statistics.median(c / (6 * n) / d for d, n, c in sizes)
-    if not 1 / _PLAUSIBLE_COST < cost < _PLAUSIBLE_COST:
-        return [f"FLOPs are {cost:.2g} times 6 × parameters × tokens. Check the three columns' units."]
     return [
         f"The median run has only {median:.3g} {name}. If that means millions or billions, write 125M or 1.25e8."
-        for name, column in (("tokens", 0), ("parameters", 1))
-        if (median := statistics.median(run[column] for run in sizes)) < _PLAUSIBLE_COUNT
+        for name, field in (("tokens", "tokens"), ("parameters", "params"))
+        if (median := statistics.median([getattr(run, field) for run in _sized(runs)] or [math.inf])) < _PLAUSIBLE_COUNT
     ]
+
+
+def _sized(runs: Sequence[IsoFlopRecord]) -> list[IsoFlopRecord]:
+    return [run for run in runs if run.tokens > 0 and run.params > 0 and run.flops > 0]
 
 
 def alike_labels(labels: Iterable[str]) -> list[str]:
@@ -96,6 +104,11 @@ def _pooled(runs: Sequence[IsoFlopRecord], sheet: Sheet, unread: Sequence[str]) 
     loss, flops = log_column(runs, "metric"), log_column(runs, "flops")
     sizes = codes(f"{run.params:.2e} {run.tokens:.1e} {run.unique_tokens}" for run in runs)
     if column := deciding_column(sheet, unread, loss, sizes):
+        if any(candidates([column], field) for field in ("lr", "batch_tokens", "micro_batch")):
+            return [
+                f"Runs of one size and length differ in {column!r}, so this is a tuning grid. A law needs tuned runs: "
+                "keep only the best row of each size and length. For the best settings, use `marin-scaling tune`."
+            ]
         return [split_advice(sheet, column)]
     # A column that moves with the size, such as the batch, would only make up for the surface's misfit.
     kinds = [name for name in unread if _is_a_kind(sheet.texts(name), flops)]

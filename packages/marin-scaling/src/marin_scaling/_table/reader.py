@@ -145,7 +145,8 @@ def _read(
     if "metric" in columns and "metric" not in chosen:
         notes += checks.other_losses(sheet, columns["metric"])
     for field, column in _vague_sizes(sheet, columns, chosen).items():
-        if sheet.is_numeric(column) and not checks.odd_units(records_of(sheet, columns | {field: column})[0]):
+        trial = records_of(sheet, columns | {field: column})[0] if sheet.is_numeric(column) else []
+        if trial and not checks.implausible_flops(trial) and not checks.odd_units(trial):
             columns[field] = column
             notes.append(f"Column {column!r} is read as the {field}.")
 
@@ -153,6 +154,8 @@ def _read(
         return RunTable(records_of(sheet, columns)[0], sheet, columns, notes + skipped)
     sheet, set_aside = only_results(sheet, columns, chosen, results.TUNING if settings else ())
     runs, assumed = records_of(sheet, columns, needs_flops=not settings)
+    if not settings and (problem := checks.implausible_flops(runs)):
+        raise ScalingError(problem)
     notes += skipped + set_aside + assumed + checks.odd_units(runs) + checks.alike_labels(run.label for run in runs)
     return RunTable(runs, sheet, columns, notes)
 

@@ -1,4 +1,4 @@
-"""Power laws through the cells' optima, with exponents that shrink to a prior, and weighted by backtests."""
+"""Power laws through the cells' optima, with exponents that shrink to a prior."""
 
 import math
 from collections.abc import Sequence
@@ -6,21 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from marin_scaling._arrays import Floats
+from marin_scaling._arrays import Z_95, Floats
 from marin_scaling._errors import ScalingError
 from marin_scaling._records import positive
-from marin_scaling._table.tuning import TuningRuns, as_tuning_runs
 from marin_scaling._text import count
 from marin_scaling._tuning.grid import Cell, Edge, TuningRun, cells_of
-from marin_scaling._tuning.optima import FAR_ABOVE, METHODS
+from marin_scaling._tuning.optima import FAR_ABOVE, bowls
+from marin_scaling._tuning.table import TuningRuns, as_tuning_runs
 
-_Z_95 = 1.96
 # In logs: the least error of one cell's optimum, and how far a law strays for each e-fold of compute beyond its cells.
 _LEAST_SCATTER = 0.15
 _DRIFT = 0.05
-_MOST_BACKTESTS = 6
-# In log loss. Backtests that differ by much less than this say little about which method is better.
-_NEGLIGIBLE_REGRET = 5e-4
 _NARROW_RANGE = math.log(1.2)
 _FARTHEST = 1e9
 
@@ -91,13 +87,15 @@ class _PowerLaw:
 
 @dataclass(frozen=True)
 class TuningLaw:
-    """`exponents` has the keys of TuningPrior's. `methods` gives each one's weight and its mean excess in backtests."""
+    """`exponents` has the keys of TuningPrior's. `backtest_excess` is the log loss that a law from the other cells
+    gives up in the largest.
+    """
 
     exponents: dict[str, float]
-    methods: dict[str, tuple[float, float | None]]
+    backtest_excess: float | None
     edges: tuple[Edge, ...]
     warnings: tuple[str, ...]
-    _laws: list[list[_PowerLaw]] = field(repr=False, compare=False)
+    _laws: list[_PowerLaw] = field(repr=False, compare=False)
     _cells: list[Cell] = field(repr=False, compare=False)
     _has_batch: bool = field(repr=False)
 
@@ -119,12 +117,8 @@ class TuningLaw:
             raise ScalingError(
                 f"{params:g} parameters and {tokens:g} tokens are too far from the runs. Check the units."
             )
-        weight = np.array([weight for weight, _ in self.methods.values()])
-        means, variances = np.array([[law.at(params, tokens) for law in laws] for laws in self._laws]).transpose(
-            2, 0, 1
-        )
-        mean = weight @ means
-        reach = _Z_95 * np.sqrt(weight @ (variances + (means - mean) ** 2) + (_DRIFT * beyond) ** 2)
+        mean, variance = np.array([law.at(params, tokens) for law in self._laws]).T
+        reach = Z_95 * np.sqrt(variance + (_DRIFT * beyond) ** 2)
         rate, batch = (float(f"{value:.13g}") for value in np.exp(mean))
         rates, batches = (
             np.exp(mean[axis] + np.array([-1, 1]) * reach[axis]).tolist() if _tuned(self._cells, axis) else [None] * 2
@@ -144,18 +138,12 @@ def fit_tuning(runs: TuningRuns, prior: TuningPrior | None = None) -> TuningLaw:
     if not cells:
         raise ScalingError("No size and length was run with two learning rates or two batches, so nothing is tuned.")
 
-    regrets = _backtest(cells, prior)
-    weight = 1 / ((regrets.mean(1) if regrets.size else np.zeros(len(METHODS))) + _NEGLIGIBLE_REGRET) ** 2
-    weight /= weight.sum()
-    laws = _fit_each_method(cells, prior)
-    slopes = np.tensordot(weight, [[law.coefficients[1:] for law in pair] for pair in laws], 1).ravel().tolist()
+    laws = _fit_laws(cells, prior)
+    slopes = [float(slope) for law in laws for slope in law.coefficients[1:]]
     has_batch = runs[0].batch_tokens is not None
     return TuningLaw(
         exponents=dict(zip(("rate_params", "rate_tokens", "batch_params", "batch_tokens"), slopes, strict=True)),
-        methods={
-            name: (float(weight[index]), float(regrets[index].mean()) if regrets.size else None)
-            for index, name in enumerate(METHODS)
-        },
+        backtest_excess=_backtest(cells, prior) if len(cells) > 2 else None,
         edges=edges,
         warnings=(*map(str, edges), *_warnings(runs, tried, cells, has_batch)),
         _laws=laws,
@@ -168,13 +156,10 @@ def _tuned(cells: Sequence[Cell], axis: int) -> list[int]:
     return [index for index, cell in enumerate(cells) if axis in cell.varied]
 
 
-def _fit_each_method(cells: Sequence[Cell], prior: TuningPrior) -> list[list[_PowerLaw]]:
-    """[method, setting]."""
-    expected = [(prior.rate_params, prior.rate_tokens), (prior.batch_params, prior.batch_tokens)]
-    return [
-        [_power_law(cells, optima[:, axis], axis, expected[axis], prior.spread) for axis in (0, 1)]
-        for optima in (method(cells) for method in METHODS.values())
-    ]
+def _fit_laws(cells: Sequence[Cell], prior: TuningPrior) -> list[_PowerLaw]:
+    """The rate's law, and the batch's."""
+    expected, optima = [(prior.rate_params, prior.rate_tokens), (prior.batch_params, prior.batch_tokens)], bowls(cells)
+    return [_power_law(cells, optima[:, axis], axis, expected[axis], prior.spread) for axis in (0, 1)]
 
 
 def _power_law(
@@ -206,24 +191,13 @@ def _power_law(
     return _PowerLaw(centre, coefficients, covariance, scatter)
 
 
-def _backtest(cells: Sequence[Cell], prior: TuningPrior) -> Floats:
-    """[method, trial]: the loss given up in each of the largest cells, by laws from the cells before it."""
-    trials = []
-    for held in range(max(2, len(cells) - _MOST_BACKTESTS), len(cells)):
-        cell = cells[held]
-        points = [
-            [law.at(cell.params, cell.tokens)[0] for law in pair] for pair in _fit_each_method(cells[:held], prior)
-        ]
-        trials.append(_excess_at(cell, np.array(points)))
-    return np.array(trials).T
-
-
-def _excess_at(cell: Cell, points: Floats) -> Floats:
-    """Interpolated along the rate for each batch, and then along the batch."""
+def _backtest(cells: Sequence[Cell], prior: TuningPrior) -> float:
+    """The largest cell's excess is interpolated along the rate for each batch, and then along the batch."""
+    *smaller, cell = cells
+    rate, batch = (law.at(cell.params, cell.tokens)[0] for law in _fit_laws(smaller, prior))
     excess, batches = np.minimum(cell.excess, FAR_ABOVE), np.unique(cell.points[:, 1])
-    rows = [cell.points[:, 1] == batch for batch in batches]
-    at_rates = np.array([np.interp(points[:, 0], cell.points[row, 0], excess[row]) for row in rows])
-    return np.array([np.interp(batch, batches, along) for batch, along in zip(points[:, 1], at_rates.T, strict=True)])
+    rows = [cell.points[:, 1] == each for each in batches]
+    return float(np.interp(batch, batches, [np.interp(rate, cell.points[row, 0], excess[row]) for row in rows]))
 
 
 def _warnings(runs: Sequence[TuningRun], tried: Sequence[Cell], cells: Sequence[Cell], has_batch: bool) -> list[str]:

@@ -1,7 +1,6 @@
-"""Ways to place each cell's best point between the points that were tried."""
+"""Each cell's best point, which lies between the points that were tried."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,22 +10,18 @@ from marin_scaling._tuning.grid import Cell
 # In log loss. A run further above its cell's best than this has diverged or is far too slow, whatever its number.
 FAR_ABOVE = 0.15
 _NOISE = 5e-4
+# In log loss: a point this far above its cell's best counts a quarter.
+_REACH = 0.005
 # The least curvature of log loss in a log setting. It keeps a flat or noisy direction from throwing the optimum far.
 _LEAST_CURVATURE = 1e-3
 
 
-def near_best(cells: Sequence[Cell], reach: float) -> Floats:
-    """The mean of the points, of which one `reach` above the best counts for 1/e."""
-    weights = [np.exp(-((np.minimum(cell.excess, 1) / reach) ** 2)) for cell in cells]
-    return np.array([weight @ cell.points / weight.sum() for cell, weight in zip(cells, weights, strict=True)])
-
-
-def bowls(cells: Sequence[Cell], reach: float) -> Floats:
-    """The bottoms of quadratics that all cells share the shape of. A point `reach` above the best counts a quarter.
+def bowls(cells: Sequence[Cell]) -> Floats:
+    """The bottoms of quadratics that all cells share the shape of.
 
     A shared shape needs few points in any one cell, which suits a thin grid.
     """
-    weighted = [_near(cell, reach) for cell in cells]
+    weighted = [_near(cell) for cell in cells]
     curvature = _curvature(weighted)
     bottoms = []
     for cell, (offset, excess, scale) in zip(cells, weighted, strict=True):
@@ -36,23 +31,16 @@ def bowls(cells: Sequence[Cell], reach: float) -> Floats:
         rest = (excess - ((offset @ curvature) * offset).sum(1) / 2) * scale
         anchor = np.column_stack([np.zeros(2), np.diag(_NOISE / steps)])
         bottom = np.linalg.lstsq(np.vstack([design, anchor]), np.append(rest, [0, 0]))[0][1:]
-        reachable = np.maximum(steps, np.abs(offset[excess < reach]).max(0)) * np.isin([0, 1], cell.varied)
+        reachable = np.maximum(steps, np.abs(offset[excess < _REACH]).max(0)) * np.isin([0, 1], cell.varied)
         bottoms.append(cell.best + np.clip(bottom, -reachable, reachable))
     return np.array(bottoms)
 
 
-METHODS: dict[str, Callable[[Sequence[Cell]], Floats]] = {
-    "near the best": partial(near_best, reach=0.0025),
-    "narrow bowl": partial(bowls, reach=0.005),
-    "wide bowl": partial(bowls, reach=0.02),
-}
-
-
-def _near(cell: Cell, reach: float) -> tuple[Floats, Floats, Floats]:
+def _near(cell: Cell) -> tuple[Floats, Floats, Floats]:
     kept = cell.excess < FAR_ABOVE
     excess = cell.excess[kept]
     # Where the grid is coarse for its valley, the best's neighbours must still count.
-    reach = max(reach, np.sort(excess)[: 2 * len(cell.varied) + 1][-1] / 2)
+    reach = max(_REACH, np.sort(excess)[: 2 * len(cell.varied) + 1][-1] / 2)
     return cell.points[kept] - cell.best, excess, 1 / (1 + (excess / reach) ** 2)
 
 

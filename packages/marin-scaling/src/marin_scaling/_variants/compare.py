@@ -7,11 +7,11 @@ from numbers import Integral
 
 import numpy as np
 
-from marin_scaling._arrays import Floats, evenly_spread
+from marin_scaling._arrays import Z_95, Floats, evenly_spread
 from marin_scaling._errors import ScalingError
-from marin_scaling._isoflop.screening import Screened, screen
 from marin_scaling._labels import by_label_as_given
 from marin_scaling._records import IsoFlopRecord, describe, positive
+from marin_scaling._screening import Screened, screen
 from marin_scaling._table.reader import Runs
 from marin_scaling._variants.divergence import count_divergences
 from marin_scaling._variants.exchange import WIDEST, Exchange, fit_exchange
@@ -26,10 +26,10 @@ from marin_scaling._variants.result import (
     Verdict,
 )
 
-_Z_95 = 1.96
 _MOST_PAIRS = 600
-# What the log multiplier may stray from its line for each e-fold beyond the runs, at 95%: a constant, a share of
-# itself, and all of its slope, since a trend may stop where the runs do.
+# Beyond the runs, this share of the trend goes on. benchmarks/choose_priors.py chooses it.
+PERSISTENCE = 0.5
+# What the log multiplier may stray for each e-fold beyond the runs, at 95%: a constant, a share of it, and its slope.
 _DRIFT = 0.03
 _DRIFT_SHARE = 0.1
 # An interval that only just leaves out 1 decides half of the time. Seeds are counted to narrow its square by this more.
@@ -55,7 +55,9 @@ def compare_variants(
         raise ScalingError(f"No run has the baseline's label {baseline!r}. The labels are {list(labels)}.")
     if len(labels) < 2:
         raise ScalingError(f"Every run has the label {baseline!r}, so there is no variant to compare with it.")
-    level = FALSE_VERDICTS / (looks * (len(labels) - 1))
+    # One seed's allowance for shared noise already leaves error to spare for the later looks.
+    has_seeds = len({run.seed for run in labels[baseline].usable}) > 1
+    level = FALSE_VERDICTS / ((looks if has_seeds else 1) * (len(labels) - 1))
     return {
         label: _compare(VariantComparison(label=label, baseline=baseline), labels[baseline], runs, targets, level)
         for label, runs in labels.items()
@@ -106,6 +108,8 @@ def _compare_pairs(
     seeds = len({pair.baseline.seed for pair in pairs})
     is_identical = not any(pair.gain for pair in pairs)
     is_open = pooled.verdict == "undecided" and not is_identical
+    # Two seeds hardly measure the noise that a seed's runs share, so more would narrow the interval unusually far.
+    may_be_proved = line.seeds_needed(seeds) <= _CLOSE * seeds or (seeds == 2 and _is_consistent(pairs))
     return replace(
         empty,
         multiplier=pooled.multiplier,
@@ -117,7 +121,7 @@ def _compare_pairs(
         trend=line.trend(),
         growth=_bounded(line.slope * math.log(10)) if line.has_slope else None,
         more_seeds=line.seeds_needed(seeds, math.log(SMALLEST_OF_INTEREST), _SEED_MARGIN) - seeds if is_open else None,
-        is_close=is_open and line.seeds_needed(seeds) <= _CLOSE * seeds,
+        is_close=is_open and may_be_proved,
         noise=line.regression.noise if line.regression.freedom else None,
         pairs=len(pairs),
         seeds=seeds,
@@ -150,10 +154,13 @@ class _Line:
 
     def at(self, flops: float) -> Multiplier:
         x = math.log(flops)
-        value, reach = self.regression.estimate([1, x - self.centre] if self.has_slope else [1], self.level)
         nearest = min(max(x, self.span[0]), self.span[1])
+        value, reach = self.regression.estimate([1, nearest - self.centre] if self.has_slope else [1], self.level)
+        if x != nearest:
+            last = self.observed[max(self.observed) if x > nearest else min(self.observed)]
+            value, reach = _continued(last, PERSISTENCE * self.slope * (x - nearest)), math.hypot(reach, last - value)
         drift = abs(x - nearest) * (_DRIFT + _DRIFT_SHARE * abs(value) + abs(self.slope))
-        rate_reach = min(_Z_95 * self.exchange.rate_std(nearest + value / 2), WIDEST)
+        rate_reach = min(Z_95 * self.exchange.rate_std(nearest + value / 2), WIDEST)
         low, high = _widened(value, math.hypot(reach, drift, self.mismatch * rate_reach), rate_reach)
         verdict: Verdict = "better" if low > 0 else "worse" if high < 0 else "undecided"
         return Multiplier(flops, _bounded(value), _bounded(low), _bounded(high), verdict)
@@ -163,7 +170,7 @@ class _Line:
             return "undecided"
         slope, reach = self.regression.estimate([0, 1], self.level)
         # The baseline's curve may flatten faster than was fitted, which alone would make a multiplier seem to move.
-        bend = _Z_95 * self.exchange.bend_std(*self.span) * self.regression.estimate([1], self.level)[0]
+        bend = Z_95 * self.exchange.bend_std(*self.span) * self.regression.estimate([1], self.level)[0]
         return "undecided" if abs(slope) <= math.hypot(reach, bend) else "grows" if slope > 0 else "shrinks"
 
     def seeds_needed(self, seeds: int, smallest: float = 0.0, margin: float = 1.0) -> int:
@@ -207,6 +214,17 @@ def _fit_line(pairs: Sequence[Pair], exchange: Exchange, level: float) -> _Line:
     return _Line(regression, exchange, observed, float(x.mean()), has_slope, mismatch, level)
 
 
+def _is_consistent(pairs: Sequence[Pair]) -> bool:
+    """Whether the mean gain is larger than the pairs' std."""
+    gains = np.array([pair.gain for pair in pairs])
+    return bool(abs(gains.mean()) > gains.std())
+
+
+def _continued(value: float, change: float) -> float:
+    """A gain that shrinks fades away. Nothing in the runs shows that it would turn into a loss."""
+    return value * math.exp(change / value) if change * value < 0 else value + change
+
+
 def _spent(run: IsoFlopRecord) -> float:
     return run.budget or run.flops
 
@@ -241,10 +259,10 @@ def _warnings(pairs: Sequence[Pair], variant: Sequence[Valley], is_identical: bo
     elif len({(pair.flops, pair.baseline.params, pair.baseline.seed) for pair in pairs}) < len(pairs):
         notes.append("Some runs repeat a size and a budget with no seed of their own. Add a seed column to pair them.")
     runs = sum(len(same_size) for valley in variant for same_size in valley.runs)
-    if unpaired := runs - len(pairs):
+    if len(pairs) < runs / 2:
         notes.append(
-            f"{unpaired} of the variant's {runs} usable runs are in no pair: they are far from their "
-            "budget's best size, or the baseline has no run of their seed near their size and budget."
+            f"{runs - len(pairs)} of the {runs} usable runs of {pairs[0].variant.label} are in no pair. "
+            "Give both sides the same budgets and seeds, and sizes near each budget's best."
         )
     positions: dict[float, list[float]] = {}
     for pair in pairs:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from marin_scaling._isoflop.screening import Screened, bad_size
+from marin_scaling._screening import Screened, bad_size
 from marin_scaling._variants.pairs import Valley, near_the_floor
 
 _SAME_BUDGET = math.log(1.4)

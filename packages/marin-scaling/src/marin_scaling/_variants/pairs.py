@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from marin_scaling._arrays import Floats, log_column
-from marin_scaling._isoflop.grouping import group_by_budget
+from marin_scaling._grouping import group_by_budget
 from marin_scaling._records import IsoFlopRecord
 
 Seed = int | str | None

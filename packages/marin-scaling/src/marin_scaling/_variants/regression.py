@@ -31,10 +31,10 @@ LEAST_STD = 2e-4
 
 
 class Limit(NamedTuple):
-    """The first coefficient's std from the pairs' own scatter, and the most that shared noise can add to it."""
+    """The coefficients' covariance from the pairs' own scatter, and the most that shared noise can move them."""
 
-    own: float
-    shared: float
+    own: Floats
+    shared: Floats
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class Regression:
         tails = sum(stdtr(self.freedom, (side * (means - centre) - reaches) / scales) for side in (1, -1))
         rarity = -np.log(tails @ self.weight + 1e-300)
         reach = math.exp(np.interp(-math.log(level), rarity, np.log(reaches[:, 0])))
-        if self.limit and np.allclose(contrast, np.eye(used)[0]):
-            own, shared = stdtrit(self.freedom, level / 2) * self.limit.own, ndtri(level / 2) * self.limit.shared
-            reach = min(reach, math.hypot(own, shared))
+        if self.limit and contrast[0]:
+            own = stdtrit(self.freedom, level / 2) * math.sqrt(self.limit.own[:used, :used] @ contrast @ contrast)
+            reach = min(reach, math.hypot(own, ndtri(level / 2) * (self.limit.shared[:used] @ contrast)))
         return centre, reach
 
 
@@ -107,7 +107,7 @@ def regress(pairs: Sequence[Pair], design: Floats, gains: Floats) -> Regression:
 def _limit(design: Floats, gains: Floats) -> Limit:
     inverse = np.linalg.pinv(design)
     variance = np.sum((gains - design @ inverse @ gains) ** 2) / (design.shape[0] - design.shape[1])
-    return Limit(math.sqrt(variance * inverse[0] @ inverse[0]), _MOST_SHARED * float(inverse[0].sum()))
+    return Limit(variance * inverse @ inverse.T, _MOST_SHARED * inverse.sum(axis=1))
 
 
 def _correlations(pairs: Sequence[Pair]) -> Iterable[tuple[Floats, float]]:

@@ -14,6 +14,7 @@ from marin_scaling._display.analysis import Analysis, Question, analyse
 from marin_scaling._forecast.optimal import Forecast, Forecaster
 from marin_scaling._isoflop.laws import Sweep, fit_sweep
 from marin_scaling._labels import only_label
+from marin_scaling._laws.points import Points
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.reader import Runs, as_records
 from marin_scaling._text import count
@@ -108,7 +109,7 @@ def draw_law(ax: Axes, analyses: Sequence[Analysis], metric_name: str) -> Figure
         if analysis.forecaster:
             curve = _curve(analysis.forecaster, [each.flops for each in (*analysis.every_forecast, *observed)])
             line, band = _line_and_band(ax, curve, ("loss", "low", "high"), colour)
-            frontier = analysis.forecaster.ensemble.methods.frontier
+            frontier = analysis.forecaster.frontier
             (dots,) = ax.plot(np.exp(frontier.flops), np.exp(frontier.loss), "D", color="white", mec=colour, ms=4)
             for forecast in analysis.every_forecast:
                 ax.plot([forecast.flops] * 2, [forecast.low, forecast.high], "-_", color=colour, linewidth=1)
@@ -128,17 +129,18 @@ def draw_law(ax: Axes, analyses: Sequence[Analysis], metric_name: str) -> Figure
 
 def draw_tokens(ax: Axes, analysis: Analysis) -> Figure:
     entries: list[tuple[Artist, str]] = []
+    colour = label_colour(analysis.index)
     optima = [(budget.flops, budget.optimal_tokens) for budget in analysis.sweep.budgets if budget.optimal_tokens]
     if forecaster := analysis.forecaster:
         curve = _curve(forecaster, [forecast.flops for forecast in analysis.forecasts])
-        line, band = _line_and_band(ax, curve, ("tokens", "tokens_low", "tokens_high"), COLOURS[0])
+        line, band = _line_and_band(ax, curve, ("tokens", "tokens_low", "tokens_high"), colour)
         entries += [(line, f"Law, α = {forecaster.law.alpha:.3f}"), (band, "95% interval")]
         if analysis.sweep.law and (surface := forecaster.surface_law):
             ends = [curve[0].flops, curve[-1].flops]
-            (dashed,) = ax.plot(ends, [surface.optimal_tokens(end) for end in ends], "--", color=COLOURS[1], lw=1.2)
+            (dashed,) = ax.plot(ends, [surface.optimal_tokens(end) for end in ends], "--", color=INK, lw=1.2)
             entries.append((dashed, f"Loss surface, α = {surface.alpha:.3f}"))
     if optima:
-        (dots,) = ax.plot(*zip(*optima, strict=True), "D", color="white", mec=COLOURS[0], ms=5)
+        (dots,) = ax.plot(*zip(*optima, strict=True), "D", color="white", mec=colour, ms=5)
         entries.insert(0, (dots, "Parabolas' minima"))
     ax.set_yscale("log")
     legend(ax, entries)
@@ -153,18 +155,22 @@ def residuals(analysis: Analysis) -> tuple[str, list[tuple[list[IsoFlopRecord], 
         if budget.curve and len({run.params for run in budget.runs}) > 3:
             runs = _thinned(budget.runs)
             groups.append((runs, np.polyval(budget.curve[:3], np.log10(column(runs, "tokens")))))
-    surfaces = analysis.forecaster.ensemble.methods.surfaces if analysis.forecaster else {}
-    if groups or not surfaces:
+    surface = analysis.forecaster.surface if analysis.forecaster else None
+    if groups or not surface:
         return "parabola", [groups[index] for index in evenly_spread(len(groups), _MOST_CURVES)]
-    surface, runs = next(iter(surfaces.values())), _thinned(analysis.sweep.usable)
-    return "surface", [(runs, np.array([surface.loss(run.flops / (6 * run.tokens), run.tokens) for run in runs]))]
+    runs = _thinned(analysis.sweep.usable)
+    return "surface", [(runs, np.exp(surface.law.log_loss(Points.of(runs).fresh())))]
 
 
 def draw_residuals(ax: Axes, analysis: Analysis) -> Figure:
     fit, groups = residuals(analysis)
+    entries: list[tuple[Artist, str]] = []
     for (runs, fitted), colour in zip(groups, _shades(len(groups)), strict=True):
         ratio = column(runs, "tokens") / column(runs, "params")
-        ax.plot(ratio, 100 * (column(runs, "metric") / fitted - 1), "o", color=colour, ms=4, mew=0)
+        (dots,) = ax.plot(ratio, 100 * (column(runs, "metric") / fitted - 1), "o", color=colour, ms=4, mew=0)
+        entries.append((dots, power(runs[0].budget or runs[0].flops)))
+    if fit == "parabola":
+        legend(ax, entries, title="FLOPs")
     ax.axhline(0, color=MUTED, linewidth=0.8)
     reach = max(_LEAST_RESIDUAL, *map(abs, ax.get_ylim()))
     ax.set_ylim(-reach, reach)

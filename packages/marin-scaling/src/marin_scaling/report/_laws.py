@@ -25,10 +25,8 @@ _RUNS = (
     "A budget is an amount of training compute, in FLOPs. An IsoFLOP sweep spends each budget on several model sizes, "
     f"the smaller ones on more tokens. {tables.BRACKETED} Its parabola's minimum (◇) is then the optimal model."
 )
+_TRADE = "A smaller model is cheaper to run, but must train for longer. Compute is a multiple of the optimal model's."
 _RESIDUALS = "Each run against the fit. A pattern, rather than scatter, means that the fitted form is wrong."
-_METHODS = (
-    "A forecast averages these methods. Each is weighted by how well it forecasts the larger runs from the smaller."
-)
 
 
 def law_sections(
@@ -132,11 +130,11 @@ def _details(analyses: Sequence[Analysis], metric_name: str) -> list[Section]:
         section("Chosen models", "", tables.model_rows),
         section("Runs that were forecast", "", tables.observed_rows),
         section("Accuracy, with its 95% interval", "", tables.accuracy_rows),
-        section(tables.TRADE, "", tables.trade_rows),
+        section(tables.TRADE, _TRADE, tables.trade_rows),
+        section(tables.SERVING, "", tables.serving_rows),
         section("The runs at each budget", _RUNS, tables.budget_rows, "isoflop"),
         section("The law of optimal tokens", laws, None, "tokens"),
         section("Residuals", _RESIDUALS, None, "residuals"),
-        section("Forecasting methods", _METHODS, tables.method_rows),
     ]
     return [section for section in sections if section.figures or section.table]
 

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from marin_scaling._arrays import evenly_spread
-from marin_scaling._table.tuning import TuningRuns, as_tuning_runs
 from marin_scaling._text import count
 from marin_scaling._tuning.grid import cells_of, grid_edges
 from marin_scaling._tuning.law import Tuned
 from marin_scaling._tuning.optima import FAR_ABOVE
+from marin_scaling._tuning.table import TuningRuns, as_tuning_runs
 from marin_scaling.report._page import Section
 from marin_scaling.report._style import figure_of, label_axes, legend, new_axes, power_ticks
 

@@ -13,6 +13,7 @@ from marin_scaling.report._page import Section
 from marin_scaling.report._style import CARD, figure_of, label_axes, label_colour, legend, new_axes, power_ticks
 
 _LEGEND_COLUMNS = 3
+_MARGIN = 3
 
 
 def variants_figure(comparisons: Iterable[VariantComparison], ax: Axes | None = None) -> Figure:
@@ -37,8 +38,10 @@ def variants_figure(comparisons: Iterable[VariantComparison], ax: Axes | None = 
     if budgets:
         ax.set(xscale="log", yscale="log")
         power_ticks(ax.xaxis)
-        # Room at the top for the legend.
+        # Wide intervals run off the axis, so that the lines stay readable. The top has room for the legend.
         low, high = ax.get_ylim()
+        estimates = [1 / point.multiplier for one in variants for point in (*one.budgets, *one.targets)]
+        low, high = max(low, min(1, *estimates) / _MARGIN), min(high, max(1, *estimates) * _MARGIN)
         ax.set_ylim(low, high * (high / low) ** (0.1 * math.ceil(len(entries) / _LEGEND_COLUMNS)))
         _multiplier_ticks(ax)
     label_axes(ax, "Training FLOPs", "Compute for the same loss")
@@ -66,6 +69,8 @@ def variants_section(comparisons: Iterable[VariantComparison]) -> Section:
 
 def _multiplier_ticks(ax: Axes) -> None:
     low, high = ax.get_ylim()
-    ax.yaxis.set_major_locator(MaxNLocator(7) if high / low < 6 else LogLocator(subs=(1, 2, 5)))
+    ax.yaxis.set_major_locator(
+        MaxNLocator(7) if high / low < 6 else LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,))
+    )
     ax.yaxis.set_minor_locator(NullLocator())
     ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))

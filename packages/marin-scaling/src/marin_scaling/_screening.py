@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from marin_scaling._arrays import Floats, log_column
-from marin_scaling._isoflop.grouping import group_by_budget, is_sweep
+from marin_scaling._grouping import group_by_budget, is_sweep
 from marin_scaling._records import IsoFlopRecord, LeftOut, describe, epochs
 
 # In log loss. Seeds differ by about 0.01 on the smallest models, and by less on all others.
