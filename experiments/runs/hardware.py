@@ -78,6 +78,7 @@ class Hardware(Table):
     wait_minutes: Positive = 30
     slurm: Slurm | None = None
     flops_per_second: Positive | None = None
+    price_per_hour: Positive | None = None
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -127,7 +128,7 @@ class Hardware(Table):
     def seconds(self, flops: float, resources: Resources, measured: float | None = None) -> float:
         """`measured` is the FLOP/s of one core or chip, which the file's own figure overrides."""
         speed = self.flops_per_second or measured or _FLOPS_PER_SECOND[kind_of(resources)]
-        return flops / (speed * (resources.tpu_chips or resources.gpus or resources.cpus) * resources.hosts)
+        return flops / (speed * device_count(resources))
 
 
 def environment(resources: Resources) -> dict[str, str]:
@@ -138,6 +139,11 @@ def environment(resources: Resources) -> dict[str, str]:
     if resources.tpu_chips:
         return {"JAX_PLATFORMS": "tpu,cpu"}
     return {"JAX_PLATFORMS": "cuda,cpu" if resources.gpus else "cpu"}
+
+
+def device_count(resources: Resources) -> float:
+    """Chips, GPUs or else cores, over all hosts."""
+    return (resources.tpu_chips or resources.gpus or resources.cpus) * resources.hosts
 
 
 def slice_name(resources: Resources) -> str | None:

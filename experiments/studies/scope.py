@@ -49,7 +49,7 @@ class Scope:
     def target_runs(self, variant: Variant, target: Target, size: CandidateConfig) -> list[Run]:
         multiples = variant.recipe.multiples(size)
         multiples = replace(multiples, batch=1) if target.batch_size else multiples
-        run = variant.run(size, "target", multiples, budget=target.flops)
+        run = variant.run(size, "target", multiples, budget=target.budget)
         side_by_side = self.variant_count * sum(len(each.seeds or self.seeds) for each in self.targets)
         resources = self._hardware(target).resources(run, side_by_side)
         return [replace(run, seed=seed, resources=resources) for seed in target.seeds or self.seeds]

@@ -89,11 +89,17 @@ class Target(Table):
     width: Count | None = None
     params: Positive | None = None
     tokens: Positive | None = None
+    serve_tokens: Positive | None = None
     seeds: Seeds | None = None
     batch_size: Count | None = None
     gpus: Count | None = None
     hosts: Count | None = None
     tpu: Slice | None = None
+
+    @property
+    def budget(self) -> float | None:
+        """What the run is to cost. A model to serve only matches the loss that `flops` would buy."""
+        return None if self.serve_tokens else self.flops
 
     @model_validator(mode="before")
     @classmethod
@@ -105,6 +111,10 @@ class Target(Table):
         given = {key for key in ("flops", "width", "params", "tokens") if getattr(self, key)}
         if given not in ({"flops"}, {"tokens"}, {"width", "tokens"}, {"params", "tokens"}):
             raise ValueError(TARGET_KINDS)
+        if self.serve_tokens and not self.flops:
+            raise ValueError(
+                "`serve_tokens` chooses the size, so it goes with `flops`, whose loss the model is to match"
+            )
         if self.tpu and (self.gpus or self.hosts):
             raise ValueError("a TPU slice fixes its own hosts and chips, so give only `tpu`")
         return self

@@ -50,6 +50,7 @@ class Plan:
     """For the runs that are still to train."""
     is_timed: bool
     """By the file or by `delphi check`, and not at a usual speed."""
+    price_per_hour: float | None
 
 
 def plan_ladder(workflow: Workflow, progress: Progress) -> Plan:
@@ -87,6 +88,7 @@ def plan_ladder(workflow: Workflow, progress: Progress) -> Plan:
         [*notes, *(note for expected in progress.expected() for note in expected.notes)],
         sum(each.seconds * _share_of_machine(workflow, each.resources) for each in to_train),
         is_timed=bool(hardware.flops_per_second or speeds),
+        price_per_hour=hardware.price_per_hour,
     )
 
 

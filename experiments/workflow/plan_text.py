@@ -3,20 +3,34 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from experiments.runs.hardware import slice_name
+from experiments.runs.hardware import device_count, slice_name
 from experiments.runs.staleness import stale_notes
 from experiments.studies.sections import parameters
-from experiments.wording import counted
+from experiments.wording import counted, first_few
 from experiments.workflow.plan import Plan, PlannedRun, PlannedSource
 from experiments.workflow.terminal import table_text
 
 
 def plan_text(plan: Plan) -> Iterator[str]:
-    def variant(label: str) -> str:
-        return f"{label} ({plan.mixtures[label]})" if label in plan.mixtures else label
+    mixtures_differ = len(set(plan.mixtures.values())) > 1
 
-    whose = "Variant (mixture)" if plan.mixtures else "Mixture"
-    header = whose, "Run", "Width", "Layers", "Parameters", "Tokens", "Batch", "Rate", "Hardware", "Time", "State"
+    def variant(label: str) -> str:
+        return f"{label} ({plan.mixtures[label]})" if mixtures_differ and label in plan.mixtures else label
+
+    whose = "Variant (mixture)" if mixtures_differ else "Variant" if plan.mixtures else "Mixture"
+    header = (
+        whose,
+        "Run",
+        "Width",
+        "Layers",
+        "Parameters",
+        "Tokens",
+        "Batch (rows)",
+        "Rate",
+        "Hardware",
+        "Time",
+        "State",
+    )
     yield from table_text([header, *((variant(each.run.label), *_run_row(each)) for each in plan.runs)])
     if any(each.is_provisional for each in plan.runs):
         yield "* The run that the recipe expects. Results that are still to come decide the real one.\n"
@@ -27,15 +41,27 @@ def plan_text(plan: Plan) -> Iterator[str]:
     if plan.missing:
         yield "\n    ".join(["Not found:", *plan.missing, ""])
 
-    to_train = [each.flops for each in plan.runs if each.entry.state == "build"]
-    yield f"{counted(len(plan.runs), 'run')}, {sum(each.flops for each in plan.runs):.3g} FLOPs in all."
+    to_train = [each for each in plan.runs if each.entry.state == "build"]
+    if len(to_train) < len(plan.runs):
+        yield f"{counted(len(plan.runs), 'run')}, {sum(each.flops for each in plan.runs):.3g} FLOPs in all."
     if to_train:
-        yield f"{len(to_train)} to train, {sum(to_train):.3g} FLOPs: about {_duration(plan.seconds)}, compiling aside."
+        flops = sum(each.flops for each in to_train)
+        yield f"{len(to_train)} to train, {flops:.3g} FLOPs: about {_duration(plan.seconds)}, compiling aside."
     else:
         yield "Nothing is left to train."
+    if to_train and plan.price_per_hour:
+        yield _cost(to_train, plan.price_per_hour)
     if to_train and not plan.is_timed:
         yield "Times assume a usual speed. `delphi check` measures yours."
     yield from plan.notes
+
+
+def _cost(runs: Sequence[PlannedRun], price: float) -> str:
+    hours = sum(each.seconds * device_count(each.resources) for each in runs) / 3600
+    resources = runs[-1].resources
+    unit = "chip" if resources.tpu_chips else "GPU" if resources.gpus else "core"
+    shown_hours, cost = (f"{value:,.2f}" if value >= 1 else f"{value:.2g}" for value in (hours, hours * price))
+    return f"That is about {shown_hours} {unit}-hours, which cost {cost} at {price:g} an hour."
 
 
 def _reasons(plan: Plan) -> Iterator[str]:
@@ -46,7 +72,7 @@ def _reasons(plan: Plan) -> Iterator[str]:
         if entry.state == "build" and entry.reasons not in (("never built",), ("not pinned yet",)):
             explained[entry.reasons].append(entry.name)
     for reasons, names in explained.items():
-        yield "\n    ".join([f"To build: {', '.join(names)}", *reasons, ""])
+        yield "\n    ".join([f"To build: {first_few(list(dict.fromkeys(names)))}", *reasons, ""])
     if count := sum(entry.state == "build" for entry in plan.scoring_steps):
         yield f"{count} of {len(plan.scoring_steps)} scoring steps are to build."
 

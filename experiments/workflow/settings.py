@@ -107,7 +107,9 @@ class Ladder(Table):
     @field_validator("targets")
     @classmethod
     def _without_repeats(cls, targets: list[Target]) -> list[Target]:
-        models = (target.model_dump(include={"width", "params", "tokens", "batch_size"}) for target in targets)
+        models = (
+            target.model_dump(include={"width", "params", "tokens", "serve_tokens", "batch_size"}) for target in targets
+        )
         distinct([(target.flops, *model.values()) for target, model in zip(targets, models, strict=True)])
         return targets
 

@@ -10,15 +10,18 @@ from dataclasses import dataclass, field
 
 from marin_scaling import (
     CandidateConfig,
+    ChosenModel,
     CompletedAdamH,
     Forecast,
     IsoFlopRecord,
+    ModelForecast,
     ScalingFit,
     ScalingWarning,
     best_candidate,
     fit_scaling_laws,
     forecast_law,
     forecast_loss,
+    forecast_models,
     predict_optimal_config,
     read_runs,
 )
@@ -71,6 +74,8 @@ class Optimum:
 class Prediction:
     forecast: Forecast
     candidate: CandidateConfig
+    of_candidate: ModelForecast | None = field(default=None, metadata={"fingerprint": "unless_default"})
+    """The recipe's nearest size does a little worse than the ideal one."""
 
 
 @dataclass(frozen=True)
@@ -123,11 +128,12 @@ def _analyse(config: AnalysisConfig) -> Analysis:
     fit_warnings = () if config.has_climbed else laws.warnings[label]
     candidates = [_best_size(config, records, law, flops) for flops in config.targets]
     forecasts = forecast_loss(records, list(config.targets))
+    models = [ChosenModel(each.params, each.tokens, flops=each.flops) for each in candidates]
     return Analysis(
         law.alpha,
         law.A,
         budgets=tuple(Optimum(b.flops, b.optimal_tokens, b.bracketed) for b in laws.budgets[label]),
-        predictions=tuple(map(Prediction, forecasts, candidates)),
+        predictions=tuple(map(Prediction, forecasts, candidates, forecast_models(records, models) if models else ())),
         warnings=tuple(dict.fromkeys([*fit_warnings, *(note for f in forecasts for note in f.warnings)])),
         records=tuple(records),
     )

@@ -19,6 +19,11 @@ def target_answers(ladders: Sequence[VariantLadder]) -> Iterator[Section]:
         question = f"What will {target.flops:.3g} FLOPs reach{whose}?"
         caveat = ", assuming fresh text although it repeats some" if forecast.assumes_fresh_text else ""
         sentence = f"{model} is forecast to score {forecast.loss:.4f}{caveat}{_how_it_went(target)}."
+        if serving := target.serving:
+            sentence += (
+                f" Against the optimal model for {target.target.flops:.3g} FLOPs, it saves {serving.saving:.0%} of the "
+                f"compute in training and serving together ({serving.saving_low:.0%} to {serving.saving_high:.0%})."
+            )
         number = f"{forecast.loss:.3f} {unit} ({forecast.low:.3f} to {forecast.high:.3f})"
         plot = law_plot(ladders) if target.optimal_params else loss_plot(ladders)
         yield Section("answer", question, sentence, number=number, plots=(plot,))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from marin_scaling import (
     AccuracyForecast,
@@ -11,14 +12,16 @@ from marin_scaling import (
     ModelForecast,
     ScalingError,
     ScalingFit,
+    Serving,
     fit_scaling_laws,
     forecast_accuracy,
     forecast_law,
     forecast_models,
+    serving_model,
 )
 
 from experiments.errors import LadderError
-from experiments.runs import Lab, Rounds, Variant
+from experiments.runs import Lab, Rounds, Variant, together
 from experiments.studies.ladder.analysis import Analysis, analysis_step
 from experiments.studies.ladder.extra_runs import Supply, measure_long_runs, repeating_runs
 from experiments.studies.ladder.from_base import forecasting_tokens
@@ -54,7 +57,11 @@ def forecasting(lab: Lab, state: State, ladder: VariantLadder) -> Rounds[Variant
         "Fit the law", analysis_step(variant, scope, lambda _: rows, ladder.has_climbed)
     )
     targets = [_by_the_law(scope, variant, target, analysis, supply) for target in scope.targets]
-    ladder = yield from _measuring_extra_runs(lab, replace(ladder, analysis=analysis), targets, supply)
+    ladder = replace(ladder, analysis=analysis)
+    # A model to serve is sized twice: first to choose the long runs that it needs, and then with what they show.
+    expected = yield from together(_sized_to_serve(lab, scope, ladder, target, supply) for target in targets)
+    ladder = yield from _measuring_extra_runs(lab, ladder, expected, supply)
+    targets = list((yield from together(_sized_to_serve(lab, scope, ladder, target, supply) for target in targets)))
 
     for index, target in enumerate(targets):
         if not target.forecast or _repeats_much(ladder, target, supply):
@@ -76,6 +83,10 @@ def forecasting(lab: Lab, state: State, ladder: VariantLadder) -> Rounds[Variant
 
 def forecast_sizes(records: Sequence[IsoFlopRecord], models: Sequence[ChosenModel]) -> list[ModelForecast]:
     return forecast_models(records, models)
+
+
+def choose_serving(records: Sequence[IsoFlopRecord], flops: float, served: float, **options: Any) -> Serving:
+    return serving_model(records, flops, served, **options)
 
 
 def forecast_tasks(
@@ -104,11 +115,32 @@ def _by_the_law(scope: Scope, variant: Variant, target: Target, analysis: Analys
     recipe, optimal = variant.recipe, prediction.forecast
     width = prediction.candidate.model_config.hidden_dim
     size = recipe.rules.candidate(width, target.flops, recipe.seq_len, target.batch_size)
-    repeats = supply.most_epochs(size.tokens) > 1
+    own, repeats = prediction.of_candidate or optimal, supply.most_epochs(size.tokens) > 1
     forecast = ModelForecast(
-        size.params, size.tokens, None, size.flops, optimal.loss, optimal.low, optimal.high, assumes_fresh_text=repeats
+        size.params, size.tokens, None, size.flops, own.loss, own.low, own.high, assumes_fresh_text=repeats
     )
     return replace(_of_size(scope, variant, target, size), forecast=forecast, optimal_params=optimal.params)
+
+
+def _sized_to_serve(
+    lab: Lab, scope: Scope, ladder: VariantLadder, optimal: TargetResult, supply: Supply
+) -> Rounds[TargetResult]:
+    recipe, asked = ladder.variant.recipe, optimal.target
+    if not asked.serve_tokens:
+        return optimal
+    widths = {recipe.rules.shape(width).params: width for width in recipe.widths}
+    serving = yield from lab.deciding(
+        "Choose the model to serve",
+        f"serving/{ladder.name}",
+        choose_serving,
+        tuple(ladder.records),
+        asked.flops,
+        asked.serve_tokens,
+        sizes=tuple(params for params in widths if params <= optimal.size.params),
+        unique_tokens=sum(supply.available.values()) or None,
+    )
+    size = recipe.sized(widths[round(serving.params)], serving.tokens, asked.batch_size)
+    return replace(_of_size(scope, ladder.variant, asked, size), serving=serving)
 
 
 def _by_the_surface(
@@ -117,7 +149,7 @@ def _by_the_surface(
     """Forecasts a chosen size, or a budget whose text repeats. That budget buys the size with the best forecast."""
     recipe, asked = ladder.variant.recipe, target.target
     sizes = [target.size]
-    for other in recipe.candidates(asked.flops) if asked.flops else ():
+    for other in recipe.candidates(asked.budget) if asked.budget else ():
         size = recipe.rules.candidate(other.model_config.hidden_dim, target.flops, recipe.seq_len, asked.batch_size)
         if size != target.size and _FEWEST_TOKENS < size.tokens / target.size.tokens < _MOST_TOKENS:
             sizes.append(size)
@@ -130,7 +162,7 @@ def _by_the_surface(
     )
     forecast = min(forecasts, key=lambda each: each.loss)
     size = next(size for size in sizes if size.params == forecast.params)
-    return replace(_of_size(scope, ladder.variant, asked, size), forecast=forecast)
+    return replace(_of_size(scope, ladder.variant, asked, size), forecast=forecast, serving=target.serving)
 
 
 def _measuring_extra_runs(
@@ -139,7 +171,7 @@ def _measuring_extra_runs(
     variant, analysis = ladder.variant, ladder.analysis
     assert analysis
     long_runs = []
-    if ladder.sweep and (sizes := [target.size for target in targets if not target.target.flops]):
+    if ladder.sweep and (sizes := [target.size for target in targets if not target.target.budget]):
         law = ScalingFit(analysis.alpha, analysis.A)
         long_runs = yield from measure_long_runs(lab, variant, ladder.sweep, law, sizes)
     on_fresh_text = [*ladder.sweep, *long_runs]
@@ -183,7 +215,7 @@ def _has_a_climbed_law(records: Sequence[IsoFlopRecord]) -> bool:
 
 
 def _is_beyond_the_fit(target: TargetResult, fitted: Sequence[IsoFlopRecord]) -> bool:
-    if target.target.flops:
+    if target.target.budget:
         return target.flops > max(each.budget or each.flops for each in fitted)
     run = target.runs[0]
     return any(

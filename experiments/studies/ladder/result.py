@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from marin_scaling import AccuracyForecast, CandidateConfig, IsoFlopRecord, ModelForecast, SeedDifference
+from marin_scaling import AccuracyForecast, CandidateConfig, IsoFlopRecord, ModelForecast, SeedDifference, Serving
 
 from experiments.runs import Measured, Run, Scores, Variant
 from experiments.runs.results import PositionLoss
@@ -59,11 +59,12 @@ class TargetResult:
     """It reaches further than the runs that the forecast was fitted to."""
     measured: Sequence[Measured] = ()
     against_baseline: SeedDifference | None = None
+    serving: Serving | None = None
     by_position: Sequence[PositionLoss] = ()
 
     @property
     def flops(self) -> float:
-        return self.target.flops or self.runs[0].flops
+        return self.target.budget or self.runs[0].flops
 
     @property
     def losses(self) -> dict[int, float]:
@@ -108,6 +109,7 @@ class TargetResult:
             "by_position": [asdict(each) for each in self.by_position],
             "tasks": {name: asdict(self.task([name])) for name in tasks},
             "mean_accuracy": asdict(self.task(tasks)) if len(tasks) > 1 else None,
+            "serving": self.serving and asdict(self.serving),
             "against_baseline": self.against_baseline and asdict(self.against_baseline),
         }
 

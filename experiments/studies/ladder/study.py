@@ -70,10 +70,12 @@ class SweepAndForecast(Study[None]):
             notes.append("A climb chooses its runs round by round, and usually trains far fewer than the grid.")
         elif sweeps_sizes and scope.sweep.extra_sizes:
             notes.append(f"A budget whose minimum is not bracketed gets up to {scope.sweep.extra_sizes} more runs.")
-        if sweeps_sizes and any(target.tokens for target in scope.targets):
+        if sweeps_sizes and any(not target.budget for target in scope.targets):
             notes.append(
                 "A target of a chosen size may add long runs of small models, for up to a quarter of its cost."
             )
+        if any(target.serve_tokens for target in scope.targets):
+            notes.append("A model to serve will be smaller than the one shown, and cost more to train.")
         runs = [(variant, run) for variant in state.variants for run in scope.grid_runs(variant)]
         return Expected(runs, notes, is_provisional=climbs)
 
@@ -142,6 +144,8 @@ def _against(baseline: VariantLadder, ladder: VariantLadder, comparisons: int) -
 def _check_targets(scope: Scope, variant: Variant) -> None:
     for target in scope.targets:
         size, seq_len = expected_size(variant, target), variant.recipe.seq_len
+        if target.serve_tokens and (variant.recipe.base or not scope.has_a_forecast):
+            raise LadderError("targets: `serve_tokens` needs a sweep of several sizes. Give `budgets`, and no `init`.")
         if target.batch_size and size.train_steps < _FEWEST_STEPS:
             raise LadderError(
                 f"targets: a batch_size of {target.batch_size:,} leaves {size.train_steps} of at least {_FEWEST_STEPS} "
