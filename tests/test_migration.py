@@ -14,7 +14,9 @@ from marin_steps.migration import Migration
 from miniature import Miniature
 
 from experiments.cli import main
+from experiments.errors import LadderError
 from experiments.migrate import migrate_store
+from experiments.migrate.store import _own_code
 from experiments.runs.migrated import Migrated
 from experiments.workflow.opening import steps_of
 
@@ -147,6 +149,32 @@ def test_the_first_releases_runs_are_checked_for_leaks_and_none_is_trained(first
     assert outcome["target"]["runs"] == [str(first.folder / each) for each in old["target"]["runs"]]
     assert (outcome["leaked"]["prose"]["left_out"], outcome["warnings"]) == (0, [])
     assert outcome["target"]["observed"] == old["target"]["observed"]
+
+
+def test_lost_aliases_are_made_again_as_they_were(second, tmp_path):
+    store = shutil.copytree(second.store, tmp_path / "store")
+    before = (store / ".steps/aliases.json").read_text()
+    for file in store.glob(".steps/aliases.*"):
+        file.unlink()
+    migrate_store(str(store))
+    assert json.loads((store / ".steps/aliases.json").read_text())["aliases"] == json.loads(before)["aliases"]
+
+
+def test_an_interrupted_run_is_known_by_the_code_of_its_own_classes(second):
+    runs = [step for step in Migration(second.store).steps() if step.name == "runs/2e08-d2-s0"]
+    (own,) = [step for step in runs if step.config["fields"]["candidate"]["dataclass"] == "Design"]
+    (digest,) = own.config["fields"]["candidate"]["fields"]["own_code"]["tuple"]
+    assert digest in _own_code(own)
+
+
+def test_a_new_task_is_checked_for_leaks_though_the_old_scores_are_kept(second):
+    texts = [json.loads(line)["text"] for line in (second.folder / "prose.jsonl").read_text().splitlines()[:8]]
+    items = [{"context": text[:-5], "choices": [text[-5:], " else"], "answer": 0} for text in texts]
+    (second.folder / "seen.jsonl").write_text("\n".join(map(json.dumps, items)))
+    ladder = beside(second, "TASK")
+    ladder.file.write_text((second.folder / "STAGES.toml").read_text() + '[tasks.seen]\npath = "seen.jsonl"\n')
+    with pytest.raises(LadderError, match=r"tasks\.seen: the training text holds"):
+        run(ladder)
 
 
 def test_with_rescore_the_kept_scores_are_checked(second, tmp_path):

@@ -130,7 +130,7 @@ def test_a_small_set_gets_short_rows_and_more_epochs_unless_those_are_given():
 
 def test_rows_grow_to_the_chats_that_the_model_can_read_and_longer_chats_are_refused():
     assert choose({}, 1e8, 8192, packing(3000, 10**7)).seq_len == 4096
-    with pytest.raises(LadderError, match=r"longer than the 2,048 tokens.*--seq-len 3000 trains on them all"):
+    with pytest.raises(LadderError, match=r"longer than 2,048 tokens.*--seq-len 3000 trains on them all"):
         choose({}, 1e8, 1024, packing(3000, 10**7))
 
 

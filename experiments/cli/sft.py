@@ -22,10 +22,10 @@ from experiments.sft.chat import Chat
 from experiments.sft.latest import ChatModel, note_latest, read_latest
 from experiments.sft.rows import read_chats
 from experiments.sft.study import FineTuning, SftOutcome
-from experiments.workflow.choosing import as_far_as_trained, best_target, finished_run, finished_trials
+from experiments.workflow.choosing import best_target, finished_run, finished_trials
 from experiments.workflow.opening import ladder_file, open_workflow
 from experiments.workflow.running import run_workflow
-from experiments.workflow.walk import Workflow
+from experiments.workflow.walk import Workflow, recall
 
 _COUNT, _POSITIVE = click.IntRange(min=1), click.FloatRange(min=0, max=1e6, min_open=True)
 # The built-in chats are short, and all alike.
@@ -130,7 +130,7 @@ def _latest(file: str | Path | None, store: str | None) -> tuple[str, list[dict[
     if file:
         workflow = open_workflow(file, store)
         lab = workflow.lab
-        bases = {lab.runner.key(trial.training) for trial in finished_trials(lab, as_far_as_trained(workflow))}
+        bases = {lab.runner.key(trial.training) for trial in finished_trials(lab, recall(workflow))}
     else:
         lab, bases = Lab(store), None
     latest = read_latest(lab.runner.prefix, bases)

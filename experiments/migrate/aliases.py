@@ -26,7 +26,7 @@ class Aliaser:
     def __init__(self, migration: Migration, steps: Mapping[str, StoredStep], can_rescore: bool) -> None:
         self._migration, self._steps, self._can_rescore = migration, steps, can_rescore
         self.kept: dict[str, str] = {}
-        """From each step that is now asked for otherwise, to the one that is kept of all that are asked for alike."""
+        """From the key of each aliased step, to the key that is kept among its duplicates."""
         self._asked: dict[str, str] = {}
         self._runs: dict[str, Request] = {}
         self._final_scores: dict[str, str] = {}
@@ -53,14 +53,13 @@ class Aliaser:
             case "ScoresConfig":
                 self._scores(step, old)
             case "TaskConfig":
-                if not self._can_rescore and (run := self._runs.get(key_in(old["run"]["fields"]["folder"]))):
-                    self._ask(step, requests.task_request(step, old, run))
+                self._task_scores(step, old)
             case "AnalysisConfig" if step.inputs and "tuple" in old["runs"]:
                 self._analysis(step, old)
             case "Question" if step.name.startswith("forecasts-of-models/"):
                 self._size_forecasts(step, old)
-            case "StoredScores":
-                pass  # Its run's result holds the same.
+            case "StoredScores" | "ScoreText" | "ScoreTask" | "Training":
+                pass  # The first only repeats its run's result, and the others are today's.
             case _:
                 inputs = [self.kept.get(key, key) for key in step.inputs]
                 if choice := requests.choice_request(step):
@@ -72,6 +71,9 @@ class Aliaser:
         self.kept[step.key] = key = self._asked.setdefault(request.text, step.key)
         self._migration.alias(request.name, request.version, request.config, request.inputs, key)
 
+    def _forget(self, request: Request) -> None:
+        self._migration.alias(request.name, request.version, request.config, request.inputs, None)
+
     def _add(self, request: Request, result: object) -> str:
         if request.text not in self._asked:
             asked = request.name, request.version, request.config, request.inputs
@@ -79,37 +81,49 @@ class Aliaser:
         return self._asked[request.text]
 
     def _run(self, step: StoredStep, old: dict[str, Json]) -> None:
-        if not has_old_result(step) and not class_of(old["candidate"]):
-            return  # An earlier migration has asked for it, with what its result then held.
         self._ask(step, run := requests.run_request(step, old))
         key = self.kept[step.key]
         self._runs[key] = run
         data = plain(old["data"])
-        if data["validation"] and has_old_result(step):
+        if data["validation"]:
             caches = {name: data["components"][name]["cache_path"] for name in data["validation"]}
             held_out = {*data["held_out"], *requests.sources_trained_on(old["data"])} & caches.keys()
-            if not self._may_be_miscounted(caches):
-                by_source = {name.removeprefix("tokens/"): path for name, path in caches.items()}
-                scored = by_source, [name.removeprefix("tokens/") for name in held_out], old["validation_rows"]
-                request = requests.scores_request(_folder(run), requests.run_weights(key), run, *scored)
+            by_source = {name.removeprefix("tokens/"): path for name, path in caches.items()}
+            scored = by_source, [name.removeprefix("tokens/") for name in held_out], old["validation_rows"]
+            request = requests.scores_request(_folder(run), requests.run_weights(key), run, *scored)
+            if self._may_be_miscounted(caches):
+                self._forget(request)
+            else:
                 self._final_scores[step.key] = self._add(request, final_scores(step))
 
     def _scores(self, step: StoredStep, old: dict[str, Json]) -> None:
         key, fields = key_in(old["run"]["fields"]["folder"]), plain({"fields": old})
-        if (run := self._runs.get(key)) and not self._may_be_miscounted(fields["caches"]):
+        if run := self._runs.get(key):
             scored = fields["caches"], fields["held_out"], fields["rows"], fields["max_bytes"]
-            self._ask(step, requests.scores_request(_folder(run), requests.run_weights(key), run, *scored))
+            request = requests.scores_request(_folder(run), requests.run_weights(key), run, *scored)
+            if self._may_be_miscounted(fields["caches"]):
+                self._forget(request)
+            else:
+                self._ask(step, request)
+
+    def _task_scores(self, step: StoredStep, old: dict[str, Json]) -> None:
+        """Earlier releases scored the wrong text where a token spans the end of the context."""
+        if run := self._runs.get(key_in(old["run"]["fields"]["folder"])):
+            request = requests.task_request(step, old, run)
+            if self._can_rescore:
+                self._forget(request)
+            else:
+                self._ask(step, request)
 
     def _may_be_miscounted(self, caches: Mapping[str, str]) -> bool:
         """Earlier releases could miscount the bytes of text under a tokenizer from outside."""
         if not self._can_rescore:
             return False
-        inputs = [self._steps.get(key) for path in caches.values() for key in self._steps[key_in(path)].inputs]
+        built = filter(None, (self._steps.get(key_in(path)) for path in caches.values()))
+        inputs = [self._steps.get(key) for cache in built for key in cache.inputs]
         return any(each and each.name.startswith("tokenizers/") and each.config == {"adopted": True} for each in inputs)
 
     def _fine_tuning(self, step: StoredStep, old: dict[str, Json]) -> None:
-        if not has_old_result(step):
-            return
         self._ask(step, run := requests.fine_tuning_request(step, old))
         tuned, caches = plain(step.result), {CHATS: plain(old["data"])["components"][CHATS]["cache_path"]}
         before = requests.scores_request("base", requests.base_weights(old), run, caches, [CHATS])
@@ -141,7 +155,7 @@ class Aliaser:
             self._ask(step, Request(step.name, instance("AnalysisConfig", **old | {"runs": runs})))
 
     def _size_forecasts(self, step: StoredStep, old: dict[str, Json]) -> None:
-        """A budget whose text repeats kept the law's size, which comes first. Once that is trained, it stays."""
+        """Earlier releases trained the first size listed. If that run exists, it stays the choice."""
         model, expected = plain(old["models"])[0], plain(step.result)[0]
         if len(plain(old["models"])) > 1 and model["tokens"] in self._trained_tokens:
             arguments = mapping({"records": old["records"], "models": old["models"]})
@@ -171,11 +185,6 @@ class Aliaser:
             if key not in self._steps or not self._steps[key].is_intact:
                 source = key.removeprefix("tokens/").rpartition("/")[0]
                 self._add(Request(f"token-counts/{source}", path_of(key)), count)
-
-
-def has_old_result(step: StoredStep) -> bool:
-    """Whether a training step's result is still as an earlier release wrote it."""
-    return bool({"scores", "loss_after"} & step.result["fields"].keys())
 
 
 def _folder(run: Request) -> str:

@@ -18,7 +18,7 @@ from experiments.sft.settings import Settings
 def settings_requests(
     tuning: StoredStep, steps: Mapping[str, StoredStep], kept: Mapping[str, str]
 ) -> Iterator[tuple[Request, Settings]]:
-    """Release e879d6b had fixed defaults. Each command that meant this fine-tuning then still chooses its settings."""
+    """Stores the settings that were e879d6b's defaults, so that each old command still finds its fine-tuning."""
     old = plain(tuning.config)
     rows = steps.get(old["counts"]["result"].strip("<>"))
     if plain(tuning.result).get("fresh_ids") is not None or not (rows and rows.is_finished and tuning.is_intact):

@@ -1,6 +1,8 @@
 """The migration of a whole store. Each part can be done twice, so after a kill it simply starts again."""
 
 import contextlib
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -8,8 +10,8 @@ from marin_steps import StepRunner
 from marin_steps.migration import Migration, StoredStep
 
 from experiments.errors import LadderError
-from experiments.files import exists
-from experiments.migrate.aliases import Aliaser, has_old_result
+from experiments.files import exists, read_bytes, write_whole
+from experiments.migrate.aliases import Aliaser
 from experiments.migrate.chat_models import note_chat_models
 from experiments.migrate.forms import class_of, plain
 from experiments.migrate.requests import choice_request
@@ -17,6 +19,8 @@ from experiments.migrate.results import fine_tuning_result, run_result
 from experiments.runs.migrated import Migrated, is_old_run, read_migration
 from experiments.runs.staleness import TOOLKIT_PACKAGES
 from experiments.wording import counted, first_few
+
+_OLD_RESULTS = "migration-results.json"
 
 
 def migrate_store(location: str, rescore: bool = False) -> list[str]:
@@ -28,30 +32,31 @@ def migrate_store(location: str, rescore: bool = False) -> list[str]:
     steps = {step.key: step for step in migration.steps()}
     if active := [key for key, step in steps.items() if step.is_active]:
         raise LadderError(f"Another command is building {first_few(active)}. Stop it, or let it end, and then migrate.")
+    steps = _with_old_results(store, steps)
     runs = [step for step in steps.values() if is_old_run(step.name) and step.is_finished]
-    interrupted = [key for key, step in steps.items() if is_old_run(step.name) and not step.is_finished]
+    interrupted = {
+        key: _own_code(step) for key, step in steps.items() if is_old_run(step.name) and not step.is_finished
+    }
+    obstacle = _why_scores_are_kept(steps, runs)
+    unchecked = _scored(steps) if obstacle else []
+    with contextlib.suppress(LadderError):  # If it was migrated before, what was decided then stands.
+        earlier = read_migration(store)
+        unchecked, interrupted = earlier.unchecked, earlier.interrupted
+    unchecked = [] if rescore else unchecked
 
-    obstacle = None if rescore else _why_scores_are_kept(steps, runs)
-    aliaser = Aliaser(migration, steps, can_rescore=_why_scores_are_kept(steps, runs) is None)
+    aliaser = Aliaser(migration, steps, can_rescore=not unchecked)
     aliaser.alias_all()
     aliaser.add_token_counts()
     migration.commit()
-    # Only now may the old results go, since the aliases were made from them.
-    for step in filter(has_old_result, runs):
+    for step in runs:
         migration.replace_result(step.key, fine_tuning_result(step) if step.name == "sft/run" else run_result(step))
     migration.accept_code(TOOLKIT_PACKAGES)
     note_chat_models(store, steps, aliaser.kept)
-
     fingerprints = {str(step.fingerprint): aliaser.kept.get(step.key, step.key) for step in runs}
-    caches = sorted({key for step in steps.values() for key in step.inputs if key.startswith("tokens/")})
-    migrated = Migrated(fingerprints, interrupted, caches if obstacle else [])
-    with contextlib.suppress(LadderError):  # If it was migrated before, what was decided then stands.
-        earlier = read_migration(store)
-        migrated = replace(migrated, unchecked_caches=[] if rescore else earlier.unchecked_caches)
-    migrated.write(store)
+    Migrated(fingerprints, interrupted, unchecked).write(store)
 
     done = f"Migrated {counted(len(runs), 'finished run')} and {len(interrupted)} interrupted. No checkpoint was moved."
-    changes = [f"- {change}" for change in _changes(steps, runs, obstacle if migrated.unchecked_caches else None)]
+    changes = [f"- {change}" for change in _changes(steps, runs, obstacle if unchecked else None)]
     return [
         done,
         "The change in the toolkit's own code is accepted.",
@@ -59,6 +64,39 @@ def migrate_store(location: str, rescore: bool = False) -> list[str]:
         "What the new defaults will change:",
         *changes,
     ]
+
+
+def _with_old_results(store: str, steps: Mapping[str, StoredStep]) -> dict[str, StoredStep]:
+    """The aliases are made from the runs' old results, so a copy of those is kept before they are replaced."""
+    file = f"{store}/{_OLD_RESULTS}"
+    try:
+        old = json.loads(read_bytes(file)) if exists(file) else {}
+    except ValueError:
+        raise LadderError(f"{file} is damaged. Delete it. Runs that were migrated stay so.") from None
+    runs = {key: step for key, step in steps.items() if is_old_run(step.name) and step.is_finished}
+    old |= {key: run.result for key, run in runs.items() if {"scores", "loss_after"} & run.result["fields"].keys()}
+    write_whole(file, json.dumps(old).encode())
+    others = {key: step for key, step in steps.items() if key not in runs}
+    return others | {key: replace(run, result=old[key]) for key, run in runs.items() if key in old}
+
+
+def _own_code(step: StoredStep) -> list[str]:
+    """What `code_identity` gave each class of the user's, if that used all their code or all of its own file."""
+    own = {part: digest for part, digest in step.code.items() if ":" in part and not part.startswith(TOOLKIT_PACKAGES)}
+    digests = set()
+    for part in own:
+        module, _, name = part.rpartition(":")
+        for used in own, {key: digest for key, digest in own.items() if key.startswith(f"{module}:")}:
+            parts = sorted([key.rpartition(":")[2], digest] for key, digest in used.items())
+            digests.add(hashlib.sha256(json.dumps([name, parts], separators=(",", ":")).encode()).hexdigest()[:16])
+    return sorted(digests)
+
+
+def _scored(steps: Mapping[str, StoredStep]) -> list[str]:
+    """The keys of the token caches in use, and the digests of the tasks that were scored."""
+    caches = {key for step in steps.values() for key in step.inputs if key.startswith("tokens/")}
+    tasks = {plain(step.config)["task"]["digest"] for step in steps.values() if class_of(step.config) == "TaskConfig"}
+    return sorted(caches | tasks)
 
 
 def _why_scores_are_kept(steps: Mapping[str, StoredStep], runs: list[StoredStep]) -> str | None:
@@ -89,8 +127,8 @@ def _changes(steps: Mapping[str, StoredStep], runs: list[StoredStep], obstacle: 
         )
     if any(step.name.startswith("forecasts/") for step in steps.values()):
         yield (
-            "A budget now buys the size with the best forecast. Where its scores move, that may be another "
-            "width. To keep a trained target, name it as { width, tokens }, which is the same run."
+            "A budget now buys the size with the best forecast. If scores or targets change, that may be "
+            "another width. To keep a trained target, name it as { width, tokens }, which is the same run."
         )
     if reseeded := sum(bool(config["seed"]) and config["seed"] != config["data"]["seed"] for config in configs):
         yield (

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -103,6 +104,8 @@ class Lab:
     def trial(self, run: Run, scoring: Scoring) -> Trial:
         """The steps that train and score the run."""
         resources = self.resources(run)
+        if scoring.left_out is None and self.keeps_old_scores(run.data, scoring):
+            scoring = scoring.without({})
         # Until the leaks are known, no sample is known to be clean.
         sample = None if scoring.left_out is None else partial(self.sample, run, scoring)
         training = training_step(run, resources, trunks=self._trunks, tracking=self.tracking, sample=sample)
@@ -125,29 +128,36 @@ class Lab:
             return []
         if scoring.left_out is None:
             leaks = yield from self.finding_leaks([run.data for run in runs], scoring)
-            if leaks is None:
+            if self.keeps_old_scores(runs[0].data, scoring):
                 self.say_once(f"Warning: {UNCHECKED}")
-            scoring = scoring.without(leaks or {})
+            scoring = scoring.without(leaks)
         trials = [self.trial(run, scoring) for run in runs]
         yield Round(title, trials)
         return [self._read(trial) for trial in trials]
 
     def finding_leaks(
-        self, mixtures: Sequence[Mixture], scoring: Scoring, looks: bool = True
-    ) -> Rounds[dict[str, Leaks] | None]:
-        """What the mixtures train on of each scored source and task. It raises if too little else remains.
-
-        It gives None for a migrated store whose runs cannot be scored again.
-        """
-        scored = [mixtures[0].corpus.caches[name] for name in scoring.sources]
-        if any(self.runner.key(cache) in self.migrated.unchecked_caches for cache in scored):
+        self, mixtures: Sequence[Mixture], scoring: Scoring, searches: bool = True
+    ) -> Rounds[dict[str, Leaks]]:
+        """What the mixtures train on of each scored source and task. It raises if too little else remains."""
+        sources = scoring.sources
+        if self.keeps_old_scores(mixtures[0], scoring):
             if any(each.corpus.cleanings for each in mixtures):
                 raise LadderError("`clean` needs new scores. Run `delphi migrate --rescore` on the store first.")
-            return None
-        leaks = leaks_step(mixtures, scoring, looks, self.hardware.local_cores)
+            tasks = {
+                name: task for name, task in scoring.tasks.items() if task.pinned.digest not in self.migrated.unchecked
+            }
+            if not tasks:
+                return {}
+            sources, scoring = (), replace(scoring, tasks=tasks)
+        leaks = leaks_step(mixtures, scoring, sources, searches, self.hardware.local_cores)
         yield Round("Look for scored text in the training text", steps=[leaks])
         require_enough_left(found := self.result(leaks))
         return found
+
+    def keeps_old_scores(self, data: Mixture, scoring: Scoring) -> bool:
+        """Whether these sources were scored by an earlier release, on runs that cannot all be scored again."""
+        caches = [data.corpus.caches[name] for name in scoring.sources] if self.migrated.unchecked else []
+        return any(self.runner.key(cache) in self.migrated.unchecked for cache in caches)
 
     def deciding(self, title: str, name: str, decide: Callable[..., T], /, *args: Any, **kwargs: Any) -> Rounds[T]:
         """`decide(*args, **kwargs)`, as one round. It is stored, so no later release chooses other runs unasked."""
@@ -211,7 +221,7 @@ class Lab:
         return self.runner.result(step) if assumed is None else assumed
 
     def assume(self, step: ArtifactStep[T], result: T) -> None:
-        """For a plan, which writes nothing: `result` gives this from now on."""
+        """Makes `result(step)` give this value without storing it, since a plan writes nothing."""
         self._assumed[step.fingerprint()] = result
 
     def is_finished(self, step: ArtifactStep[Any]) -> bool:

@@ -29,16 +29,16 @@ class FindLeaks:
 
 
 def leaks_step(
-    mixtures: Sequence[Mixture], scoring: Scoring, looks: bool = True, cores: int = 1
+    mixtures: Sequence[Mixture], scoring: Scoring, sources: Sequence[str], searches: bool = True, cores: int = 1
 ) -> ArtifactStep[dict[str, Leaks]]:
-    """One pass over all that the mixtures train on. Unless it `looks`, it only counts what is scored."""
-    training = _training_caches(mixtures) if looks else {}
-    caches, sources = mixtures[0].corpus.caches, mixtures[0].corpus.sources
+    """One pass over all that the mixtures train on. Unless it `searches`, it only counts the `sources` and tasks."""
+    training = _training_caches(mixtures) if searches else {}
+    caches, settings = mixtures[0].corpus.caches, mixtures[0].corpus.sources
     cleanings: dict[str, list[ArtifactStep[Cleaned]]] = {}
     for corpus in dict.fromkeys(each.corpus for each in mixtures):
         for name, cleaning in corpus.cleanings.items():
             # Whoever names a `validation_path` has chosen the text to score.
-            if name in scoring.held_out and not sources[name].validation_path:
+            if name in scoring.held_out and not settings[name].validation_path:
                 cleanings.setdefault(name, []).append(cleaning)
 
     def scored(ctx: StepContext, name: str) -> ScoredSource:
@@ -49,7 +49,7 @@ def leaks_step(
         dropped = {name: [ctx.resolved(each).held_out_dropped for each in own] for name, own in cleanings.items()}
         return FindLeaks(
             {name: ctx.artifact_path(cache) for name, cache in sorted(training.items())},
-            {name: scored(ctx, name) for name in scoring.sources},
+            {name: scored(ctx, name) for name in sources},
             {name: task.pinned for name, task in sorted(scoring.tasks.items())},
             dropped or None,
         )

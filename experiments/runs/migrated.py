@@ -22,10 +22,10 @@ class Migrated:
 
     fingerprints: dict[str, str] = field(default_factory=dict)
     """From the fingerprint that a run had, to its key."""
-    interrupted: list[str] = field(default_factory=list)
-    """Runs that had not finished."""
-    unchecked_caches: list[str] = field(default_factory=list)
-    """Scores on these token caches keep their leaked text, because scoring again would mean training again."""
+    interrupted: dict[str, list[str]] = field(default_factory=dict)
+    """Runs that had not finished, each with the digests of the user's classes that it was begun with."""
+    unchecked: list[str] = field(default_factory=list)
+    """The token caches, and the digests of the tasks, whose old scores are kept without a search for leaks."""
 
     def write(self, store: str) -> None:
         write_whole(f"{store}/{_FILE}", json.dumps(_FORMAT | asdict(self), indent=1).encode())
@@ -36,7 +36,7 @@ def read_migration(store: str) -> Migrated:
         content = json.loads(read_bytes(f"{store}/{_FILE}"))
         if content["version"] > _FORMAT["version"]:
             raise LadderError(f"{store} was migrated by a later release. Upgrade the toolkit.")
-        return Migrated(content["fingerprints"], content["interrupted"], content["unchecked_caches"])
+        return Migrated(content["fingerprints"], content["interrupted"], content["unchecked"])
     except (FileNotFoundError, NotADirectoryError):
         if not _has_old_runs(store):
             return Migrated()

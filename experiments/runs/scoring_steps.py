@@ -58,7 +58,7 @@ class Scorer:
     ) -> None:
         self._run, self._weights, self._scoring, self._resources, self._name = run, weights, scoring, resources, name
         self._devices = cpu_devices(run, resources)
-        self._leaks = leaks_step([run.data], scoring) if scoring.left_out is None else None
+        self._leaks = leaks_step([run.data], scoring, scoring.sources) if scoring.left_out is None else None
 
     def on_text(self) -> ArtifactStep[Scores]:
         return self._text_step("scores", score_text)
@@ -112,7 +112,7 @@ def base_scorer(run: Run, scoring: Scoring, resources: Resources) -> Scorer:
 
 
 def _is_any(left_out: tuple[int, ...]) -> bool:
-    """A result that is still to come may hold some."""
+    """The placeholder of another step's result counts as not empty."""
     return not isinstance(left_out, tuple) or bool(left_out)
 
 

@@ -56,7 +56,7 @@ def train_run(run: Training) -> RunResult:
     config = replace(config, eval_every=run.sample and run.sample.every)
     if run.watch:
         config = replace(config, checkpoints=CheckpointConfig(keep_every_steps=run.watch.keep_every(settings.steps)))
-    divergence = None
+    attempt, divergence = _interrupted_attempt(run, config, data, base), None
     with Watcher(last_step, run.trackers, config, run.watch, run.output_path) as watcher:
         try:
             train(
@@ -66,7 +66,7 @@ def train_run(run: Training) -> RunResult:
                 base,
                 callback=watcher,
                 progress=False,
-                continue_from=_interrupted_attempt(run, config, data, base) or run.trunk,
+                continue_from=f"{_store_of(run)}/{attempt}" if attempt else run.trunk,
                 should_stop=lambda: here.stopping or bool(watcher.reason_to_stop),
                 until=run.until,
                 accept_edits=True,  # The fingerprint and the runner watch the code.
@@ -82,6 +82,8 @@ def train_run(run: Training) -> RunResult:
     if here.rank == 0:
         # So that the run's folder is a whole model, even after the token caches are deleted.
         copy_folder(run.data.tokenizer, f"{run.output_path}/tokenizer")
+        if attempt:
+            _forget_attempt(run, attempt)
     rows = settings.batch_size * last_step
     return RunResult(
         divergence=divergence,
@@ -119,11 +121,22 @@ def _load_base(init: Weights, tokenizer: str) -> Any:
 
 
 def _interrupted_attempt(run: Training, config: Any, data: Any, base: Any) -> str | None:
-    """A run that was interrupted before `delphi migrate` has no record, so only its checkpoint tells which it is."""
+    """The key of this run as an earlier release left it unfinished. It has no record, so its checkpoint tells."""
     from marin_train import resumable_step
 
-    store = run.output_path.rsplit("/", 3)[0]
-    folders = [f"{store}/{key}" for key in read_migration(store).interrupted]
-    steps = {folder: resumable_step(config, data, folder, base) for folder in folders}
-    usable = [folder for folder in folders if 0 < steps[folder] <= (run.until or config.steps)]
+    store = _store_of(run)
+    interrupted = read_migration(store).interrupted
+    keys = [key for key, own_code in interrupted.items() if set(run.settings.own_code) <= set(own_code)]
+    steps = {key: resumable_step(config, data, f"{store}/{key}", base) for key in keys}
+    usable = [key for key in keys if 0 < steps[key] <= (run.until or config.steps)]
     return max(usable, key=steps.__getitem__, default=None)
+
+
+def _forget_attempt(run: Training, key: str) -> None:
+    """A later rebuild must not go on from what older code trained."""
+    migrated = read_migration(_store_of(run))
+    replace(migrated, interrupted={k: v for k, v in migrated.interrupted.items() if k != key}).write(_store_of(run))
+
+
+def _store_of(run: Training) -> str:
+    return run.output_path.rsplit("/", 3)[0]

@@ -22,7 +22,7 @@ class Weights:
     own_model: Any = field(default=None, metadata=EXECUTION)
     """The config of a user's class, which a checkpoint cannot supply. The run's fingerprint covers it."""
     is_finished: bool = field(default=True, metadata=EXECUTION)
-    """Then only the last checkpoint will do."""
+    """If so, only its final checkpoint is loaded."""
     rope_theta: float | None = field(default=None, metadata={"fingerprint": "unless_default"})
     """In place of the model's own."""
 

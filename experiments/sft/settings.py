@@ -80,6 +80,7 @@ def _learning_rate(params: int) -> float:
 def _refuse_if_many_are_too_long(counts: RowCounts, readable: int) -> None:
     if counts.too_long > _MOST_TOO_LONG * counts.total:
         raise LadderError(
-            f"{counts.too_long:,} of the {counts.total:,} chats are longer than the {readable:,} tokens that the model "
-            f"reads. --seq-len {readable} leaves them out, and --seq-len {counts.longest} trains on them all."
+            f"{counts.too_long:,} of the {counts.total:,} chats are longer than {readable:,} tokens, the longest row "
+            f"that suits this model. --seq-len {readable} leaves them out, and --seq-len {counts.longest} trains on "
+            "them all."
         )

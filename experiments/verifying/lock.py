@@ -24,7 +24,7 @@ def write_lock(workflow: Workflow, path: Path) -> int:
     lab, progress = workflow.lab, recall(workflow)
     if progress.remaining:
         raise LadderError("The ladder is not finished, so it has no results to lock. Finish it with `delphi run`.")
-    if lab.migrated.unchecked_caches:
+    if lab.migrated.unchecked:
         raise LadderError(f"No other copy would score these runs as this store did. {UNCHECKED}")
     # It raises if the text or the code is no longer what the results came from.
     lab.runner.check(step for round_ in progress.rounds for step in round_.wanted if lab.is_finished(step))

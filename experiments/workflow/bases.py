@@ -30,7 +30,7 @@ def _find(init: Init, store: str, within: frozenset[Init]) -> Run | SavedModel:
     # A variant that goes on from a run of its own file is not needed to find that run.
     ladder = ladder.model_copy(update={"variants": {n: v for n, v in ladder.variants.items() if v.init not in within}})
     for prefix in store, ladder.store:
-        lab = Lab(prefix, ladder.hardware, stale="warn", owner=os.path.realpath(init.ladder), backend=InProcess())
+        lab = Lab(prefix, ladder.hardware, owner=os.path.realpath(init.ladder), backend=InProcess())
         try:
             workflow = Workflow(ladder, lab, base_runs=base_runs(ladder, lab.runner.prefix, within))
             trial = finished_run(workflow, init.run, may_score=False)

@@ -49,8 +49,8 @@ def steps_of(file: str, store: str) -> list[ArtifactStep[Any]]:
     lab, progress = workflow.lab, recall(workflow)
     if progress.remaining:
         raise LadderError(
-            "the ladder is not finished, so nobody can tell yet which stored runs it will want, and nothing is "
-            "deleted. Finish it with `delphi run`."
+            "the ladder is not finished, so it may still want any stored run. Nothing was deleted. "
+            "Finish it with `delphi run`."
         )
     if_finished: list[ArtifactStep[Any]] = [report_step(workflow, progress), *check_steps(workflow)]
     return [

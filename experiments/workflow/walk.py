@@ -69,7 +69,7 @@ class Progress:
 
 
 def walk(workflow: Workflow, finish: Callable[[Progress], bool]) -> Progress:
-    """Takes each round of each study to `finish`, as the last of its `rounds`, until that says it is not finished."""
+    """Calls `finish` on each round, which is the last of the `rounds` it is given, and stops if that gives False."""
     progress = Progress(workflow.start, tuple(workflow.studies))
     while progress.remaining:
         study = progress.remaining[0].rounds(workflow.lab, progress.state)

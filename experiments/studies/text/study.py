@@ -22,8 +22,9 @@ _REASONS = {"exact": "Exact copy", "near": "Near copy", "filter": "Filter", "aga
 
 @dataclass(frozen=True)
 class TextResult:
-    leaks: Mapping[str, Leaks] | None
-    """None where the scores of a migrated store were kept as they are."""
+    leaks: Mapping[str, Leaks]
+    has_old_scores: bool
+    """The scores of a migrated store were kept as they are."""
     was_searched: bool
     bytes_per_token: Mapping[str, Mapping[str, float]]
     """In each source, for each tokenizer that was learnt."""
@@ -34,7 +35,7 @@ class TextResult:
     @property
     def _found(self) -> dict[str, tuple[Leaks, int]]:
         """The leaks among all that is held out, and how much is scored, which is less where a source is cleaned."""
-        found = self.leaks or {}
+        found = self.leaks
         names = (name for name in found if not name.startswith(ALL))
         return {name: (found.get(ALL + name, found[name]), found[name].scored) for name in names}
 
@@ -55,14 +56,14 @@ class TextResult:
                 for variant, by_source in self.cleaned.items()
             },
             "bytes_per_token": self.bytes_per_token,
-            "warnings": [UNCHECKED] if self.leaks is None else [],
+            "warnings": [UNCHECKED] if self.has_old_scores else [],
         }
 
     def sections(self) -> Iterator[Section]:
         yield from _cleaning_sections(self.cleaned)
-        if self.leaks is None:
+        if self.has_old_scores:
             yield from warnings_section([UNCHECKED])
-        elif rows := [_leak_row(name, *found) for name, found in self._found.items() if found[0].left_out]:
+        if rows := [_leak_row(name, *found) for name, found in self._found.items() if found[0].left_out]:
             text = "These held-out documents and task items are also in the training text, so they are not scored."
             yield Section("result", "Left out of the scores", text, table=table(rows))
         ratios = [
@@ -108,8 +109,8 @@ class PrepareText(Study[bool]):
 
         # Variants compare only on the same documents, so what any of them may train on is left out for all.
         everything = [Mixture(corpus, dict.fromkeys(trained, 1)) for corpus in corpora]
-        leaks = yield from lab.finding_leaks(everything, scoring, looks=self.settings)
-        variants = tuple(replace(variant, scoring=scoring.without(leaks or {})) for variant in state.variants)
+        leaks = yield from lab.finding_leaks(everything, scoring, searches=self.settings)
+        variants = tuple(replace(variant, scoring=scoring.without(leaks)) for variant in state.variants)
         learnt = [corpus.tokenizer for corpus in corpora if corpus.settings.train and lab.is_finished(corpus.tokenizer)]
         cleaned = {
             variant.name: {name: lab.result(step) for name, step in variant.data.corpus.cleanings.items()}
@@ -117,7 +118,7 @@ class PrepareText(Study[bool]):
             if variant.data.corpus.cleanings
         }
         ratios = {step.name: lab.result(step).bytes_per_token for step in learnt}
-        result = TextResult(leaks, self.settings, ratios, cleaned)
+        result = TextResult(leaks, lab.keeps_old_scores(everything[0], scoring), self.settings, ratios, cleaned)
         return state.adding(result, variants=variants, source_tokens=source_tokens)
 
 

@@ -46,7 +46,8 @@ class TuneRates(Study[Tune | Literal[False] | None]):
         if self.settings is not None:
             return self.settings is not False
         optimizers = {variant.recipe.optimizer_name for variant in state.variants}
-        return len(optimizers) > 1 and not state.scope.sweep.table
+        scope = state.scope
+        return len(optimizers) > 1 and bool(scope.budgets or scope.targets) and not scope.sweep.table
 
     def check(self, state: State) -> None:
         for variant in state.variants:

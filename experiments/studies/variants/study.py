@@ -134,7 +134,9 @@ def _ladders(state: State) -> Sequence[VariantLadder]:
 def _seed_counts(scope: Scope) -> list[int]:
     """How many seeds each look at the verdicts has: the file's, and then twice and four times as many."""
     given = len(scope.sweep.all_seeds)
-    most = given + (scope.sweep.extra_seeds if scope.budgets else 0)
+    # `max_flops` is a promise about the sweep's cost, so beside it seeds are added only on request.
+    is_capped = scope.sweep.max_flops and "extra_seeds" not in scope.sweep.model_fields_set
+    most = given + (scope.sweep.extra_seeds if scope.budgets and not is_capped else 0)
     return sorted({min(factor * given, most) for factor in (1, 2, 4)})
 
 

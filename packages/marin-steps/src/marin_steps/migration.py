@@ -41,6 +41,7 @@ class StoredStep:
     is_intact: bool  # Its files are all there, with the right sizes.
     is_active: bool  # A runner holds its lease now.
     folder: str
+    code: dict[str, str]  # A digest of each definition that it used, by MODULE:NAME.
 
 
 class Migration:
@@ -48,19 +49,21 @@ class Migration:
 
     def __init__(self, prefix: str | os.PathLike[str] | None = None) -> None:
         self._store = Store(resolve_prefix(prefix))
-        self._aliases: dict[str, str] = {}
+        self._aliases: dict[str, str | None] = {}
         self._added: dict[str, list[str]] = {}  # From the key of each added result to those of its inputs.
 
     def steps(self) -> list[StoredStep]:
         """Every finished or unfinished step, in the order of their keys."""
         return [step for key in self._keys() if (step := self._describe(key))]
 
-    def alias(self, name: str, version: str, config_json: Json, input_keys: Iterable[str], key: str) -> None:
+    def alias(self, name: str, version: str, config_json: Json, input_keys: Iterable[str], key: str | None) -> None:
         """After `commit`, the step that is asked for so is the one stored under `key`. The latest call counts.
 
-        `config_json` and `input_keys` name each dependency by the key under which it is stored.
+        `config_json` and `input_keys` name each dependency by the key under which it is stored. A `key` of None takes
+        an earlier alias back.
         """
-        split_key(key)
+        if key is not None:
+            split_key(key)
         self._aliases[lookup(name, version, config_json, input_keys)] = key
 
     def add_result(self, name: str, version: str, config_json: Json, input_keys: Iterable[str], result: object) -> str:
@@ -113,7 +116,8 @@ class Migration:
         for owner, used in claims(self._store).items() if self._added else ():
             claim(self._store, owner, [key for key, inputs in self._added.items() if used.intersection(inputs)])
         if self._aliases:
-            Aliases(Aliases.read(self._store).table | self._aliases).write(self._store)
+            table = Aliases.read(self._store).table | self._aliases
+            Aliases({asked: key for asked, key in table.items() if key}).write(self._store)
 
     def _keys(self) -> list[str]:
         return sorted(key for key, _ in self._store.walk())
@@ -139,6 +143,7 @@ class Migration:
             is_intact=record is not None and _has_its_files(record, folder),
             is_active=is_leased,
             folder=folder,
+            code=record.code if record else partial.code if partial else {},
         )
 
 
