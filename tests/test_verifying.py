@@ -57,6 +57,11 @@ def test_a_lock_is_small_and_names_no_place(locked):
     assert hashlib.sha256((locked.folder / "code.jsonl").read_bytes()).hexdigest() in text
 
 
+def test_another_programs_lock_is_left_alone(fresh):
+    (fresh.folder / "LADDER.lock").write_text("version = 1")
+    assert "would be overwritten" in delphi("lock", fresh.file).output
+
+
 def test_a_copy_without_a_store_is_verified(copy):
     result = delphi("verify", copy.file)
     assert (result.exit_code, "the rows of 10 runs" in result.stdout) == (0, True)

@@ -21,6 +21,8 @@ def lock_path(ladder_file: str | Path | None) -> Path:
 
 def write_lock(workflow: Workflow, path: Path) -> int:
     """Gives the number of runs."""
+    if path.is_file() and b"delphi/lock" not in path.read_bytes():
+        raise LadderError(f"{path} is not the lock of a ladder, and would be overwritten. Rename the ladder file.")
     lab, progress = workflow.lab, recall(workflow)
     if progress.remaining:
         raise LadderError("The ladder is not finished, so it has no results to lock. Finish it with `delphi run`.")

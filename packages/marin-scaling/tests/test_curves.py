@@ -90,6 +90,16 @@ def test_the_command_flags_a_rise_and_its_end_follows_it(watch):
     assert "big has left its band." in watch([*points, (0.65, "nan")]).stdout
 
 
+def test_another_run_that_is_still_going_is_set_aside(watch, tmp_path):
+    alone = json.loads(watch(ladder(0)[1].points[:10], "--json").stdout)
+    header, *rows = (tmp_path / "history.csv").read_text().splitlines()
+    going = [f"other,1e9,{tokens}e9,{5 - tokens / 10},running" for tokens in range(1, 9)]
+    (tmp_path / "two.csv").write_text("\n".join([f"{header},state", *(f"{row},finished" for row in rows), *going]))
+    result = CliRunner().invoke(main, ["watch", str(tmp_path / "two.csv"), "--run", "big", "--tokens", "80B", "--json"])
+    assert json.loads(result.stdout)["final"] == alone["final"]
+    assert "'other'" in json.loads(result.stdout)["warnings"][0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [(["--run", "bog"], "'big'"), (["--tokens", "8B"], "more than --tokens"), (["--column", "name="], "must name")],

@@ -12,6 +12,7 @@ from marin_scaling._forecast.models import forecast_models
 from marin_scaling._records import IsoFlopRecord
 from marin_scaling._table.frames import TableSource
 from marin_scaling._table.reader import read_run_table
+from marin_scaling._table.results import finished
 
 # A total is typed in round numbers, and a run ends on a whole step.
 _OVERRUN = 1.02
@@ -46,6 +47,9 @@ def follow_history(
         raise ScalingError(f"{name!r} has read {max(own):.4g} tokens, which is more than --tokens. Give its total.")
 
     peers = [rows for rows in histories.values() if rows[max(rows)].label == named[0].label]
+    ended = {id(table.runs[index]) for index in finished(table.runs, table.sheet, table.columns.get("state"))[0]}
+    cut_short = [rows[max(rows)].name for rows in peers if id(rows[max(rows)]) not in ended]
+    peers = [rows for rows in peers if rows[max(rows)].name not in cut_short]
     results = [rows[max(rows)] for rows in peers]
     (end,) = forecast_models(results, [(named[0].params, tokens)])
     curves = [
@@ -53,7 +57,8 @@ def follow_history(
         for last, rows in zip(results, peers, strict=True)
     ]
     course = forecast_curve(curves, end).follow((min(1, at / tokens), row.metric) for at, row in own.items())
-    return course, [*table.notes, *end.warnings]
+    notes = [f"Set aside as unfinished, by their state: {', '.join(map(repr, cut_short))}."] if cut_short else []
+    return course, [*table.notes, *notes, *end.warnings]
 
 
 def _is_same_run(one: IsoFlopRecord, other: IsoFlopRecord) -> bool:
