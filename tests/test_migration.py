@@ -153,15 +153,15 @@ def test_the_first_releases_runs_are_checked_for_leaks_and_none_is_trained(first
 
 def test_lost_aliases_are_made_again_as_they_were(second, tmp_path):
     store = shutil.copytree(second.store, tmp_path / "store")
-    before = (store / ".steps/aliases.json").read_text()
+    before = json.loads((store / ".steps/aliases.json").read_text())
     for file in store.glob(".steps/aliases.*"):
         file.unlink()
     migrate_store(str(store))
-    assert json.loads((store / ".steps/aliases.json").read_text())["aliases"] == json.loads(before)["aliases"]
+    assert json.loads((store / ".steps/aliases.json").read_text())["aliases"].items() >= before["aliases"].items()
 
 
-def test_an_interrupted_run_is_known_by_the_code_of_its_own_classes(second):
-    runs = [step for step in Migration(second.store).steps() if step.name == "runs/2e08-d2-s0"]
+def test_an_interrupted_run_is_known_by_the_code_of_its_own_classes(tmp_path):
+    runs = [step for step in Migration(unpack("3aafdf7", tmp_path).store).steps() if step.name == "runs/2e08-d2-s0"]
     (own,) = [step for step in runs if step.config["fields"]["candidate"]["dataclass"] == "Design"]
     (digest,) = own.config["fields"]["candidate"]["fields"]["own_code"]["tuple"]
     assert digest in _own_code(own)

@@ -33,15 +33,16 @@ def migrate_store(location: str, rescore: bool = False) -> list[str]:
     if active := [key for key, step in steps.items() if step.is_active]:
         raise LadderError(f"Another command is building {first_few(active)}. Stop it, or let it end, and then migrate.")
     steps = _with_old_results(store, steps)
-    runs = [step for step in steps.values() if is_old_run(step.name) and step.is_finished]
+    runs = list(filter(_is_finished_old_run, steps.values()))
     interrupted = {
         key: _own_code(step) for key, step in steps.items() if is_old_run(step.name) and not step.is_finished
     }
     obstacle = _why_scores_are_kept(steps, runs)
     unchecked = _scored(steps) if obstacle else []
+    fingerprints: dict[str, str] = {}
     with contextlib.suppress(LadderError):  # If it was migrated before, what was decided then stands.
         earlier = read_migration(store)
-        unchecked, interrupted = earlier.unchecked, earlier.interrupted
+        fingerprints, interrupted, unchecked = earlier.fingerprints, earlier.interrupted, earlier.unchecked
     unchecked = [] if rescore else unchecked
 
     aliaser = Aliaser(migration, steps, can_rescore=not unchecked)
@@ -52,7 +53,7 @@ def migrate_store(location: str, rescore: bool = False) -> list[str]:
         migration.replace_result(step.key, fine_tuning_result(step) if step.name == "sft/run" else run_result(step))
     migration.accept_code(TOOLKIT_PACKAGES)
     note_chat_models(store, steps, aliaser.kept)
-    fingerprints = {str(step.fingerprint): aliaser.kept.get(step.key, step.key) for step in runs}
+    fingerprints |= {str(step.fingerprint): aliaser.kept.get(step.key, step.key) for step in runs}
     Migrated(fingerprints, interrupted, unchecked).write(store)
 
     done = f"Migrated {counted(len(runs), 'finished run')} and {len(interrupted)} interrupted. No checkpoint was moved."
@@ -66,6 +67,11 @@ def migrate_store(location: str, rescore: bool = False) -> list[str]:
     ]
 
 
+def _is_finished_old_run(step: StoredStep) -> bool:
+    """One that was built again since an earlier migration has today's config."""
+    return is_old_run(step.name) and class_of(step.config) in ("TrainingRun", "Tuning")
+
+
 def _with_old_results(store: str, steps: Mapping[str, StoredStep]) -> dict[str, StoredStep]:
     """The aliases are made from the runs' old results, so a copy of those is kept before they are replaced."""
     file = f"{store}/{_OLD_RESULTS}"
@@ -73,7 +79,7 @@ def _with_old_results(store: str, steps: Mapping[str, StoredStep]) -> dict[str, 
         old = json.loads(read_bytes(file)) if exists(file) else {}
     except ValueError:
         raise LadderError(f"{file} is damaged. Delete it. Runs that were migrated stay so.") from None
-    runs = {key: step for key, step in steps.items() if is_old_run(step.name) and step.is_finished}
+    runs = {key: step for key, step in steps.items() if _is_finished_old_run(step)}
     old |= {key: run.result for key, run in runs.items() if {"scores", "loss_after"} & run.result["fields"].keys()}
     write_whole(file, json.dumps(old).encode())
     others = {key: step for key, step in steps.items() if key not in runs}
