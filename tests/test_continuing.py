@@ -16,8 +16,11 @@ from experiments.runs import saved_model
 from experiments.runs.onward import run_data
 from experiments.runs.reading import Reading
 from experiments.workflow import opening
+from experiments.workflow.checking import run_checks
 from experiments.workflow.choosing import finished_run
+from experiments.workflow.plan import plan_ladder
 from experiments.workflow.running import run_workflow
+from experiments.workflow.walk import recall
 
 SOURCES = """
 validation_rows = 32
@@ -208,11 +211,13 @@ def test_a_search_bounds_the_forgetting_and_tuning_follows(finished):
 def test_a_longer_context_is_scored_by_position_exported_and_fine_tuned(with_a_folder, tmp_path):
     recipe = "recipe = { seq_len = 64, rope_theta = 1000 }"
     file = write(with_a_folder, f'init = "base"\ntargets = [{{ tokens = 4096 }}]\n{recipe}{SOURCES}')
+    workflow = workflow_of(file)
+    assert len(plan_ladder(workflow, recall(workflow)).runs) == 1
+    assert not run_checks(workflow)[0].problems
     said = run(file)
     stretches = [each for each in said["target"]["by_position"] if each["source"] == "code"]
     assert [(each["start"], each["stop"]) for each in stretches] == [(0, 8), (8, 16), (16, 32), (32, 64)]
     assert len({each["loss"] for each in stretches}) == 4 and "Loss by position" in said["text"]
-    workflow = workflow_of(file)
     workflow.lab.export(finished_run(workflow, None), str(tmp_path / "export"))
     exported = load_hf(tmp_path / "export")
     assert (exported.config.max_positions, exported.config.rope) == (64, Rope(1000.0, None))
