@@ -204,3 +204,20 @@ def test_the_best_candidate_may_have_fewer_tokens_than_the_optimum(sizes):
     candidates = [SimpleNamespace(tokens=tokens * share, flops=1e21) for share in (0.4, 0.93, 2.4)]
     best = min(candidates, key=lambda each: LAW.loss(params * tokens / each.tokens, each.tokens))
     assert best_candidate(runs, candidates) is best is candidates[1]
+
+
+def test_among_coarse_widths_the_best_candidate_is_the_one_with_the_best_forecast():
+    costs = {1142: 4116, 5324: 21072, 62644: 310752}
+    losses = {
+        4e8: (4.5059, 4.0938, 5.2944),
+        7e8: (4.5224, 3.9927, 4.9221),
+        1e9: (4.5012, 3.9003, 4.8215),
+        2.5e9: (4.4638, 3.7491, 4.4390),
+    }
+    runs = [
+        IsoFlopRecord(flops / cost, loss, flops, params, "runs", flops)
+        for flops, row in losses.items()
+        for (params, cost), loss in zip(costs.items(), row, strict=True)
+    ]
+    candidates = [SimpleNamespace(tokens=5e9 / cost, flops=5e9) for cost in costs.values()]
+    assert best_candidate(runs, candidates) is candidates[1]

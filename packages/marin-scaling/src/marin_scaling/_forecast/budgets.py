@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from statistics import median
 
 import numpy as np
 
@@ -37,23 +36,24 @@ def forecast_loss(
 def best_candidate(
     records: Runs, candidates: Iterable[CandidateConfig], *, unique_tokens: float | None = None
 ) -> CandidateConfig:
-    """Of candidates that spend one budget, the one with the best forecast. The runs must be of one label.
-
-    The law says where the optimum is, and the loss surface what it costs to miss it on either side.
-    """
+    """Of candidates that spend one budget, the one with the best forecast. The runs must be of one label."""
     options = sorted(candidates, key=lambda candidate: candidate.tokens)
     if not options:
         raise ScalingError("There is no candidate to choose from. Widen the recipe's limits.")
     sweep = fit_sweep(only_label(records))
-    forecaster = fit_forecaster(sweep)
-    (optimal,) = forecaster.predict([median(candidate.flops for candidate in options)])
-    if unique_tokens is not None and optimal.tokens > unique_tokens:
-        (optimal,) = within_corpus(fit_model_forecaster(sweep), [optimal], unique_tokens)
-    shifts = np.log([candidate.tokens / optimal.tokens for candidate in options])
-    if forecaster.surface is None:
-        return options[int(np.abs(shifts).argmin())]
-    law, flops = forecaster.surface.law, math.log(optimal.flops)
-    return options[int(law.log_loss(Points.at(flops, law.optimal_points(np.array([flops])).tokens + shifts)).argmin())]
+    flops, tokens = np.log([(candidate.flops, candidate.tokens) for candidate in options]).T
+    optimal = fit_forecaster(sweep)
+    if optimal.surface is None or not sweep.flops_match_budgets:
+        # The runs do not show what another size costs, or count their FLOPs otherwise than the candidates do.
+        return options[int(np.abs(tokens - optimal.law.log_tokens(flops)).argmin())]
+    forecaster = fit_model_forecaster(sweep)
+    return options[int(forecaster.mean(Points.at(flops, tokens, log_corpus(forecaster, unique_tokens))).argmin())]
+
+
+def log_corpus(forecaster: ModelForecaster, unique_tokens: float | None) -> float:
+    """Infinite where there is no limit, or no run shows what repeats cost."""
+    is_counted = unique_tokens is not None and shows_repeats(forecaster.runs)
+    return math.log(positive("unique_tokens", unique_tokens or 0)) if is_counted else math.inf
 
 
 def within_corpus(

@@ -122,7 +122,8 @@ class Forecaster:
                     "The loss surface disagrees with the parabolas: it wants up to "
                     f"{math.exp(max(gaps, key=abs)):.2f} times their tokens. Add sizes near each budget's best."
                 )
-        if len(self.frontier.flops) < 3:
+        # Three budgets of three sizes fit their parabolas and the trend exactly, which leaves nothing to check them.
+        if len(self.frontier.flops) < (3 if len(self.sweep.usable) > 9 else 4):
             notes.append("There are too few budgets for a backtest, so the intervals rest on assumptions alone.")
         return tuple(notes)
 

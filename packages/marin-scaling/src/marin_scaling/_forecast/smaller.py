@@ -8,8 +8,8 @@ import numpy as np
 
 from marin_scaling._arrays import Z_95, Floats
 from marin_scaling._forecast.any_model import ModelForecaster, fit_model_forecaster
-from marin_scaling._forecast.budgets import place_of, within_corpus
-from marin_scaling._forecast.models import ChosenModel, predict_models, shows_repeats
+from marin_scaling._forecast.budgets import log_corpus, place_of, within_corpus
+from marin_scaling._forecast.models import ChosenModel, predict_models
 from marin_scaling._forecast.optimal import Forecast, fit_forecaster
 from marin_scaling._isoflop.laws import fit_sweep
 from marin_scaling._labels import only_label
@@ -71,7 +71,9 @@ def serving_model(
     if sizes:
         per_token = forecaster.costs.per_token_for(np.log([positive("A size", size) for size in sizes]))
         log_flops = place_of(forecaster, optimal)[0]
-        best = forecaster.mean(Points.at(log_flops, log_flops - per_token, _corpus(forecaster, unique_tokens))).argmin()
+        best = forecaster.mean(
+            Points.at(log_flops, log_flops - per_token, log_corpus(forecaster, unique_tokens))
+        ).argmin()
         optimal = replace(optimal, params=sizes[best], tokens=math.exp(log_flops - per_token[best]))
     return cheapest_to_serve(forecaster, optimal, serve_tokens, unique_tokens, sizes)
 
@@ -114,10 +116,6 @@ def _fit(records: Runs, flops: float, unique_tokens: float | None) -> tuple[Mode
     return forecaster, within_corpus(forecaster, optimal, unique_tokens)[0]
 
 
-def _corpus(forecaster: ModelForecaster, unique_tokens: float | None) -> float:
-    return math.log(unique_tokens) if unique_tokens and shows_repeats(forecaster.runs) else math.inf
-
-
 def _to_match(
     forecaster: ModelForecaster, optimal: Forecast, params: float, unique_tokens: float | None, stds: float = 0.0
 ) -> tuple[float, float]:
@@ -125,7 +123,7 @@ def _to_match(
 
     The gap between the two losses is taken `stds` standard deviations above its forecast.
     """
-    corpus = _corpus(forecaster, unique_tokens)
+    corpus = log_corpus(forecaster, unique_tokens)
     flops, optimal_tokens = place_of(forecaster, optimal)
     per_token = forecaster.costs.per_token_for(np.log([params]))[0]
     longer = Points.at(flops + _EXTRA, flops + _EXTRA - per_token, corpus)
