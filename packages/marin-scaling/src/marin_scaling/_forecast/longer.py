@@ -20,7 +20,7 @@ _DRIFT_SHARE, _DRIFT = 0.15, 0.002
 def forecast_longer(records: Iterable[IsoFlopRecord], models: Sequence[ChosenModel]) -> list[ModelForecast]:
     """The loss at each model's tokens, from runs of that one size. It may rise, as on text that is forgotten."""
     runs = [run for run in records if math.isfinite(run.metric)]
-    if len({each.params for each in (*runs, *models)}) > 1:
+    if len({run.params for run in runs} | {model.params for model in models}) > 1:
         raise ScalingError("The runs and models differ in their parameters. Use forecast_models for several sizes.")
     if (lengths := len({run.tokens for run in runs})) < 3:
         raise ScalingError(f"A forecast needs runs of 3 lengths that did not diverge, and there are {lengths}.")

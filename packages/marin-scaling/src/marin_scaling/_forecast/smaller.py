@@ -74,7 +74,7 @@ def serving_model(
         best = forecaster.mean(
             Points.at(log_flops, log_flops - per_token, log_corpus(forecaster, unique_tokens))
         ).argmin()
-        optimal = replace(optimal, params=sizes[best], tokens=math.exp(log_flops - per_token[best]))
+        optimal = replace(optimal, params=sizes[int(best)], tokens=math.exp(log_flops - per_token[best]))
     return cheapest_to_serve(forecaster, optimal, serve_tokens, unique_tokens, sizes)
 
 
