@@ -41,6 +41,7 @@ def plan(ladder):
     return CliRunner().invoke(main, ["plan", str(ladder.file)])
 
 
+@pytest.mark.full
 def test_a_cleaned_source_says_what_went_and_traces_to_the_original_line(dirty):
     without_a_sweep(dirty, [0])
     dirty.edit("[recipe]", VARIANTS)

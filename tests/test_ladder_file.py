@@ -138,6 +138,7 @@ def test_the_plan_names_a_missing_source(fresh):
     )
 
 
+@pytest.mark.full
 def test_a_table_with_one_label_cannot_stand_for_two_mixtures(fresh):
     runs = [(budget, size, budget / (6 * size)) for budget in (4e8, 1e9, 2.5e9) for size in (1e3, 3e3, 1e4, 3e4, 1e5)]
     rows = [f"{flops},{size},{tokens},{2 + 60 / size**0.5 + 99 / tokens**0.5}" for flops, size, tokens in runs]

@@ -122,6 +122,7 @@ def test_a_scripts_runs_and_its_own_step_are_served(second, capsys):
     assert json.loads(capsys.readouterr().out) == said(second, "said/script") | {"built": 0}
 
 
+@pytest.mark.full
 def test_the_fine_tuning_is_served_and_is_the_ladders_chat_model(second):
     before, old = weights(second), said(second, "said/sft")
     assert old["model"] in delphi("chat", second.file, input="").stderr
@@ -131,6 +132,7 @@ def test_the_fine_tuning_is_served_and_is_the_ladders_chat_model(second):
     assert outcome["tuned"].items() <= old["tuned"].items()
 
 
+@pytest.mark.full
 def test_garbage_collection_keeps_the_old_folders_that_a_ladder_wants(second):
     wanted = run(second)["target"]["runs"][0]
     garbage = StepRunner(second.store, owner="/tmp/ladder/LADDER.toml").garbage(
@@ -177,6 +179,7 @@ def test_a_new_task_is_checked_for_leaks_though_the_old_scores_are_kept(second):
         run(ladder)
 
 
+@pytest.mark.full
 def test_with_rescore_the_kept_scores_are_checked(second, tmp_path):
     ladder = beside(Miniature(shutil.copytree(second.folder, tmp_path / "copy")), "STAGES")
     assert "keeps its old scores" in delphi("migrate", ladder.store).stdout

@@ -26,6 +26,7 @@ def start_from_too_wide(miniature, extra_sizes):
     miniature.edit("[recipe]", f"{sweep}\n[recipe]")
 
 
+@pytest.mark.full
 def test_a_new_budget_reuses_every_finished_run(finished):
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 1e9, 2.5e9]")
     outcome = run(finished)
@@ -33,6 +34,7 @@ def test_a_new_budget_reuses_every_finished_run(finished):
     assert outcome["trained"] == 3
 
 
+@pytest.mark.full
 def test_a_new_seed_trains_one_run_and_the_observed_loss_is_the_mean(finished):
     finished.edit("targets = [5e9]", "targets = [{ flops = 5e9, seeds = [0, 7] }]")
     outcome = run(finished)

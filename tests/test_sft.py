@@ -90,6 +90,7 @@ def fine_tune(undisturbed, folder, reply, learning_rate):
     return lab.follow(FineTuning(lab, base, [chats], [], given, max_new_tokens=8).rounds())
 
 
+@pytest.mark.full
 def test_empty_replies_are_counted_apart(undisturbed, tmp_path):
     turns = fine_tune(undisturbed, tmp_path, "", 0.02).turns
     assert (turns.prompts, turns.well_formed, turns.empty) == (5, 0, 5)

@@ -27,6 +27,7 @@ def target_folder(ladder):
 
 
 @pytest.mark.parametrize("name", ["notes::v2", "exp[1]", "a b?*"])
+@pytest.mark.full
 def test_a_folders_name_is_only_a_name(tmp_path, name):
     (tmp_path / "notes").write_text("mine")
     one_model(ladder := Miniature(tmp_path / name))
@@ -109,6 +110,7 @@ def test_garbage_collection_spares_a_ladder_that_is_unfinished(finished):
 
 
 @pytest.mark.parametrize("piece", ["runs/d8-t237312-s0", "scores", "forecasts", "leaks", "token-counts", "report"])
+@pytest.mark.full
 def test_whatever_is_deleted_is_built_again(finished, piece):
     shutil.rmtree(finished.store / piece)
     outcome = run(finished, stale="rebuild")  # This process has one device, so it rounds otherwise than a worker.

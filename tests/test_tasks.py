@@ -163,6 +163,7 @@ def test_piqa_takes_its_answers_from_the_file_beside_it(tmp_path):
     assert read_task(Task(write(tmp_path / "valid.jsonl", PIQA))) == [SKY]
 
 
+@pytest.mark.full
 def test_every_container_gives_the_same_items(tmp_path, caplog):
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [{**ARC, "answerKey": "B"}] * 2

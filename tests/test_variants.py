@@ -56,6 +56,7 @@ def test_an_override_that_the_optimizer_does_not_take_is_named(fresh):
     assert "'mine' do not take beta1 from" in CliRunner().invoke(main, ["plan", str(fresh.file)]).stdout
 
 
+@pytest.mark.full
 def test_without_a_sweep_stages_share_a_trunk_and_targets_are_compared_seed_by_seed(fresh):
     with_variants(fresh, both="", code="stages = [{ at = 0.8, weights = { code = 1 } }]")
     fresh.edit("budgets = [4e8, 1e9, 2.5e9]\n", 'seeds = [0, 1, 2]\nvalidation = ["prose"]\n')
