@@ -131,6 +131,13 @@ def test_a_source_with_nothing_held_out_is_refused_before_any_run(fresh):
     assert not (fresh.store / "runs").exists()
 
 
+def test_a_source_with_too_little_held_out_to_measure_is_refused(fresh):
+    (fresh.folder / "short.jsonl").write_text('{"text": "One short document."}')
+    fresh.edit("weight = 0.3\nvalidation_share = 0.1", 'weight = 0.3\nvalidation_path = "short.jsonl"')
+    with pytest.raises(LadderError, match=r"sources\.code: 1 document of 19 bytes is too little"):
+        run(fresh)
+
+
 def test_the_plan_names_a_missing_source(fresh):
     (fresh.folder / "code.jsonl").unlink()
     assert (

@@ -151,7 +151,9 @@ class Lab:
             sources, scoring = (), replace(scoring, tasks=tasks)
         leaks = leaks_step(mixtures, scoring, sources, searches, self.hardware.local_cores)
         yield Round("Look for scored text in the training text", steps=[leaks])
-        require_enough_left(found := self.result(leaks))
+        found = self.result(leaks)
+        # A script may choose to score little text, but must not be left with little unawares.
+        require_enough_left({name: each for name, each in found.items() if each.left_out or not each.scored})
         return found
 
     def keeps_old_scores(self, data: Mixture, scoring: Scoring) -> bool:

@@ -17,7 +17,7 @@ def stale_notes(entries: Iterable[Entry]) -> Iterator[str]:
     for cause, names in by_cause.items():
         yield (
             f"{first_few(names)} {'are' if len(names) > 1 else 'is'} stale: {cause}. "
-            "`--stale accept` keeps them, and `--stale rebuild` builds them again."
+            "Give `--stale rebuild` to build again, or `--stale accept` to keep what is stored."
         )
 
 

@@ -9,7 +9,7 @@ from marin_data import Cleaned, Leaks
 
 from experiments.errors import LadderError
 from experiments.runs import Corpus, Lab, Measured, Mixture, Round, Rounds, Variant
-from experiments.runs.leaks import TASKS
+from experiments.runs.leaks import TASKS, require_enough_left
 from experiments.runs.migrated import UNCHECKED
 from experiments.runs.scoring import ALL
 from experiments.studies.sections import Row, Section, table, warnings_section
@@ -110,6 +110,7 @@ class PrepareText(Study[bool]):
         # Variants compare only on the same documents, so what any of them may train on is left out for all.
         everything = [Mixture(corpus, dict.fromkeys(trained, 1)) for corpus in corpora]
         leaks = yield from lab.finding_leaks(everything, scoring, searches=self.settings)
+        require_enough_left(leaks)
         variants = tuple(replace(variant, scoring=scoring.without(leaks)) for variant in state.variants)
         learnt = [corpus.tokenizer for corpus in corpora if corpus.settings.train and lab.is_finished(corpus.tokenizer)]
         cleaned = {
