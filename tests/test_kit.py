@@ -117,6 +117,7 @@ def test_branches_share_a_trunk_and_equal_whole_runs_bit_for_bit(lab, run, tmp_p
         assert alone.result(whole).curve == each.result.curve
 
 
+@pytest.mark.full
 def test_trunks_of_different_lengths_are_trained_side_by_side(lab, run, capsys):
     annealed = replace(run, data=replace(run.data, stages={0.8: {"prose": 1}}))
     lab.measure([run], SCORING)

@@ -109,6 +109,7 @@ def test_an_interrupted_run_resumes(second):
     assert Path(folder, "metrics.jsonl").read_text().splitlines()[:400] == old_log.read_text().splitlines()[:400]
 
 
+@pytest.mark.full
 def test_a_run_answers_to_its_old_name_and_fingerprint(second, tmp_path):
     twins = list(second.records("runs/4.20766e08-d8-s0").values())
     assert len(twins) == 3, "Two of them are now one run."
@@ -153,6 +154,7 @@ def test_the_first_releases_runs_are_checked_for_leaks_and_none_is_trained(first
     assert outcome["target"]["observed"] == old["target"]["observed"]
 
 
+@pytest.mark.full
 def test_lost_aliases_are_made_again_as_they_were(second, tmp_path):
     store = shutil.copytree(second.store, tmp_path / "store")
     before = json.loads((store / ".steps/aliases.json").read_text())
@@ -188,6 +190,7 @@ def test_with_rescore_the_kept_scores_are_checked(second, tmp_path):
     assert (outcome["trained"], set(outcome["leaked"]), outcome["warnings"]) == (0, {"prose", "code"}, [])
 
 
+@pytest.mark.full
 def test_the_first_releases_store_opens_without_its_text_and_caches(first):
     for path in first.folder.glob("[pc]*e.jsonl"):
         path.unlink()

@@ -71,6 +71,7 @@ def test_a_second_run_builds_nothing_and_imports_no_jax(finished):
     assert "--stale" not in done.stderr
 
 
+@pytest.mark.full
 def test_deleting_the_token_caches_retrains_nothing(finished):
     shutil.rmtree(finished.store / "tokens")
     outcome = finished.run()
@@ -94,6 +95,7 @@ def test_the_plan_of_an_empty_store_writes_nothing(fresh):
     assert not fresh.store.exists()
 
 
+@pytest.mark.full
 def test_the_plan_of_a_finished_ladder_has_epochs(finished):
     plan = finished.delphi("plan", finished.file).stdout
     assert "Nothing is left to train." in plan

@@ -149,6 +149,7 @@ def test_a_sweep_runs_loss_serves_without_its_weights(finished):
     assert (outcome["trained"], outcome["target"]["forecast"]) == (0, finished.outcome["target"]["forecast"])
 
 
+@pytest.mark.full
 def test_it_can_stop_at_the_forecast_which_the_plan_then_gives(finished):
     finished.edit("targets = [5e9]", "targets = [6e9]")
     plan = CliRunner().invoke(main, ["plan", str(finished.file)]).stdout
@@ -167,6 +168,7 @@ def test_a_climb_keeps_within_its_allowance_and_chooses_the_same_runs_again(fini
     assert run(finished, until="forecast")["new"] == []
 
 
+@pytest.mark.full
 def test_a_target_among_the_budgets_is_called_no_test(finished):
     finished.edit("targets = [5e9]", "targets = [2.5e9]")
     outcome = run(finished)

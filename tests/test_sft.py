@@ -96,6 +96,7 @@ def test_empty_replies_are_counted_apart(undisturbed, tmp_path):
     assert (turns.prompts, turns.well_formed, turns.empty) == (5, 0, 5)
 
 
+@pytest.mark.full
 def test_a_fine_tuning_that_diverged_is_not_exported(undisturbed, tmp_path):
     with pytest.raises(LadderError, match=r"diverged.*--learning-rate well below 1000"):
         fine_tune(undisturbed, tmp_path, "Yes.", 1000)

@@ -37,6 +37,7 @@ def test_a_folders_name_is_only_a_name(tmp_path, name):
     assert {path.name for path in tmp_path.iterdir()} == {name, "notes"}
 
 
+@pytest.mark.full
 def test_runs_are_stale_once_their_text_has_changed_though_its_cache_is_gone(finished):
     shutil.rmtree(finished.store / "tokens")
     shutil.rmtree(finished.store / "text/prose")
@@ -101,6 +102,7 @@ def test_garbage_collection_keeps_what_the_ladder_file_wants(fresh):
     assert (Path(unwanted).exists(), outcome["built"], outcome["target"]) == (False, 0, wanted)
 
 
+@pytest.mark.full
 def test_garbage_collection_spares_a_ladder_that_is_unfinished(finished):
     finished.edit("[4e8, 1e9, 2.5e9]", "[4e8, 7e8, 2.5e9]")
     before = finished.records()

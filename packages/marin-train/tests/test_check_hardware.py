@@ -27,6 +27,7 @@ def test_sound_hardware_has_no_problem_and_nothing_is_left(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.full
 def test_a_wrong_gradient_and_a_store_that_cannot_be_written_are_both_named(tmp_path, monkeypatch):
     def attention(q, k, v, segment_ids):
         return reference_attention(q, jax.lax.stop_gradient(k), v, segment_ids)
