@@ -9,13 +9,11 @@ import pytest
 from click.testing import CliRunner
 from in_process import run
 from marin_data import MixtureData
-from marin_scaling._curves.band import Course, CurvePoint
 from marin_steps import StepError
 
 from experiments.cli import main
 from experiments.runs import Lab
 from experiments.runs.run_log import read_log
-from experiments.runs.watching import departure
 from experiments.studies.curves.study import ForecastCurves
 
 
@@ -111,11 +109,3 @@ def test_watching_changes_no_weight(finished, monkeypatch):
         assert any("eval/macro_bpb" in record for record in read_log(folder)) == is_watched
         found.append(weights(folder))
     assert found[0] and found[0] == found[1]
-
-
-@pytest.mark.parametrize(
-    ("losses", "is_flagged"), [([2, 3, 2, 3], False), ([2, 3, 3, 2], True), ([2, 3, np.nan], True)]
-)
-def test_one_evaluation_outside_the_band_is_not_flagged_but_two_in_a_row_are(losses, is_flagged):
-    curve = tuple(CurvePoint((index + 1) / 4, 2, 1.9, 2.1, loss) for index, loss in enumerate(losses))
-    assert bool(departure(Course(True, None, curve))) == is_flagged

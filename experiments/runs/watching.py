@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,13 +42,9 @@ class Watch:
 
 
 def departure(course: Course) -> str | None:
-    """Where the run first left its band for two evaluations in a row, as the end of a sentence.
-
-    One evaluation alone proves little, since the loss jumps about while the learning rate is high.
-    """
-    for pair in itertools.pairwise(point for point in course.curve if point.observed is not None):
-        if not any(each.low <= (each.observed or 0) <= each.high for each in pair):
-            point = pair[0]
+    """Where the run first left its band, as the end of a sentence."""
+    for point in course.curve:
+        if point.observed is not None and not point.low <= point.observed <= point.high:
             return (
                 f"left its band at {point.share:.0%} of its length: it scored {point.observed:.4f} on the sample, "
                 f"where {point.low:.4f} to {point.high:.4f} was expected."
