@@ -21,13 +21,11 @@ class Series:
 
 def with_legend(axes: "Axes", series: Sequence[Series]) -> "Figure":
     """The figure, with a legend if it shows several variants."""
-    from marin_scaling.report import label_colour
+    from marin_scaling.report import figure_of, label_colour
     from matplotlib.lines import Line2D
 
     labels = dict(sorted({each.variant: each.label for each in series}.items()))
     if len(labels) > 1:
         lines = [Line2D([], [], color=label_colour(variant)) for variant in labels]
         axes.legend(lines, labels.values(), fontsize=8, frameon=False)
-    figure = axes.get_figure(root=True)
-    assert figure is not None
-    return figure
+    return figure_of(axes)

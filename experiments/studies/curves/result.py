@@ -22,7 +22,7 @@ class CurvePlot:
     now: Course
 
     def draw(self) -> "Figure":
-        from marin_scaling.report import label_colour, new_axes
+        from marin_scaling.report import figure_of, label_colour, new_axes
 
         axes, colour = new_axes(), label_colour(0)
         for course, label, alpha in (self.before, "Band before the run", 0.12), (self.now, "Band as it went", 0.3):
@@ -32,9 +32,7 @@ class CurvePlot:
             axes.plot(*zip(*seen, strict=True), "k.-", linewidth=1, label="Observed")
         axes.set(xlabel="Share of the run", ylabel="Score on the sample")
         axes.legend(fontsize=8, frameon=False)
-        figure = axes.get_figure(root=True)
-        assert figure is not None
-        return figure
+        return figure_of(axes)
 
 
 @dataclass(frozen=True)

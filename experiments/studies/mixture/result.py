@@ -56,7 +56,7 @@ class WeightsPlot:
     caption: str = "The shares that change most."
 
     def draw(self) -> "Figure":
-        from marin_scaling.report import label_colour, new_axes
+        from marin_scaling.report import figure_of, label_colour, new_axes
 
         names = sorted(self.proposed, key=lambda name: abs(self.proposed[name] - self.given[name]))[-_MOST_BARS:]
         axes = new_axes(*CARD_INCHES)
@@ -66,9 +66,7 @@ class WeightsPlot:
         axes.set_yticks(range(len(names)), [name[:11] for name in names])
         axes.set(xlabel="Share of the tokens (%)")
         axes.legend(fontsize=8, frameon=False)
-        figure = axes.get_figure(root=True)
-        assert figure is not None
-        return figure
+        return figure_of(axes)
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ class ChangePlot:
     caption: str = "The largest target's loss against the baseline's, with its 95% interval. Lower is better."
 
     def draw(self) -> "Figure":
-        from marin_scaling.report import label_colour, new_axes
+        from marin_scaling.report import figure_of, label_colour, new_axes
 
         axes = new_axes(*CARD_INCHES)
         for place, (_, found) in enumerate(self.differences):
@@ -133,9 +133,7 @@ class ChangePlot:
         axes.axvline(0, color=label_colour(0), linewidth=1)
         axes.set_yticks(range(len(self.differences)), [name[:11] for name, _ in self.differences])
         axes.set(xlabel=f"Change in loss from {self.baseline} (%)", ylim=(len(self.differences) - 0.5, -0.5))
-        figure = axes.get_figure(root=True)
-        assert figure is not None
-        return figure
+        return figure_of(axes)
 
 
 def _question(variants: Sequence[str], baseline: str) -> str:

@@ -12,7 +12,7 @@ from marin_scaling.report._figures import isoflop_figure, law_figure, residual_f
 from marin_scaling.report._laws import law_sections, write_report
 from marin_scaling.report._mixture import effects_figure, mixture_section
 from marin_scaling.report._page import Page, Section, render_page
-from marin_scaling.report._style import label_colour, new_axes
+from marin_scaling.report._style import figure_of, label_colour, new_axes
 from marin_scaling.report._tuning import tuning_figure, tuning_section
 from marin_scaling.report._variants import variants_figure, variants_section
 
@@ -20,6 +20,7 @@ __all__ = [
     "Page",
     "Section",
     "effects_figure",
+    "figure_of",
     "isoflop_figure",
     "label_colour",
     "law_figure",
